@@ -5,6 +5,8 @@ for name, sizes in CASES:
     inputs, expected = example(name, **sizes)
 """
 
+import math
+
 import numpy as np
 
 from sketchtune import workloads
@@ -34,6 +36,13 @@ SMALL = {
     "TBG": [{"batch": 2, "seq": 7, "heads": 3, "dim": 5}],
     "C2D_WIN_NHWC": [{**_IMAGE, "ci": 3, "co": 5}, {"h": 8, "w": 4, "ci": 2, "co": 3, "padding": 1}],
     "C2D_WIN_NCHW": [{**_IMAGE, "ci": 3, "co": 5}],
+    "C2D_NCHW": [{**_IMAGE, "ci": 3, "co": 5}, {**_IMAGE, "ci": 2, "co": 9, "kernel": 1, "stride": 2, "padding": 0}],
+    "DENSE": [{"m": 5, "n": 19, "k": 7}],
+    "LNORM": [{"m": 5, "n": 19}],
+    "ATT": [{"batch": 2, "heads": 3, "seq": 19, "dim": 5}, {"heads": 1, "seq": 1, "dim": 3}],
+    "GEMV": [{"m": 7, "n": 37}],
+    "POOL": [{**_IMAGE, "c": 5}, {**_IMAGE, "c": 3, "kernel": 2, "padding": 0}],
+    "STENCIL": [{"h": 7, "w": 19}],
 }
 CASES = [(name, sizes) for name, table in SMALL.items() for sizes in table]
 
@@ -54,9 +63,11 @@ def example(name, seed=0, **sizes):
     return inputs, FORMULAS[name](*(array.astype("float64") for array in inputs), **sizes)
 
 
-def taps(data, window, stride, padding, dilation=1):
+def taps(data, window, stride, padding, dilation=1, fill=0):
     """For each place in the window, the pixels that it meets."""
-    padded = np.pad(data, [(padding * (1 <= dim <= len(window)),) * 2 for dim in range(data.ndim)])
+    padded = np.pad(
+        data, [(padding * (1 <= dim <= len(window)),) * 2 for dim in range(data.ndim)], constant_values=fill
+    )
     for place in np.ndindex(*window):
         ends = [size - (k - 1 - at) * dilation for size, k, at in zip(padded.shape[1:], window, place)]
         yield place, padded[:, *(slice(at * dilation, end, stride) for at, end in zip(place, ends))]
@@ -93,6 +104,27 @@ def softmax(a, **_):
     return exp / exp.sum(-1, keepdims=True)
 
 
+def channels_first(data, weight, **sizes):
+    return convolution(data.transpose(0, 2, 3, 1), weight.transpose(2, 3, 1, 0), **sizes).transpose(0, 3, 1, 2)
+
+
+def dense(data, weight, bias, **_):
+    x = data @ weight.T + bias
+    return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+
+
+def layer_norm(x, scale, shift, **_):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale + shift
+
+
+def attention(query, key, value, seq, dim, **_):
+    return softmax(np.where(np.tri(seq, dtype=bool), query @ key.mT / math.sqrt(dim), -np.inf)) @ value
+
+
+def max_pool(data, kernel, stride, padding, **_):
+    return np.max([x for _, x in taps(data, (kernel, kernel), stride, padding, fill=-np.inf)], axis=0)
+
+
 FORMULAS = {
     **dict.fromkeys(["C1D", "C2D", "C3D", "DIL", "GRP"], convolution),
     "GMM": lambda x, y, **_: x @ y,
@@ -103,4 +135,11 @@ FORMULAS = {
     "SFM": softmax,
     "CBR": lambda x, y, bias, offset, scale, **s: np.maximum((convolution(x, y, **s) + bias) * scale + offset, 0),
     "TBG": lambda query, value, **_: np.einsum("bihd,bjhd->bhij", query, value),
+    "C2D_NCHW": channels_first,
+    "DENSE": dense,
+    "LNORM": layer_norm,
+    "ATT": attention,
+    "GEMV": lambda a, x, **_: a @ x,
+    "POOL": max_pool,
+    "STENCIL": lambda image, **_: sum(x for _, x in taps(image[None], (3, 3), 1, 0))[0] / 9,
 }

@@ -7,14 +7,14 @@ from numbers import Integral
 
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
-from sketchtune.workloads import convolutions, dense, winograd
+from sketchtune.workloads import convolutions, layers, matrices, windows, winograd
 from sketchtune.workloads.contraction import einsum
 from sketchtune.workloads.winograd import winograd_weights
 
 __all__ = ["einsum", "get", "names", "sizes", "winograd_weights"]
 
 _BUILDERS: dict[str, Callable[..., PrimFunc]] = {
-    "GMM": dense.gmm,
+    "GMM": matrices.gmm,
     "C1D": convolutions.c1d,
     "C2D": convolutions.c2d,
     "C3D": convolutions.c3d,
@@ -23,12 +23,19 @@ _BUILDERS: dict[str, Callable[..., PrimFunc]] = {
     "DIL": convolutions.dil,
     "GRP": convolutions.grp,
     "T2D": convolutions.t2d,
-    "NRM": dense.nrm,
-    "SFM": dense.sfm,
+    "NRM": matrices.nrm,
+    "SFM": matrices.sfm,
     "CBR": convolutions.cbr,
-    "TBG": dense.tbg,
+    "TBG": matrices.tbg,
     "C2D_WIN_NHWC": winograd.nhwc,
     "C2D_WIN_NCHW": winograd.nchw,
+    "C2D_NCHW": convolutions.c2d_nchw,
+    "DENSE": layers.dense,
+    "LNORM": layers.lnorm,
+    "ATT": layers.att,
+    "GEMV": matrices.gemv,
+    "POOL": windows.pool,
+    "STENCIL": windows.stencil,
 }
 
 

@@ -1,4 +1,4 @@
-"""Convolutions. Data has its channels last, and weights are `[*window, ci, co]`."""
+"""Convolutions. Data has its channels last, and weights are `[*window, ci, co]`, unless stated."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -35,6 +35,29 @@ def c2d(
     groups: int = 1,
 ) -> PrimFunc:
     return _convolution("conv2d_nhwc", batch, {"h": h, "w": w}, ci, co, kernel, stride, padding, dilation, groups)
+
+
+def c2d_nchw(
+    batch: int = 1,
+    h: int = 56,
+    w: int = 56,
+    ci: int = 64,
+    co: int = 64,
+    kernel: int = 3,
+    stride: int = 1,
+    padding: int = 1,
+) -> PrimFunc:
+    """Channels first, and weights `[co, ci, kernel, kernel]`, as PyTorch and ONNX have them."""
+    data = te.placeholder((batch, ci, h, w), name="inputs")
+    weight = te.placeholder((co, ci, kernel, kernel), name="weight")
+    padded = padded_with(0.0, data, (0, 0, padding, padding), (batch, ci, h + 2 * padding, w + 2 * padding), "PadInput")
+    rc, rh, rw = (te.reduce_axis((0, size), name) for size, name in zip(weight.shape[1:], ("rc", "rh", "rw")))
+
+    def element(n: Any, co: Any, h: Any, w: Any) -> Any:
+        return te.sum(padded[n, rc, h * stride + rh, w * stride + rw] * weight[co, rc, rh, rw], [rc, rh, rw])
+
+    shape = (batch, co, *positions(padded.shape[2:], kernel, stride))
+    return te.create_prim_func([data, weight, te.compute(shape, element, "conv2d_nchw")])
 
 
 def c3d(
@@ -238,14 +261,16 @@ def positions(image: Sequence[int], kernel: int, stride: int = 1, dilation: int 
 def _pad(data: te.Tensor, padding: int, rank: int, name: str = "PadInput") -> Any:
     """`data` with zeros on both sides of the `rank` dimensions that follow the batch."""
     before = [padding if 1 <= dim <= rank else 0 for dim in range(data.ndim)]
-    return zero_padded(data, before, [size + 2 * each for size, each in zip(data.shape, before)], name)
+    return padded_with(0.0, data, before, [size + 2 * each for size, each in zip(data.shape, before)], name)
 
 
-def zero_padded(data: te.Tensor, before: Sequence[int], shape: Sequence[int], name: str, **attrs: Any) -> Any:
-    """A tensor of zeros that holds `data` from the position `before` on."""
+def padded_with(
+    fill: Any, data: te.Tensor, before: Sequence[int], shape: Sequence[int], name: str, **attrs: Any
+) -> Any:
+    """A tensor of `fill` that holds `data` from the position `before` on."""
 
     def element(*indices: Any) -> Any:
         sides = [side for i, start, size in zip(indices, before, data.shape) for side in (i >= start, i < start + size)]
-        return te.if_then_else(te.all(*sides), data[[i - start for i, start in zip(indices, before)]], 0.0)
+        return te.if_then_else(te.all(*sides), data[[i - start for i, start in zip(indices, before)]], fill)
 
     return te.compute(shape, element, name, attrs=attrs)

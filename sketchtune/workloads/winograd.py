@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sketchtune.errors import Error
 from sketchtune.ir import te
 from sketchtune.ir.func import PrimFunc
-from sketchtune.workloads.convolutions import positions, zero_padded
+from sketchtune.workloads.convolutions import padded_with, positions
 
 _POINTS = (0.0, -1.0, 1.0, 0.5, -2.0)  # and infinity
 _TILE, _KERNEL = 4, 3
@@ -85,7 +85,8 @@ def _winograd(layout: str, batch: int, h: int, w: int, ci: int, co: int, padding
     weight = te.placeholder(order("weight", a=_ALPHA, b=_ALPHA, i=ci, o=co), name="weight")
     margin = _TILE if layout == "nhwc" else _KERNEL - 1  # NHWC pads to a whole tile more, as TVM does
     whole = order("image", n=batch, h=rows * _TILE + margin, w=columns * _TILE + margin, c=ci)
-    padded = zero_padded(data, order("image", n=0, h=padding, w=padding, c=0), whole, "data_pad", schedule_rule="None")
+    before = order("image", n=0, h=padding, w=padding, c=0)
+    padded = padded_with(0.0, data, before, whole, "data_pad", schedule_rule="None")
     b_matrix = _constant(np.array([_vanishing_except(point) for point in (*_POINTS, None)]).T, "B")
     a_matrix = _constant(_powers(_TILE), "A")
     r_a, r_b = te.reduce_axis((0, _ALPHA), "r_a"), te.reduce_axis((0, _ALPHA), "r_b")

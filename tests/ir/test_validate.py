@@ -58,4 +58,4 @@ def test_one_bad_element_among_billions_is_found():
 
 
 def test_no_workload_is_refused():
-    assert [check_bounds(workloads.get(name)) for name in workloads.names()] == [None] * 15
+    assert [check_bounds(workloads.get(name)) for name in workloads.names()] == [None] * 22

@@ -67,6 +67,7 @@ def test_names_and_sizes_take_any_letter_case():
         ("C2D", {"h": 2, "padding": 0}, "does not fit"),
         ("GRP", {"groups": 5}, "must divide"),
         ("T2D", {"padding": 9}, "leaves no output"),
+        ("POOL", {"padding": 3}, "can miss the input"),
     ],
 )
 def test_bad_names_and_sizes_are_refused(name, sizes, message):

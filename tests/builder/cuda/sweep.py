@@ -38,6 +38,13 @@ ROUND = {
     "TBG": {"seq": 32, "heads": 2, "dim": 32},
     "C2D_WIN_NHWC": {"h": 10, "w": 14, "ci": 32, "co": 16},
     "C2D_WIN_NCHW": {"h": 8, "w": 16, "ci": 16, "co": 32},
+    "C2D_NCHW": {**_IMAGE, "ci": 8, "co": 32},
+    "DENSE": {"m": 32, "n": 96, "k": 64},
+    "LNORM": {"m": 24, "n": 512},
+    "ATT": {"heads": 2, "seq": 32, "dim": 16},
+    "GEMV": {"m": 64, "n": 512},
+    "POOL": {**_IMAGE, "c": 32},
+    "STENCIL": {"h": 32, "w": 64},
 }
 NAMES = list(SMALL)
 

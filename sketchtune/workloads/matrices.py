@@ -13,6 +13,14 @@ def gmm(batch: int = 1, m: int = 128, n: int = 128, k: int = 128) -> PrimFunc:
     return te.create_prim_func([x, y, z])
 
 
+def gemv(m: int = 2048, n: int = 2048) -> PrimFunc:
+    """A matrix `[m, n]` by a vector."""
+    a = te.placeholder((m, n), name="A")
+    x = te.placeholder((n,), name="x")
+    k = te.reduce_axis((0, n), "k")
+    return te.create_prim_func([a, x, te.compute((m,), lambda i: te.sum(a[i, k] * x[k], k), "y")])
+
+
 def nrm(batch: int = 1, m: int = 256, n: int = 256) -> PrimFunc:
     """The Frobenius norm of each matrix."""
     a = te.placeholder((batch, m, n), name="A")
