@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-gpu sketches
+.PHONY: demo test test-gpu lint bench bench-tvm bench-gpu sketches
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -27,6 +28,9 @@ sketches: $(VENV)/.installed
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
 
+bench-tvm: $(BENCH_VENV)/.installed $(TVM_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.against_tvm $(TVM_VENV)/bin/python $(TVM_VENV)/runs $(ARGS)
+
 bench-gpu: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/python -m benchmarks.gpu $(ARGS)
 
@@ -43,6 +47,11 @@ $(VENV)/.installed-cuda: $(VENV)/.installed
 $(BENCH_VENV)/.installed: pyproject.toml benchmarks/requirements.txt
 	test -x $(BENCH_VENV)/bin/python || $(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/python -m pip install -q -e . -r benchmarks/requirements.txt
+	touch $@
+
+$(TVM_VENV)/.installed: benchmarks/tvm-requirements.txt
+	test -x $(TVM_VENV)/bin/python || $(PYTHON) -m venv $(TVM_VENV)
+	$(TVM_VENV)/bin/python -m pip install -q -r benchmarks/tvm-requirements.txt
 	touch $@
 
 $(GPU_VENV)/.installed: pyproject.toml benchmarks/gpu-requirements.txt

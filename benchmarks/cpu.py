@@ -1,133 +1,140 @@
-"""Tune the workloads from an empty database, check each kernel, and time it beside NumPy and PyTorch.
+"""Tune each workload, check its kernel, and time it beside NumPy, PyTorch and ONNX Runtime.
 
 Prints a Markdown table, and fails if a kernel is wrong or a candidate failed the numerical check.
 """
 
 import argparse
-import subprocess
 import sys
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
-import psutil
+import onnxruntime
 import torch
 
 import sketchtune
-from benchmarks.cases import CASES, Case
-from benchmarks.timing import median_times
+from benchmarks import charts, command, with_numpy, with_onnx, with_torch
+from benchmarks.cases import CASES
+from benchmarks.peak import peak_timer
+from benchmarks.table import print_head, print_row
+from benchmarks.timing import ROUNDS, from_python, in_turns
 from sketchtune.ir.flops import flops
 from sketchtune.report.text import duration, figure
+from tests.formulas import example
 
-MEMORY_INTERVAL = 0.5  # seconds between readings of memory, each of which takes a core for a few milliseconds
 TOLERANCE = 1e-4  # of the largest value: well above float32's rounding in these sums, and far below one term
+HOPELESS = 2  # a library that takes this many times another's time in two first turns gets no more
+LIBRARIES = "NumPy", "PyTorch", "ONNX Runtime"
 HEADINGS = (
-    *("Workload", "Kernel", "GFLOP/s", "NumPy", "PyTorch", "Speed / NumPy", "Speed / PyTorch"),
-    *("Matches NumPy", "Trials", "Failed checks", "Other failures", "Wall, s", "Peak, MiB"),
+    *("Workload", "Kernel", "GFLOP/s", "Of peak", *LIBRARIES, "Speed / fastest"),
+    *("Right", "Trials", "Failed checks", "Other failures", "Wall, s", "Memory, MiB"),
 )
 
 
-def tune(case: Case, database: Path, options: argparse.Namespace) -> tuple[float, int]:
-    """Run the command as a user would. Returns its wall time, and the peak memory of all its processes together."""
-    spelling = case.workload + ":" + ",".join(f"{name}={size}" for name, size in case.sizes.items())
-    flags = {"--db": database, "--time-limit": options.time_limit, "--seed": options.seed, "--rules": options.rules}
-    command = [sys.executable, "-m", "sketchtune", "tune", spelling, "--quiet"]
-    command += [f"{flag}={value}" for flag, value in flags.items()]
-    start, peak = time.monotonic(), 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            peak = max(peak, memory_of_tree(process.pid))
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(MEMORY_INTERVAL)
-    return time.monotonic() - start, peak
-
-
-def memory_of_tree(pid: int) -> int:
-    """Resident bytes of a process and its descendants. Where the system can tell, a shared page counts once."""
-    total = 0
-    with suppress(psutil.Error):
-        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
-            with suppress(psutil.Error):
-                memory = process.memory_full_info()
-                total += getattr(memory, "pss", memory.rss)
-    return total
-
-
-def matches(actual: object, expected: np.ndarray) -> bool:
+def matches(actual, expected):
     difference = np.asarray(actual).reshape(expected.shape) - expected
     return bool(np.abs(difference).max() <= TOLERANCE * np.abs(expected).max())
 
 
-def run(name: str, database: Path, options: argparse.Namespace) -> bool:
-    """Print one workload's row, and return whether all was right."""
-    case = CASES[name]
-    func = sketchtune.workloads.get(case.workload, **case.sizes)
-    wall, peak = tune(case, database, options)
+def library_calls(case, inputs, expected, threads):
+    """Each library's calls, checked, by the library's name and the form of the call."""
+    tensors = [torch.from_numpy(array) for array in inputs]
+    found = {
+        ("PyTorch", "plain"): with_torch.plain(case.workload, case.sizes, *tensors),
+        ("ONNX Runtime", "plain"): with_onnx.session(case.workload, case.sizes, inputs, threads),
+    }
+    if case.has_weights:
+        found["PyTorch", "packed"] = with_torch.packed(case.workload, case.sizes, *tensors)
+    if case.workload in with_numpy.CALLS:
+        found["NumPy", "plain"] = partial(with_numpy.CALLS[case.workload], *inputs), np.asarray
+    for side, (call, back) in found.items():
+        if not matches(back(call()), expected):
+            raise AssertionError(f"{side} computes something else for {case.workload}")
+    return {side: call for side, (call, _) in found.items()}
+
+
+def outcomes(func, database):
+    """How many records have each cause of failure; the empty one is success."""
+    if not database.exists():
+        return Counter()
     with sketchtune.Database(database) as db:
-        outcomes = Counter((record.error or "").partition(":")[0] for record in db.records(func))
-    if not outcomes[""]:
+        return Counter((record.error or "").partition(":")[0] for record in db.records(func))
+
+
+def run(name, database, target, options):
+    """Print one workload's row. Returns its speed over the fastest library's, or None if anything was wrong."""
+    case, cost = CASES[name], ["-", "-"]
+    func = case.func
+    if not outcomes(func, database):
+        wall, memory = command.tune(func, database, options.time_limit, options.seed)
+        cost = [f"{wall:.1f}", memory >> 20]
+    counts = outcomes(func, database)
+    if not counts[""]:
         print_row([name, "no kernel was found"])
-        return False
+        return None
+
+    inputs, expected = example(case.workload, **case.given)
     kernel = sketchtune.compile(func, database=database, strict=True)
+    if case.has_weights:
+        call = partial(kernel.bind(**{param.name: a for param, a in zip(func.params[1:], inputs[1:])}), inputs[0])
+    else:
+        call = partial(kernel, *inputs)
+    right = matches(call(), expected)
 
-    rng = np.random.default_rng(0)
-    inputs = [rng.standard_normal(param.shape, np.float32) for param in func.params if param.role == "input"]
-    expected = np.asarray(case.formula(*(array.astype(np.float64) for array in inputs)))
-    right = matches(kernel(*inputs), expected)
     # Every side allocates its own result.
-    calls = {"kernel": partial(kernel, *inputs), "torch": case.torch(*map(torch.from_numpy, inputs))}
-    if not matches(calls["torch"](), expected):
-        raise AssertionError(f"the PyTorch call for {name} computes something else")
-    if case.numpy_has_it:
-        calls["numpy"] = partial(case.formula, *inputs)
-    times = median_times(calls)
-
-    ours, peers = times["kernel"], [times.get("numpy"), times["torch"]]
+    timers = {side: from_python(c) for side, c in library_calls(case, inputs, expected, target.cores).items()}
+    times = in_turns(timers, rounds=2)
+    rivals = {side: timers[side] for side in times if times[side] < HOPELESS * min(times.values())}
+    times |= in_turns({"kernel": from_python(call), **rivals, "peak": peak_timer(target)}, options.rounds)
+    ours, peak = times.pop("kernel"), times.pop("peak")
+    theirs = [min((t for (side, _), t in times.items() if side == library), default=None) for library in LIBRARIES]
+    ratio = min(times.values()) / ours
     print_row(
         [
-            *(name, duration(ours), figure(flops(func) / ours / 1e9)),
-            *(duration(peer) if peer else "-" for peer in peers),
-            *(f"{peer / ours:.2f}" if peer else "-" for peer in peers),
-            *("yes" if right else "NO", outcomes.total(), outcomes["mismatch"]),
-            *(outcomes.total() - outcomes[""] - outcomes["mismatch"], f"{wall:.1f}", peak >> 20),
+            *(name, duration(ours), figure(flops(func) / ours / 1e9), f"{flops(func) * peak / ours:.0%}"),
+            *(duration(seconds) if seconds else "-" for seconds in theirs),
+            *(f"{ratio:.2f}", "yes" if right else "NO", counts.total(), counts["mismatch"]),
+            *(counts.total() - counts[""] - counts["mismatch"], *cost),
         ]
     )
-    return right and not outcomes["mismatch"]
+    return ratio if right and not counts["mismatch"] else None
 
 
-def print_row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", type=str.upper, help=f"some of {', '.join(CASES)}; by default all")
-    parser.add_argument("--time-limit", type=float, default=30, help="seconds of tuning for each")
+    parser.add_argument("--time-limit", type=float, default=60, help="seconds of tuning for each")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rules", default="default")
-    parser.add_argument("--keep", type=Path, metavar="DB", help="keep the records in this new file")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="turns that each side gets")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep a database of each row here, and reuse it")
+    parser.add_argument("--chart", type=Path, metavar="SVG")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"unknown workload {unknown[0]}; the known ones are {', '.join(CASES)}")
-    if options.keep and options.keep.exists():
-        parser.error(f"{options.keep} exists, and tuning has to start from an empty database")
 
     target = sketchtune.Target("cpu")
     torch.set_num_threads(target.cores)
-    print(f"{target.model}, {target.arch}, {target.cores} cores; NumPy {np.__version__}, PyTorch {torch.__version__}.")
-    print(f"{options.time_limit:g} s of tuning each, {options.rules} rules, seed {options.seed}.\n")
-    print_row(HEADINGS)
-    print_row(["---"] + ["---:"] * (len(HEADINGS) - 1))
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-        database = options.keep or Path(folder, "benchmark.db")
-        wrong = [name for name in options.names or CASES if not run(name, database, options)]
-    if wrong:
+    versions = (f"{name} {module.__version__}" for name, module in zip(LIBRARIES, (np, torch, onnxruntime)))
+    print(f"{target.model}, {target.arch}, {target.cores} cores; {', '.join(versions)}.")
+    print(f"{options.time_limit:g} s of tuning each, from an empty database, seed {options.seed}.\n")
+    print_head(HEADINGS)
+    with tempfile.TemporaryDirectory() as temporary, torch.inference_mode():
+        folder = options.keep or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        ratios = {name: run(name, folder / f"{name}.db", target, options) for name in options.names or CASES}
+    if wrong := [name for name, ratio in ratios.items() if ratio is None]:
         sys.exit(f"failed: {', '.join(wrong)}")
+
+    groups = defaultdict(dict)
+    for name, ratio in ratios.items():
+        groups[CASES[name].group][name] = ratio
+    for group, rows in groups.items():
+        print(f"\n{group}: geometric mean {geometric_mean(rows.values()):.2f}, lowest {min(rows.values()):.2f}")
+    if options.chart:
+        charts.bars(options.chart, groups, f"Against the fastest of {', '.join(LIBRARIES)}, on {target.cores} cores")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ import argparse
 import statistics
 import sys
 from collections import Counter
+from functools import partial
 
 import torch
 
 import sketchtune
-from benchmarks.cases import CASES
+from benchmarks import with_torch
+from benchmarks.table import print_head, print_row
 from benchmarks.timing import ROUNDS
 from sketchtune.ir.flops import flops
 from sketchtune.report.text import duration, figure
@@ -54,29 +56,27 @@ def torch_timer(call, calls):
 def run(name, target, options):
     """Print one workload's row, and return whether all was right."""
     sizes, seconds = WORKLOADS[name]
-    func, peer = sketchtune.workloads.get(name, **sizes), CASES[name].torch
+    func = sketchtune.workloads.get(name, **sizes)
+    peer = partial(with_torch.plain, name, sketchtune.workloads.sizes(name) | sizes)
     with sketchtune.Database(None) as db:
         settings = {"time_limit": options.time_limit or seconds, "seed": options.seed, "progress": False}
         result = sketchtune.tune(func, target=target, database=db, **settings)
         outcomes = Counter((record.error or "").partition(":")[0] for record in db.records(func))
 
     inputs = [torch.randn(param.shape, device="cuda") for param in func.params if param.role == "input"]
-    expected = peer(*(tensor.double() for tensor in inputs))()
+    call, back = peer(*(tensor.double() for tensor in inputs))
+    expected = back(call())
     actual = torch.from_dlpack(result.kernel(*inputs)).reshape(expected.shape)
     right = bool((actual - expected).abs().max() <= TOLERANCE * expected.abs().max())
 
     calls = max(1, min(MOST_CALLS, int(TURN / result.latency)))
-    sides = lambda: result.kernel.time(*inputs, repeats=calls), torch_timer(peer(*inputs), calls)
+    sides = lambda: result.kernel.time(*inputs, repeats=calls), torch_timer(peer(*inputs)[0], calls)
     turns = [[side() / calls for side in sides] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*turns))
     speeds = duration(ours), figure(flops(func) / ours / 1e9), duration(theirs), f"{theirs / ours:.2f}"
     failures = outcomes["mismatch"], outcomes.total() - outcomes[""] - outcomes["mismatch"]
     print_row([name, *speeds, "yes" if right else "NO", outcomes.total(), *failures])
     return right and not outcomes["mismatch"]
-
-
-def print_row(cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def main():
@@ -96,8 +96,7 @@ def main():
     torch.backends.cudnn.benchmark = True
     torch.manual_seed(options.seed)
     print(f"{target.model}, {target.arch}; PyTorch {torch.__version__}, TF32 off; seed {options.seed}.\n")
-    print_row(HEADINGS)
-    print_row(["---"] + ["---:"] * (len(HEADINGS) - 1))
+    print_head(HEADINGS)
     with torch.no_grad():
         wrong = [name for name in options.names or WORKLOADS if not run(name, target, options)]
     if wrong:

@@ -17,7 +17,8 @@ TRIALS = 256
 POLL = 0.25  # seconds between looks at the database, which grows once a batch
 FAILED = 1e9  # TVM records at least this many seconds for a candidate that did not run
 # Our name for a workload, and the entry of TVM's table that has the same sizes.
-WORKLOADS = {"GMM1024": ("GMM", 3)} | {name: (name, 0) for name in "C2D DEP TBG SFM GRP C1D T2D NRM".split()}
+WORKLOADS = {"GMM1024": ("GMM", 3)}
+WORKLOADS |= {name: (name, 0) for name in ("C2D", "DEP", "TBG", "SFM", "GRP", "C1D", "T2D", "NRM")}
 
 
 def spare_the_gpu_intrinsics():
