@@ -1,8 +1,8 @@
 """PyTorch's calls for each workload. Images stay channels last, which is what oneDNN runs fastest.
 
-`plain` is the call that a user would write, on any device. `packed` is the one that PyTorch's compiler makes for a frozen
-model on the CPU: oneDNN with the weights packed ahead and the activation fused. Each takes the inputs as tensors, and
-returns the call to time and a function that brings its result to the workload's layout.
+`plain` is the call that a user would write, on any device. `packed` is the one that PyTorch's compiler makes for a
+frozen model on the CPU: oneDNN with the weights packed ahead and the activation fused. Each takes the inputs as
+tensors, and returns the call to time and a function that brings its result to the workload's layout.
 """
 
 from functools import partial
