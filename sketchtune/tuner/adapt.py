@@ -1,0 +1,210 @@
+"""Carrying a record's decisions over to a program of other sizes.
+
+Its trace would not replay there: an axis of extent 1 has no sites, and a site's options depend on the sizes. So each
+decision is read for what it means, such as "the last axis in tiles of 16", and the new sketch's sites are asked that.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from math import log, prod
+from random import Random
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sketchtune.errors import ScheduleError
+from sketchtune.ir import stage
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.primitives import finding
+from sketchtune.ir.sampling import ROOT, Decider
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.stmt import Block, walk
+from sketchtune.ir.trace import BlockRV, ExprRV, Instruction, LoopRV, Trace
+from sketchtune.space import Sketch
+
+if TYPE_CHECKING:
+    from sketchtune.database import Record
+
+# The rules' own opinion of an option counts too: one that they draw a quarter as often is as far off as a doubling.
+PRIOR = 0.5
+
+Roles = dict[object, str]  # by a block's identity or a loop's variable
+Place = tuple[str, int]  # a loop: its axis, and how many loops of that axis are around it
+
+
+def adapt(record: Record, sketches: Sequence[Sketch], rng: Random) -> list[tuple[Sketch, list[Any]]]:
+    """A few sketches with decisions for `Sketch.candidate`, the most faithful to the record first."""
+    try:
+        lesson = _Lesson(record.workload.func, record.schedule.trace)
+    except ScheduleError:
+        return []
+    closest = sorted(sketches, key=lambda sketch: -_overlap(lesson.outline, _outline(sketch.func, sketch.trace)))
+    # Inner tiles suit the caches, and outer ones the threads. When the sizes change, only one of them can stay.
+    ways = [(sketch, stretch) for sketch in closest[:2] for stretch in (False, True)][:3]
+    adapted: list[tuple[Sketch, list[Any]]] = []
+    for sketch, stretch in ways:
+        with suppress(ScheduleError):
+            decisions = lesson.decide(sketch, stretch, rng) + ([] if stretch else lesson.afterwards)
+            adapted += [] if (sketch, decisions) in adapted else [(sketch, decisions)]
+    return adapted
+
+
+class _Site(NamedTuple):
+    """A site that a replay has reached."""
+
+    sch: Schedule
+    args: Mapping[str, Any]
+    instruction: Instruction  # as the trace has it
+    topic: str  # the axis that is tiled, or the block that is placed
+    uses: list[str]  # what is done with each number that is drawn
+
+    def places(self) -> list[Place]:
+        """The loops that a compute location counts."""
+        roles = _roles(self.sch.original, self.sch.trace)
+        axes = [roles.get(loop.var, "") for loop in finding.locations(self.sch.cursor(self.args["block"]), None)[1]]
+        return [(axis, axes[:depth].count(axis)) for depth, axis in enumerate(axes)]
+
+
+class _Lesson:
+    """What a trace decided, in terms that hold for other sizes."""
+
+    def __init__(self, func: PrimFunc, trace: Trace) -> None:
+        self.outline = _outline(func, trace)
+        self.tiles: dict[str, list[int]] = {}
+        self.locations: dict[str, int | list[Place]] = {}  # `INLINE`, `ROOT`, or the loops around the block
+        self.numbers: list[dict[str, int]] = []  # those that were drawn together, by their use
+        noted = _replay(func, trace, self._note, Random(0))
+        self.afterwards = trace.decisions[len(noted) :]  # those of the post-processors, which every sketch shares
+
+    def _note(self, site: _Site) -> Any:
+        decision = site.instruction.decision
+        if "loop" in site.args:
+            self.tiles.setdefault(site.topic, decision)
+        elif "block" in site.args:
+            self.locations[site.topic] = decision if decision < 0 else site.places()[: decision + 1]
+        else:
+            self.numbers.append(dict(zip(site.uses, (number.value for number in site.instruction.outputs))))
+        return decision
+
+    def decide(self, sketch: Sketch, stretch: bool, rng: Random) -> list[Any]:
+        def answer(site: _Site) -> Any:
+            if "loop" in site.args:
+                return self._tile(site, stretch)
+            return self._location(site) if "block" in site.args else self._option(site)
+
+        return _replay(sketch.func, sketch.trace, answer, rng)
+
+    def _tile(self, site: _Site, stretch: bool) -> list[int]:
+        levels, extent = site.args["n"], site.sch.get(site.args["loop"]).extent
+        factors = ([1] * levels + self.tiles.get(site.topic, []))[-levels:]
+        if stretch and levels > 1:
+            factors[1] = -(-extent // (factors[0] * prod(factors[2:])))
+        return [0, *factors[1:]]  # No site allows a 0, so the repair fits the inner factors and finds the outermost.
+
+    def _location(self, site: _Site) -> int | None:
+        around = self.locations.get(site.topic)
+        if not isinstance(around, list):
+            return around
+        return max((depth for depth, place in enumerate(site.places()) if place in around), default=ROOT)
+
+    def _option(self, site: _Site) -> int:
+        known = max([{}, *self.numbers], key=lambda numbers: len(numbers.keys() & site.uses))
+        options, weights = site.args["candidates"], site.args["probs"]
+
+        def distance(position: int) -> float:
+            option = dict(zip(site.uses, _as_list(options[position])))
+            # An axis that a tile leaves out has a side of 1. The sum keeps the tile's area where its shape cannot stay.
+            gaps = [_size(option.get(use, 1)) - _size(known.get(use, 1)) for use in option | known] if known else []
+            return sum(map(abs, gaps)) + abs(sum(gaps)) - PRIOR * log(weights[position] + 1e-9)
+
+        return min(range(len(options)), key=distance)
+
+
+class _Steered(Schedule):
+    steer: Callable[[Mapping[str, Any]], Any]
+
+    def run(self, name: str, args: Mapping[str, Any], decision: Any) -> Instruction:
+        return super().run(name, args, self.steer(args) if name.startswith("sample_") else decision)
+
+
+def _replay(func: PrimFunc, trace: Trace, decide: Callable[[_Site], Any], rng: Random) -> list[Any]:
+    """Replay a trace up to its post-processing, asking for each decision. Return them as they were repaired."""
+    steps, roles, sch = _steps(trace), _roles(func, trace), _Steered(func)
+    sites = (step for step in steps if step.name.startswith("sample_"))
+    uses: dict[object, str] = {}
+    for step in steps:
+        for position, number in enumerate(reversed(_leaves(step))):
+            if isinstance(number, ExprRV):
+                uses.setdefault(number, f"{_describe(step, roles)} {position}")
+
+    def steer(args: Mapping[str, Any]) -> Any:
+        site = next(sites)
+        return decide(_Site(sch, args, site, _subject(site, roles), [uses.get(rv, "") for rv in site.outputs]))
+
+    sch.steer, sch.decider = steer, Decider(rng, repair=True)
+    Trace(tuple(steps)).apply_to_schedule(sch)
+    return sch.trace.decisions
+
+
+def _roles(func: PrimFunc, trace: Trace) -> Roles:
+    """Names that depend on neither the program's names nor its sizes. A loop has that of the axis that it came from."""
+    roles: Roles = {func.root.identity: "root", **dict(_original_roles(func))}
+    for step in _steps(trace):
+        subject = _subject(step, roles)
+        for position, result in enumerate(reversed(step.outputs)):
+            if isinstance(result, BlockRV):
+                roles.setdefault(result.value, f"{step.name} {step.args.get('read_buffer_index', '')} of {subject}")
+            elif isinstance(result, LoopRV):
+                roles.setdefault(result.value, f"loop {position} of {subject}" if "block" in step.args else subject)
+    return roles
+
+
+def _original_roles(func: PrimFunc) -> Iterator[tuple[object, str]]:
+    """Blocks count from the latest reduction and axes from the innermost, so a batch axis or a bias shifts none."""
+    reductions = since = 0
+    for block in (stmt for stmt in walk(func.root.body) if isinstance(stmt, Block)):
+        reductions, since = (reductions + 1, 0) if stage.is_reduction(block.definition) else (reductions, since + 1)
+        yield block.definition.identity, (role := f"block {reductions}.{since}")
+        for reduce in (False, True):
+            bindings = [
+                binding for axis, binding in zip(block.definition.axes, block.bindings) if axis.reduce == reduce
+            ]
+            for position, binding in enumerate(reversed(bindings)):
+                yield from ((var, f"{'SR'[reduce]}{position} of {role}") for var in binding.vars)
+
+
+def _outline(func: PrimFunc, trace: Trace) -> Counter[str]:
+    """What a trace does to which block or axis, without its numbers."""
+    roles = _roles(func, trace)
+    return Counter(_describe(step, roles) for step in _steps(trace) if not step.name.startswith("get_"))
+
+
+def _overlap(first: Counter[str], second: Counter[str]) -> float:
+    return (first & second).total() / max((first | second).total(), 1)
+
+
+def _describe(step: Instruction, roles: Roles) -> str:
+    return " ".join([step.name, _subject(step, roles), *(leaf for leaf in _leaves(step) if isinstance(leaf, str))])
+
+
+def _subject(step: Instruction, roles: Roles) -> str:
+    """The role of the first block or loop that a primitive is given."""
+    return next((roles.get(leaf.value, "") for leaf in _leaves(step) if isinstance(leaf, BlockRV | LoopRV)), "")
+
+
+def _steps(trace: Trace) -> list[Instruction]:
+    return list(takewhile(lambda instruction: instruction.name != "enter_postproc", trace.instructions))
+
+
+def _leaves(step: Instruction) -> list[Any]:
+    return [leaf for value in step.args.values() for leaf in _as_list(value)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _size(number: float) -> float:
+    return log(max(number, 0.5))
