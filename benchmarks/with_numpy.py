@@ -8,9 +8,10 @@ def _softmax(x):
     return powers / powers.sum(1, keepdims=True)
 
 
-def _blur(image):
-    across = (image[:, :-2] + image[:, 1:-1] + image[:, 2:]) * np.float32(1 / 3)
-    return (across[:-2] + across[1:-1] + across[2:]) * np.float32(1 / 3)
+def blur(image):
+    """Of an array, or of a tensor: PyTorch is far slower with a convolution of one channel."""
+    across = (image[:, :-2] + image[:, 1:-1] + image[:, 2:]) * (1 / 3)
+    return (across[:-2] + across[1:-1] + across[2:]) * (1 / 3)
 
 
 CALLS = {
@@ -19,5 +20,5 @@ CALLS = {
     "TBG": lambda query, value: query.transpose(0, 2, 1, 3) @ value.transpose(0, 2, 3, 1),
     "NRM": lambda x: np.linalg.norm(x.ravel()),
     "SFM": _softmax,
-    "STENCIL": _blur,
+    "STENCIL": blur,
 }

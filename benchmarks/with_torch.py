@@ -10,6 +10,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from benchmarks.with_numpy import blur
+
 ONEDNN = torch.ops.mkldnn
 
 
@@ -71,7 +73,7 @@ def plain(workload, sizes, *inputs):
                 F.max_pool2d, first.movedim(-1, 1), sizes["kernel"], sizes["stride"], sizes["padding"]
             ), _last
         case "STENCIL":
-            return partial(F.conv2d, first[None, None], first.new_full((1, 1, 3, 3), 1 / 9)), _same
+            return partial(blur, first), _same
     x, w, bias, groups, back = convolution(workload, sizes, *inputs)
     if workload == "T2D":
         return partial(F.conv_transpose2d, x, w, None, sizes["stride"], sizes["padding"]), back

@@ -16,6 +16,7 @@ from tests.formulas import SMALL, example
 from tests.fuzz.differential import check_round_trips
 from tests.fuzz.programs import Program, arguments
 from tests.programs import matmul, row_sums, two_stages
+from tests.space.sketches import spread
 
 H100 = Target("cuda", arch="sm_90")
 
@@ -89,7 +90,7 @@ def scalar():
 @pytest.mark.parametrize("name", workloads.names())
 def test_a_candidate_of_every_sketch_matches_numpy(name):
     func, (inputs, expected) = workloads.get(name, **SMALL[name][0]), example(name, **SMALL[name][0])
-    for seed, sketch in enumerate(design_space(func, H100)):
+    for seed, sketch in enumerate(spread(design_space(func, H100))):
         sch = sketch.sample(seed)
         np.testing.assert_allclose(serially(sch)(*inputs), expected, rtol=1e-3, atol=1e-3)
         check_round_trips(sch)

@@ -1,10 +1,11 @@
-"""Every sketch of every workload, as whole programs in `reference/`. `make sketches` writes them again."""
+"""The sketches of every workload, as whole programs in `reference/`. `make sketches` writes them again."""
 
 from pathlib import Path
 
 import pytest
 
 from sketchtune import Target, design_space, parse, workloads
+from tests.space.sketches import spread
 
 REFERENCE = Path(__file__).parent / "reference"
 
@@ -28,7 +29,7 @@ def described(sketch):
 @pytest.mark.parametrize("side", TARGETS)
 @pytest.mark.parametrize("name", workloads.names())
 def test_sketches_are_the_reference_ones(name, side, request):
-    text = "\n\n".join(map(described, design_space(workloads.get(name), TARGETS[side])))
+    text = "\n\n".join(map(described, spread(design_space(workloads.get(name), TARGETS[side]))))
     file = REFERENCE / side / f"{name}.txt"
     if request.config.getoption("--regenerate"):
         file.parent.mkdir(parents=True, exist_ok=True)
