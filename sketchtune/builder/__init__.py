@@ -9,10 +9,10 @@ from sketchtune.builder.refuse import refuse_unbuildable
 from sketchtune.ir.func import PrimFunc
 from sketchtune.target import Target
 
-__all__ = ["VERSION", "Compiled", "compile_func"]
+__all__ = ["VERSION", "Compiled", "CpuCompiled", "compile_func"]
 
 # Stored with each record. Raise it when the same schedule may run at another speed.
-VERSION = 1
+VERSION = 2
 
 Compiled: TypeAlias = CpuCompiled | CudaCompiled
 

@@ -2,6 +2,7 @@
 
 from sketchtune.builder.tree import expressions
 from sketchtune.errors import Error
+from sketchtune.ir.constants import layout_free
 from sketchtune.ir.expr import Extern
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.stmt import Block, For, walk
@@ -11,6 +12,7 @@ from sketchtune.target import Target
 
 def refuse_unbuildable(func: PrimFunc, target: Target) -> None:
     require_concrete(func)
+    layout_free(func)
     body = (Block(func.root),)
     for expr in expressions(body):
         if isinstance(expr, Extern):

@@ -1,10 +1,19 @@
-"""How the arguments of a call are matched to a function's parameters, for kernels and the evaluator alike."""
+"""How the arguments of a call are matched to parameters and checked, for kernels and the evaluator alike."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sketchtune.errors import Error
+from sketchtune.ir import dtypes
+from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import Param
+
+_INTEGERS = (int, np.integer, np.bool_)
+_REALS = (float, np.floating, *_INTEGERS)
 
 
 def bind(params: Sequence[Param], positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -35,3 +44,50 @@ def returned(params: Sequence[Param], values: Sequence[Any]) -> Any:
     """What a call returns, given the array of each parameter: its one output, a tuple of several, or None."""
     outputs = tuple(value for param, value in zip(params, values) if param.role == "output")
     return outputs[0] if len(outputs) == 1 else outputs or None
+
+
+def as_array(buffer: Buffer, given: Any, is_written: bool) -> NDArray[Any]:
+    """An argument as a plain NumPy array on the same memory, or an error that names it. Its strides may be any."""
+    if buffer.scalar and not isinstance(given, np.ndarray) and not hasattr(given, "__dlpack__"):
+        return _number(buffer, given)
+    if isinstance(given, np.ndarray):
+        array = np.asarray(given)
+    elif hasattr(given, "__dlpack__"):
+        array = _shared(buffer, given)
+    elif hasattr(given, "__array__") and not is_written:  # which may be a copy
+        array = np.asarray(given)
+    else:
+        raise Error(f"argument {buffer.name} must be a NumPy array or a DLPack tensor, not {type(given).__name__}")
+    check_form(buffer, array)
+    if is_written and not array.flags.writeable:
+        fix = "pass a copy" if isinstance(given, np.ndarray) else "pass a writable tensor that has DLPack 1.0 or later"
+        raise Error(f"argument {buffer.name} is read-only, but the program writes to it; {fix}")
+    return array
+
+
+def check_form(buffer: Buffer, array: Any) -> None:
+    """Refuse an array, on the host or on a device, that has another dtype or shape than its parameter."""
+    if array.dtype != buffer.dtype:
+        raise Error(f"argument {buffer.name} has dtype {array.dtype}, not {buffer.dtype}; convert it with .astype")
+    if array.shape != buffer.shape:
+        raise Error(f"argument {buffer.name} has shape {array.shape}, but the program is for {buffer.shape}")
+
+
+def _shared(buffer: Buffer, tensor: Any) -> NDArray[Any]:
+    try:
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Error(
+            f"argument {buffer.name} cannot be shared through DLPack ({error}); "
+            f"pass a tensor of {buffer.dtype} in the host's memory"
+        ) from None
+
+
+def _number(buffer: Buffer, given: Any) -> NDArray[Any]:
+    name, dtype = buffer.name, buffer.dtype
+    if not isinstance(given, _REALS if dtypes.is_float(dtype) else _INTEGERS):
+        raise Error(f"argument {name} must be a number that {dtype} holds, not a {type(given).__name__}")
+    if dtype != "bool" or given in (0, 1):
+        with suppress(OverflowError):
+            return np.array(given.item() if isinstance(given, np.generic) else given, dtype)
+    raise Error(f"argument {name} is out of range for {dtype}")

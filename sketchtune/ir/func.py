@@ -12,6 +12,7 @@ from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.access import own_accesses
 from sketchtune.ir.attrs import attributes, is_dialect
+from sketchtune.ir.constants import LAYOUT_FREE, layout_free
 from sketchtune.ir.dependence import by_buffer
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.key import structural_key
@@ -61,7 +62,9 @@ class PrimFunc:
         """A copy with one more attribute. `global_symbol` names it; what else only TVM's compiler reads is dropped."""
         if key == "global_symbol" and isinstance(value, str):
             return replace(self, name=value)
-        return self if is_dialect(key) else replace(self, attrs={**self.attrs, **attributes({key: value})})
+        func = self if is_dialect(key) else replace(self, attrs={**self.attrs, **attributes({key: value})})
+        layout_free(func)  # which refuses bad positions
+        return func
 
     def specialize(self, param_map: Mapping[Any, int | float] | None = None, /, **values: int | float) -> PrimFunc:
         """A copy in which symbolic sizes, or scalar parameters, have these values. Keys may be `te.var`s, as in TVM."""
@@ -77,6 +80,8 @@ class PrimFunc:
         fixed = {b: ops.cast(operand(values[name]), b.dtype) for name, b in scalars.items() if name in values}
         root = Rewrite(on_load=lambda load: fixed.get(load.buffer, load)).definition(self.root)
         func = replace(self, buffers=tuple(buffer for buffer in self.buffers if buffer not in fixed), root=root)
+        if marked := layout_free(self):
+            func = func.with_attr(LAYOUT_FREE, [position for position, b in enumerate(func.buffers) if b in marked])
         # Every range, and all that was simplified by one, has to be made anew, which is what the parser does.
         text = script(func, sizes={var: int(values[var.name]) for var in variables if var.name in values})
         return _restore(text, self.name, [buffer.name for buffer in func.buffers])

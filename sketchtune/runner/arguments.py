@@ -1,6 +1,7 @@
 """From what a caller passes to arrays that a kernel can take, or to an error that names the argument."""
 
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from functools import cached_property
 from itertools import permutations
 from typing import Any
@@ -12,43 +13,51 @@ from sketchtune.builder.flatten_buffers import span_of, strides_of
 from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.errors import Error
 from sketchtune.ir.access import own_accesses
+from sketchtune.ir.arguments import as_array
 from sketchtune.ir.dependence import covers, whole
-from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 
 Array = NDArray[Any]
 
-# Aligning an array takes about two microseconds, which stores that straddle cache lines cost from about this size.
-ALIGN_FROM_BYTES = 32768
+# Aligning an array takes under a microsecond, which stores that straddle cache lines cost from about this size.
+ALIGN_FROM_BYTES = 16384
 
-_INTEGERS = (int, np.integer, np.bool_)
-_REALS = (float, np.floating, *_INTEGERS)
+_BYTE = np.dtype(np.uint8)
 
 
 def aligned_bytes(count: int, *, zeroed: bool = False) -> Array:
+    raw, start = _with_room(count, zeroed)
+    return raw[start : start + count]
+
+
+def _with_room(count: int, zeroed: bool) -> tuple[Array, int]:
+    """More than `count` bytes, and the offset of the first that is aligned."""
     try:
-        raw = (np.zeros if zeroed else np.empty)(count + ALIGNMENT, np.uint8)
+        raw: Any = (np.zeros if zeroed else np.empty)(count + ALIGNMENT, _BYTE)
     except (MemoryError, ValueError):
         raise Error(f"the kernel needs {count} bytes, which could not be allocated; use smaller sizes") from None
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + count]
+    return raw, -addressof(c_char.from_buffer(raw)) % ALIGNMENT  # `raw.ctypes.data` takes several times as long
 
 
 class Parameter:
     """What a kernel expects for one of its parameters."""
 
-    def __init__(self, func: PrimFunc, buffer: Buffer, role: str) -> None:
+    def __init__(self, func: PrimFunc, position: int) -> None:
         self._func = func
-        self._buffer = buffer
+        self._buffer = buffer = func.buffers[position]
+        self.position = position
         self.name = buffer.name
         self.shape = buffer.shape
         self.dtype = np.dtype(buffer.dtype)
-        self.is_output = role == "output"
-        self.is_written = role != "input"
+        self.role = func.params[position].role
+        self.is_written = self.role != "input"
+        self.is_scalar = buffer.scalar
         self.strides = tuple(stride * self.dtype.itemsize for stride in strides_of(buffer))
         self.nbytes = span_of(buffer) * self.dtype.itemsize
+        self.declares_strides = buffer.strides is not None
+        self._is_small = self.nbytes < ALIGN_FROM_BYTES and not self.declares_strides
         layout = [number for pair in zip(self.shape, self.strides) for number in pair]
-        numbers = [id(self.dtype.type), len(self.shape), self.nbytes, self.is_written, *layout]
+        numbers = [id(self.dtype.type), len(self.shape), self.nbytes, self.is_written, position, *layout]
         self.description = np.array(numbers, np.int64)  # a %param of entry.ll
 
     @cached_property
@@ -58,43 +67,40 @@ class Parameter:
 
     def allocate(self) -> Array:
         """A new array in the declared layout, in which whatever the kernel does not write is zero."""
-        if self.nbytes < ALIGN_FROM_BYTES and self._buffer.strides is None:
-            return np.zeros(self.shape, self.dtype)
-        memory = aligned_bytes(self.nbytes, zeroed=not self._is_all_written)
-        return np.ndarray(self.shape, self.dtype, memory, 0, self.strides)
+        if self._is_small:
+            return (np.empty if self._is_all_written else np.zeros)(self.shape, self.dtype)
+        raw, start = _with_room(self.nbytes, not self._is_all_written)
+        return np.ndarray(self.shape, self.dtype, raw, start, self.strides)
 
-    def accept(self, given: object) -> Array:
-        """`given` as a plain array in the declared layout: the same memory where it can be, else a copy.
+    def view(self, given: object) -> Array:
+        return as_array(self._buffer, given, self.is_written)
+
+    def usable(self, array: Array) -> Array:
+        """A view in the declared layout: the same memory where it can be, else a copy.
 
         The only written array that is copied is a contiguous one, for a parameter that declares other strides.
         """
-        if self._buffer.scalar and not isinstance(given, np.ndarray):
-            return self._number(given)
-        if not isinstance(given, np.ndarray) and (self.is_written or not isinstance(given, np.generic)):
-            raise Error(f"argument {self.name} must be a NumPy array of {self.dtype}, not {type(given).__name__}")
-        array = np.asarray(given)
-        if array.dtype != self.dtype:
-            raise Error(f"argument {self.name} has dtype {array.dtype}, not {self.dtype}; convert it with .astype")
-        if array.shape != self.shape:
-            raise Error(f"argument {self.name} has shape {array.shape}, but the kernel is built for {self.shape}")
-        if self.is_written and not array.flags.writeable:
-            raise Error(f"argument {self.name} is read-only, but the kernel writes to it; pass a copy")
-        if not array.size or all(n == 1 or a == b for n, a, b in zip(self.shape, array.strides, self.strides)):
+        if self._is_laid_out(array):
             return array.view(self.dtype)  # int64 has two spellings, which are equal but not the same
-        if self.is_written and not array.flags.c_contiguous:
-            wanted = "a C-contiguous array" + (f", or one with strides {self.strides}" if self._buffer.strides else "")
-            raise Error(f"argument {self.name} has strides {array.strides}, and the kernel writes to it; pass {wanted}")
-        copy = np.ndarray(self.shape, self.dtype, aligned_bytes(self.nbytes), 0, self.strides)
-        copy[...] = array
-        return copy
+        return self.placed(self.memory_with(array))
 
-    def _number(self, given: object) -> Array:
-        if not isinstance(given, _REALS if self.dtype.kind == "f" else _INTEGERS):
-            raise Error(f"argument {self.name} must be a number that {self.dtype} holds, not a {type(given).__name__}")
-        try:
-            return np.array(given.item() if isinstance(given, np.generic) else given, self.dtype)
-        except OverflowError:
-            raise Error(f"argument {self.name} is out of range for {self.dtype}") from None
+    def memory_with(self, array: Array) -> Array:
+        """New, aligned bytes that hold a copy of `array` in the declared layout."""
+        memory = aligned_bytes(self.nbytes, zeroed=self.declares_strides)
+        self.placed(memory)[...] = array
+        return memory
+
+    def placed(self, memory: Array) -> Array:
+        return np.ndarray(self.shape, self.dtype, memory, 0, self.strides)
+
+    def _is_laid_out(self, array: Array) -> bool:
+        """Whether the strides are the declared ones. Others are an error if a copy could not stand in."""
+        if not array.size or all(n == 1 or a == b for n, a, b in zip(self.shape, array.strides, self.strides)):
+            return True
+        if self.is_written and not array.flags.c_contiguous:
+            wanted = "a C-contiguous array" + (f", or one with strides {self.strides}" if self.declares_strides else "")
+            raise Error(f"argument {self.name} has strides {array.strides}, and the kernel writes to it; pass {wanted}")
+        return False
 
 
 def overlap_error(parameters: Sequence[Parameter], arrays: Sequence[Array]) -> Error:

@@ -1,7 +1,7 @@
 ; The way from Python into any kernel. It reads NumPy's array objects directly, since asking an array for its address
 ; from Python takes longer than the whole call may. What to expect comes from a table, so it is compiled only once.
 ;
-; `${name}` is filled in by runtime.py.
+; The placeholders are filled in by runtime.py.
 
 ; The leading fields of PyArrayObject and PyArray_Descr, which are part of NumPy's binary interface.
 %head = type { [${object_bytes_before_type} x i8], ptr }
@@ -10,28 +10,31 @@
 ;                     scalar type, kind, code, byte order
 %dtype = type { %head, ptr, i8, i8, i8 }
 
-;              scalar type, rank, bytes, is written, then an extent and a stride in bytes for each dimension
-%param = type { ptr, i64, i64, i64, [0 x [2 x i64]] }
-;             run, workspace, number of parameters, parameters
-%plan = type { ptr, ptr, i64, [0 x ptr] }
+;              scalar type, rank, bytes, is written, position, then an extent and a stride in bytes for each dimension
+%param = type { ptr, i64, i64, i64, i64, [0 x [2 x i64]] }
+; `args` has a place for each parameter of the program. Those of bound parameters are filled already.
+;             prepare or null, run, args, packed, workspace, number of parameters to pass, those parameters
+%plan = type { ptr, ptr, ptr, ptr, ptr, i64, [0 x ptr] }
 
-; Runs a kernel on a tuple of arrays, %repeats times over, and returns the nanoseconds that this took. Returns -1, with
-; nothing run, unless the arrays are exactly as the plan says and none that is written overlaps another.
+; Prepares a kernel for a tuple of arrays, runs it %repeats times over, and returns the nanoseconds of those runs.
+; Returns -1, with nothing run, unless the arrays are exactly as the plan says and none that is written overlaps another.
 define i64 @sketchtune_call(ptr %plan, ptr %arrays, i64 %repeats) nounwind {
 entry:
-  %header = load { ptr, ptr, i64 }, ptr %plan
-  %kernel = extractvalue { ptr, ptr, i64 } %header, 0
-  %workspace = extractvalue { ptr, ptr, i64 } %header, 1
-  %count = extractvalue { ptr, ptr, i64 } %header, 2
-  %params = getelementptr %plan, ptr %plan, i64 0, i32 3
-  %args = alloca ptr, i64 %count
+  %header = load %plan, ptr %plan
+  %preparation = extractvalue %plan %header, 0
+  %kernel = extractvalue %plan %header, 1
+  %args = extractvalue %plan %header, 2
+  %packed = extractvalue %plan %header, 3
+  %workspace = extractvalue %plan %header, 4
+  %count = extractvalue %plan %header, 5
+  %params = getelementptr %plan, ptr %plan, i64 0, i32 6
   %given = call i64 @PyTuple_Size(ptr %arrays)
   %complete = icmp eq i64 %given, %count
   br i1 %complete, label %next_array, label %refuse
 next_array:
   %n = phi i64 [0, %entry], [%following, %others]
   %all_checked = icmp eq i64 %n, %count
-  br i1 %all_checked, label %run, label %check
+  br i1 %all_checked, label %release, label %check
 check:
   %following = add i64 %n, 1
   %array = call ptr @PyTuple_GetItem(ptr %arrays, i64 %n)
@@ -41,7 +44,7 @@ check:
 keep:
   %data_field = getelementptr %array, ptr %array, i64 0, i32 1
   %data = load ptr, ptr %data_field
-  %slot = getelementptr ptr, ptr %args, i64 %n
+  %slot = call ptr @slot(ptr %args, ptr %param)
   store ptr %data, ptr %slot
   br label %others
 others:
@@ -50,12 +53,19 @@ others:
   br i1 %all_apart, label %next_array, label %compare
 compare:
   %after = add i64 %m, 1
-  %other_data = call ptr @item(ptr %args, i64 %m)
   %other_param = call ptr @item(ptr %params, i64 %m)
+  %other_slot = call ptr @slot(ptr %args, ptr %other_param)
+  %other_data = load ptr, ptr %other_slot
   %clash = call i1 @clash(ptr %data, ptr %param, ptr %other_data, ptr %other_param)
   br i1 %clash, label %refuse, label %others
-run:
+release:
   %thread = call ptr @PyEval_SaveThread()
+  %prepared = icmp eq ptr %preparation, null
+  br i1 %prepared, label %run, label %prepare
+prepare:
+  call void %preparation(ptr %args, ptr %packed, ptr %workspace)
+  br label %run
+run:
   %start = call i64 @sketchtune_now()
   br label %next_repeat
 next_repeat:
@@ -63,7 +73,7 @@ next_repeat:
   %enough = icmp sge i64 %done, %repeats
   br i1 %enough, label %finish, label %repeat
 repeat:
-  call void %kernel(ptr %args, ptr %workspace)
+  call void %kernel(ptr %args, ptr %packed, ptr %workspace)
   %more = add i64 %done, 1
   br label %next_repeat
 finish:
@@ -115,7 +125,7 @@ next_axis:
   br i1 %all_checked, label %yes, label %layout
 layout:
   %following = add i64 %axis, 1
-  %pair_field = getelementptr %param, ptr %param, i64 0, i32 4, i64 %axis
+  %pair_field = getelementptr %param, ptr %param, i64 0, i32 5, i64 %axis
   %pair = load [2 x i64], ptr %pair_field
   %wanted_extent = extractvalue [2 x i64] %pair, 0
   %wanted_stride = extractvalue [2 x i64] %pair, 1
@@ -155,6 +165,13 @@ define internal i1 @clash(ptr %a, ptr %a_param, ptr %b, ptr %b_param) nounwind {
   %written = icmp ne i64 %either, 0
   %clash = and i1 %overlap, %written
   ret i1 %clash
+}
+
+define internal ptr @slot(ptr %args, ptr %param) nounwind {
+  %field = getelementptr %param, ptr %param, i64 0, i32 4
+  %position = load i64, ptr %field
+  %slot = getelementptr ptr, ptr %args, i64 %position
+  ret ptr %slot
 }
 
 define internal ptr @item(ptr %pointers, i64 %n) nounwind {

@@ -1,56 +1,81 @@
 """A compiled program that is called on NumPy arrays."""
 
+import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sketchtune.builder import Compiled
+from sketchtune.builder import Compiled, CpuCompiled, compile_func
 from sketchtune.errors import Error
 from sketchtune.ir.arguments import bind
 from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.trace import Trace
 from sketchtune.runner.arguments import Array, Parameter, aligned_bytes, overlap_error
-from sketchtune.runner.runtime import runtime, set_num_threads
+from sketchtune.runner.bound import NOTHING_BOUND, Bound
+from sketchtune.runner.runtime import runtime
 from sketchtune.target import Target, host_archs
 
-__all__ = ["Kernel", "set_num_threads"]
+UNSCHEDULED = Trace()
 
 
 class _Plan(NamedTuple):
-    """What one call at a time needs: a %plan of entry.ll, and the workspace that it points to."""
+    """What one call at a time needs."""
 
     call: Callable[[bytes, tuple[object, ...], int], int]
-    table: bytes
-    workspace: Array
+    whole: bytes  # a %plan of entry.ll
+    run_only: bytes  # the same without `prepare`
+    memory: tuple[Array, ...]  # that they point to
 
 
 class Kernel:
-    """Call it with all parameters in order, or with all but the outputs; names work as keywords.
+    """Call it with all of `params` in order, or with all but the outputs; names work as keywords.
 
     Either way it returns the outputs: one array, a tuple, or None. It may be called from several threads at once.
     """
 
     def __init__(
-        self, func: PrimFunc, compiled: Compiled, origin: str | None = None, *, workspace: Array | None = None
+        self,
+        func: PrimFunc,
+        compiled: Compiled,
+        origin: str | None = None,
+        *,
+        trace: Trace = UNSCHEDULED,
+        bound: Bound = NOTHING_BOUND,
+        workspace: Array | None = None,
     ) -> None:
-        """A `workspace` serves every call, so they must not overlap. Without one, each call at a time gets its own."""
-        self._workspace = workspace
+        """`compiled` is the code of `func` as `trace` schedules it.
+
+        A `workspace` serves every call, so they must not overlap. Without one, each call at a time gets its own.
+        """
         self.func = func
         self.origin = origin
         self._compiled = compiled
-        self._parameters = [Parameter(func, buffer, param.role) for buffer, param in zip(func.buffers, func.params)]
-        self._outputs = [(position, p) for position, p in enumerate(self._parameters) if p.is_output]
-        self._scalars = [(position, p) for position, p in enumerate(self._parameters) if func.buffers[position].scalar]
+        self._trace = trace
+        self._bound = bound
+        self._workspace = workspace
+        self._parameters = [Parameter(func, at) for at in range(len(func.params)) if at not in bound.memory]
+        self.params = tuple(func.params[parameter.position] for parameter in self._parameters)
+        self._outputs = [(place, p) for place, p in enumerate(self._parameters) if p.role == "output"]
+        self._scalars = [(place, p) for place, p in enumerate(self._parameters) if p.is_scalar]
         self._results = itemgetter(*dict(self._outputs)) if self._outputs else lambda arrays: None
         self._code = runtime().load(compiled.object_code) if compiled.target.arch in host_archs() else None
         self._idle: list[_Plan] = []
 
     @property
     def source(self) -> str:
-        """The kernel's LLVM IR."""
+        """The kernel's LLVM IR, or its CUDA C."""
         return self._compiled.source
+
+    @property
+    def assembly(self) -> str:
+        """The processor's assembly, or PTX."""
+        return self._compiled.assembly
 
     @property
     def target(self) -> Target:
@@ -60,55 +85,116 @@ class Kernel:
         return self._results(self._run(args, keywords, 1)[0])
 
     def time(self, *args: object, repeats: int = 1) -> float:
-        """The seconds that `repeats` runs in a row take together, on a native clock and without Python between them."""
+        """The seconds that `repeats` runs in a row take together, on a native clock and without Python between them.
+
+        Constant weights are packed before the clock starts.
+        """
         return self._run(args, {}, repeats)[1] * 1e-9
 
-    def _run(self, args: tuple[object, ...], keywords: dict[str, object], repeats: int) -> tuple[tuple[Any, ...], int]:
-        """The array of each parameter, and the nanoseconds taken."""
+    def bind(self, /, **arrays: object) -> "Kernel":
+        """A kernel without these inputs, of which it keeps copies. Those in `layout_free_buffers` are packed now."""
+        inputs = {parameter.name: parameter for parameter in self._parameters if not parameter.is_written}
+        memory = dict(self._bound.memory)
+        for name, given in arrays.items():
+            if (parameter := inputs.get(name)) is None:
+                raise Error(
+                    f"{name} cannot be bound: only inputs can, and this kernel has {', '.join(inputs) or 'none'}"
+                )
+            memory[parameter.position] = parameter.memory_with(parameter.view(given))
+        bound, compiled = Bound(memory, self._bound.packed), self._compiled
+        if isinstance(compiled, CpuCompiled) and bound.can_pack(compiled):
+            if self._code is None:  # The schedule alone decides the packing, so code for this machine does as well.
+                compiled = compile_func(scheduled(self.func, self._trace))
+                assert isinstance(compiled, CpuCompiled)
+            bound = bound.pack(compiled, self._code or runtime().load(compiled.object_code), len(self.func.params))
+        return type(self)(self.func, self._compiled, self.origin, trace=self._trace, bound=bound)
+
+    def export(self, path: str | os.PathLike[str], name: str | None = None) -> tuple[Path, Path]:
+        """Write the C function `int name(parameters in order)` to a .o or .so file; for CUDA, to a .cu file.
+
+        Its header goes beside it, and both paths are returned. The name is the file's unless given.
+        """
+        from sketchtune.runner.export import export
+
+        return export(self.func, self._compiled, self._bound, Path(path), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from sketchtune.runner.loading import pickled  # which needs this module
+
+        return pickled(self.func, self._trace, self.target, self.origin, self._bound)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.func.name}({', '.join(param.name for param in self.params)}) for {self.target}>"
+
+    def _run(
+        self, args: tuple[object, ...], keywords: dict[str, object], repeats: int, prepare: bool = True
+    ) -> tuple[tuple[Any, ...], int]:
+        """The array of each parameter, and the nanoseconds taken.
+
+        Without `prepare`, the weights are those that the last call packed into the workspace.
+        """
         try:
             plan = self._idle.pop()
         except IndexError:
             plan = self._new_plan()
         try:
-            call, table, _ = plan
+            call, whole, run_only, _ = plan
+            table = whole if prepare else run_only
             is_complete = len(args) == len(self._parameters) and not keywords and not self._scalars
-            arrays = args if is_complete else self._completed(self._bound(args, keywords) if keywords else args)
+            arrays = args if is_complete else self._completed(self._matched(args, keywords) if keywords else args)
             if (elapsed := call(table, arrays, repeats)) >= 0:
                 return arrays, elapsed
             # The native check only says no. Here we find out why, and convert what can be converted.
-            given = self._bound(args, keywords)
-            accepted = tuple(parameter.accept(arg) for parameter, arg in zip(self._parameters, given))
-            if (elapsed := call(table, accepted, repeats)) < 0:
-                raise overlap_error(self._parameters, accepted)
-            for parameter, original, array in zip(self._parameters, given, accepted):
-                if parameter.is_written and not np.may_share_memory(original, array):
-                    original[...] = array
+            with self._staged(given := self._matched(args, keywords)) as usable:
+                if (elapsed := call(table, usable, repeats)) < 0:
+                    raise overlap_error(self._parameters, usable)
             return given, elapsed
         finally:
             self._idle.append(plan)
 
-    def _bound(self, args: tuple[object, ...], keywords: dict[str, object]) -> tuple[Any, ...]:
-        pairs = zip(self._parameters, bind(self.func.params, args, keywords))
-        return tuple(parameter.allocate() if arg is None else arg for parameter, arg in pairs)
+    def _matched(self, args: tuple[object, ...], keywords: dict[str, object]) -> tuple[Any, ...]:
+        pairs = zip(self._parameters, bind(self.params, args, keywords))
+        return tuple([parameter.allocate() if arg is None else arg for parameter, arg in pairs])
 
     def _completed(self, args: tuple[object, ...]) -> tuple[object, ...]:
         """The two usual forms of a call, quickly: outputs are allocated, and numbers become arrays."""
         arrays = list(args)
         if len(args) + len(self._outputs) == len(self._parameters):
-            for position, parameter in self._outputs:
-                arrays.insert(position, parameter.allocate())
-        for position, parameter in self._scalars if len(arrays) == len(self._parameters) else ():
-            arrays[position] = parameter.accept(arrays[position])
+            for place, parameter in self._outputs:
+                arrays.insert(place, parameter.allocate())
+        if self._scalars and len(arrays) == len(self._parameters):
+            for place, parameter in self._scalars:
+                arrays[place] = parameter.view(arrays[place])
         return tuple(arrays)
 
+    @contextmanager
+    def _staged(self, given: Sequence[object]) -> Iterator[tuple[Array, ...]]:
+        """The arguments as plain arrays in their declared layouts. What is written to a copy is copied back."""
+        views = [parameter.view(arg) for parameter, arg in zip(self._parameters, given)]
+        usable = tuple([parameter.usable(view) for parameter, view in zip(self._parameters, views)])
+        yield usable
+        for parameter, view, array in zip(self._parameters, views, usable):
+            if parameter.is_written and not np.may_share_memory(view, array):
+                view[...] = array
+
     def _new_plan(self) -> _Plan:
-        if self._code is None:
+        code, compiled, packed = self._code, self._compiled, self._bound.packed
+        if code is None or not isinstance(compiled, CpuCompiled):
             arch, runnable = self.target.arch, " or ".join(host_archs())
             raise Error(f"this kernel is built for {arch}, which this machine cannot run; build it for {runnable}")
-        workspace = aligned_bytes(self._compiled.workspace_bytes) if self._workspace is None else self._workspace
-        descriptions = [parameter.description.ctypes.data for parameter in self._parameters]
-        fields = [self._code[1], workspace.ctypes.data, len(descriptions), *descriptions]
-        return _Plan(runtime().call, struct.pack(f"{len(fields)}P", *fields), workspace)
+        if packed is None:
+            memory = aligned_bytes(compiled.workspace_bytes) if self._workspace is None else self._workspace
+            packed, workspace = np.split(memory, [compiled.packed_bytes])
+        else:
+            workspace = aligned_bytes(compiled.scratch_bytes)
+        args = self._bound.addresses(len(self.func.params))
+        fields = [code.run, args.ctypes.data, packed.ctypes.data, workspace.ctypes.data, len(self._parameters)]
+        fields += [parameter.description.ctypes.data for parameter in self._parameters]
+        layout = struct.Struct(f"{1 + len(fields)}P")
+        whole = layout.pack(code.prepare if self._bound.packed is None else 0, *fields)
+        return _Plan(runtime().call, whole, layout.pack(0, *fields), (args, packed, workspace))
 
-    def __repr__(self) -> str:
-        return f"<Kernel {self.func.name}({', '.join(p.name for p in self._parameters)}) for {self.target}>"
+
+def scheduled(func: PrimFunc, trace: Trace) -> PrimFunc:
+    trace.apply_to_schedule(sch := Schedule(func))
+    return sch.func

@@ -9,12 +9,12 @@ from importlib.resources import files
 from itertools import count
 from string import Template
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sketchtune.builder.cpu import toolchain
-from sketchtune.builder.cpu.emit import ENTRY, PARALLEL
+from sketchtune.builder.cpu.emit import PARALLEL, PREPARE, RUN
 from sketchtune.errors import Error
 from sketchtune.target import CPU_ARCHS, MAX_CORES, host_archs, usable_cores
 
@@ -30,16 +30,25 @@ _PYTHON_API = ("PyTuple_Size", "PyTuple_GetItem", "PyEval_SaveThread", "PyEval_R
 _EXPORTS = (PARALLEL, "sketchtune_call", "sketchtune_set_threads", "sketchtune_after_fork")
 
 
+class Code(NamedTuple):
+    """A kernel's entries, which stay loaded for as long as its library lives."""
+
+    library: object
+    prepare: int
+    run: int
+
+
+def pool_source(arch: str) -> str:
+    return Template(files(__package__).joinpath("pool.ll").read_text()).substitute(
+        max_threads=MAX_CORES, pause=_PAUSE[CPU_ARCHS[arch].machine], spin_ns=SPIN_NS, clock=time.CLOCK_MONOTONIC
+    )
+
+
 class Runtime:
     def __init__(self) -> None:
         threads = _threads_from_environment()
         arch = host_archs()[0]
-        source = "\n".join(files(__package__).joinpath(name).read_text() for name in ("pool.ll", "entry.ll"))
-        source = Template(source).safe_substitute(
-            max_threads=MAX_CORES,
-            pause=_PAUSE[CPU_ARCHS[arch].machine],
-            spin_ns=SPIN_NS,
-            clock=time.CLOCK_MONOTONIC,
+        source = pool_source(arch) + Template(files(__package__).joinpath("entry.ll").read_text()).substitute(
             object_bytes_before_type=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
             swapped_order=ord(np.dtype(int).newbyteorder().byteorder),
             writeable_flag=NPY_ARRAY_WRITEABLE,
@@ -58,10 +67,9 @@ class Runtime:
         self.set_threads(threads)
         os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self._library["sketchtune_after_fork"]))
 
-    def load(self, object_code: bytes) -> tuple[object, int]:
-        """Something that keeps a kernel's code loaded for as long as it lives, and the address of its entry."""
-        library = self._link(object_code, {PARALLEL: self._library[PARALLEL]}, (ENTRY,))
-        return library, library[ENTRY]
+    def load(self, object_code: bytes) -> Code:
+        library = self._link(object_code, {PARALLEL: self._library[PARALLEL]}, (PREPARE, RUN))
+        return Code(library, library[PREPARE], library[RUN])
 
     def _link(self, object_code: bytes, imports: dict[str, int | None], exports: tuple[str, ...]) -> Any:
         builder = toolchain.llvm().JITLibraryBuilder().add_object_img(object_code).add_current_process()

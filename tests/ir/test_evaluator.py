@@ -141,10 +141,10 @@ def test_elements_never_written_keep_the_callers_values_or_are_zero():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"A": np.ones(5, "float32")}, r"argument A must have the shape \(4,\)"),
-        ({"A": np.ones(4)}, "argument A must be float32, not float64"),
-        ({"A": [1.0] * 4}, "argument A must be an array"),
-        ({"B": np.broadcast_to(np.float32(0), 3)}, "argument B is written"),
+        ({"A": np.ones(5, "float32")}, r"argument A has shape \(5,\).*\(4,\)"),
+        ({"A": np.ones(4)}, "argument A has dtype float64, not float32"),
+        ({"A": [1.0] * 4}, "argument A must be a NumPy array"),
+        ({"B": np.broadcast_to(np.float32(0), 3)}, "argument B is read-only"),
     ],
 )
 def test_a_bad_argument_is_named(arguments, message):

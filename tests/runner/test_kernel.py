@@ -34,6 +34,29 @@ def read_only(array):
     return array
 
 
+class Tensor:
+    """Another library's tensor."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_dlpack_tensors_are_used_where_they_are(add):
+    a, c = numbers(6, 4).T, np.zeros((4, 6), "float32")
+    assert add(Tensor(a), result := Tensor(c), Tensor(read_only(numbers(4, 6)))) is result
+    np.testing.assert_array_equal(c, a + 2 * numbers(4, 6))
+    np.testing.assert_array_equal(add.bind(B=Tensor(c))(Tensor(a)), a + 2 * c)
+    with pytest.raises(Error, match="C is written, and overlaps argument A"):  # which a copy of A would not
+        add(Tensor(c), c, a)
+
+
+@pytest.mark.parametrize("n", [8192, 100_001])
+def test_a_large_output_is_aligned_and_is_the_callers_to_keep(n):
+    kernel = build(f"def f(a: T.int32, B: T.Buffer({n}, 'int32')):\n    for i in range({n}):\n        B[i] = a")
+    outputs = [kernel(a) for a in range(5)]
+    assert all(b.ctypes.data % 64 == 0 and (b == a).all() for a, b in enumerate(outputs))
+
+
 def test_every_form_of_call_returns_the_output(add):
     a, b = numbers(4, 6), numbers(4, 6) + 1
     for result in (add(a, b), add(a, None, b), add(a, B=b), add(B=b, A=a)):
@@ -74,6 +97,9 @@ def test_an_output_may_be_unaligned_or_of_a_subclass(add, c):
         ({"B": None}, "B is None"),
         ({"C": read_only(numbers(4, 6))}, "C is read-only"),
         ({"C": numbers(6, 4).T}, "C has strides.*C-contiguous"),
+        ({"C": Tensor(read_only(numbers(4, 6)))}, "C is read-only"),
+        ({"A": Tensor(numbers(4, 6).astype("int32"))}, "A has dtype int32"),
+        ({"A": Tensor(numbers(4, 6).astype(">f4"))}, "A cannot be shared through DLPack"),
         ({"C": 1.0}, "C must be a NumPy array"),
     ],
 )

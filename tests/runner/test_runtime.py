@@ -1,7 +1,9 @@
+import ctypes
 import os
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 from sketchtune.builder import compile_func
+from sketchtune.builder.cpu.emit import PARALLEL
 from sketchtune.errors import Error
 from sketchtune.ir.script.parser import parse
 from sketchtune.runner.kernel import Kernel
@@ -59,6 +62,24 @@ def test_any_number_of_threads_gives_the_same_bits(kernel):
         for pause in (0, 0, 0.002) * 5:  # workers that spin, and workers that sleep
             time.sleep(pause)
             np.testing.assert_array_equal(kernel(a), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+def test_a_loop_is_cut_into_even_shares(kernel, threads):
+    shares, word = [], ctypes.c_int64
+    task = ctypes.CFUNCTYPE(None, word, word, word, word)(lambda args, workspace, *share: shares.append(range(*share)))
+    ctypes.CFUNCTYPE(None, type(task), *[word] * 5)(runtime()._library[PARALLEL])(task, 0, 0, 0, 37, threads)
+    assert sorted(n for share in shares for n in share) == list(range(37))
+    assert len(shares) == threads and max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_calls_in_a_row_allocate_no_workspace(kernel, compiled):
+    b = kernel(a := noise(0))
+    tracemalloc.start()
+    kernel(a, b)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < compiled.workspace_bytes / 10
 
 
 def test_one_kernel_can_be_called_from_several_threads_at_once(kernel):
@@ -114,9 +135,9 @@ def test_code_is_unloaded_with_its_kernel(compiled):
 
     kernel = Kernel(parse(STAGES), compiled)
     kernel(noise(0))
-    _, address = kernel._code
+    address = kernel._code.run
     assert is_executable(address)
-    del kernel, _
+    del kernel
     assert not is_executable(address)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.emit import emit
 from sketchtune.builder.cpu.lower import lower
+from sketchtune.ir.access import reads
+from sketchtune.ir.constants import Phases, phases
 from sketchtune.ir.func import PrimFunc
 from sketchtune.target import Target
 
@@ -13,8 +15,16 @@ from sketchtune.target import Target
 class Compiled:
     target: Target
     object_code: bytes = field(repr=False)  # relocatable
-    workspace_bytes: int
     source: str = field(repr=False)  # LLVM IR
+    packed_bytes: int  # what `prepare` leaves for `run`
+    scratch_bytes: int  # the workspace of either
+    prepare_reads: frozenset[int]  # positions of parameters
+    run_reads: frozenset[int]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """All the memory that a call needs when nothing is bound."""
+        return self.packed_bytes + self.scratch_bytes
 
     @property
     def assembly(self) -> str:
@@ -22,5 +32,12 @@ class Compiled:
 
 
 def compile_cpu(func: PrimFunc, target: Target) -> Compiled:
-    source, workspace_bytes = emit(lower(func, target), target)
-    return Compiled(target, toolchain.object_code(source, target.arch), workspace_bytes, source)
+    prepare, run = phases(func)
+    lowered = Phases(lower(prepare, target), lower(run, target))
+    source, packed_bytes, scratch_bytes = emit(lowered, len(func.buffers), target)
+
+    def read_by(part: PrimFunc) -> frozenset[int]:
+        return frozenset(position for position, buffer in enumerate(func.buffers) if buffer in reads(part.root))
+
+    object_code = toolchain.object_code(source, target.arch)
+    return Compiled(target, object_code, source, packed_bytes, scratch_bytes, read_by(prepare), read_by(run))

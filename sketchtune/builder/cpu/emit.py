@@ -1,4 +1,6 @@
-"""A lowered program as an LLVM module with one entry: `void sketchtune_run(void **args, void *workspace)`.
+"""A lowered program as an LLVM module with two entries, each a `void (void **args, void *packed, void *workspace)`.
+
+`sketchtune_prepare` fills `packed` from the constant arguments, and `sketchtune_run` does the rest.
 
 The body of a parallel loop becomes a task, which `sketchtune_parallel` calls with a share of the iterations. Nothing
 that a user named appears in the text.
@@ -6,8 +8,9 @@ that a user named appears in the text.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
-from sketchtune.builder.cpu import size
+from sketchtune.builder.cpu import size, toolchain
 from sketchtune.builder.cpu.arithmetic import apply, conjunction, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, type_of
 from sketchtune.builder.cpu.expressions import ALWAYS, Expressions
@@ -17,13 +20,14 @@ from sketchtune.builder.cpu.memory import advance
 from sketchtune.builder.tree import branch, guarded, slack
 from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
+from sketchtune.ir.constants import Phases
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.stmt import Block, Body, For, If, Store
 from sketchtune.target import Target
 
-ENTRY = "sketchtune_run"
+PREPARE = "sketchtune_prepare"
+RUN = "sketchtune_run"
 PARALLEL = "sketchtune_parallel"
 
 # A buffer of up to twice the largest register file goes on the stack, where LLVM may turn it into registers. The
@@ -42,14 +46,20 @@ class _Module:
     functions: list[str] = field(default_factory=list)
 
 
-def emit(func: PrimFunc, target: Target) -> tuple[str, int]:
-    """The module's text, and how many bytes of workspace it needs."""
-    module = _Module(target)
-    positions: dict[Var | Buffer, int] = {buffer: position for position, buffer in enumerate(func.buffers)}
-    main = _Function(module, positions.__getitem__)
-    main.body(func.root.body, ALWAYS)
-    module.functions.append(main.code.text(f"void @{ENTRY}(ptr %args, ptr %workspace)"))
-    return "\n\n".join([*module.functions, "\n".join(module.declarations), "attributes #0 = { nounwind }\n"]), main.peak
+def emit(lowered: Phases, parameters: int, target: Target) -> tuple[str, int, int]:
+    """The module's text, and the bytes of packed data and of workspace. Buffers past the `parameters` are packed."""
+    module, peak = _Module(target), 0
+    *offsets, packed_bytes = accumulate(map(byte_size, lowered.run.buffers[parameters:]), initial=0)
+    for name, func in zip((PREPARE, RUN), lowered):
+        positions: dict[Var | Buffer, int] = {buffer: position for position, buffer in enumerate(func.buffers)}
+        entry = _Function(module, positions.__getitem__)
+        for buffer, offset in zip(func.buffers[parameters:], offsets):
+            entry.exprs.values[buffer] = entry.code.on_entry("ptr", f"getelementptr i8, ptr %packed, i64 {offset}")
+        entry.body(func.root.body, ALWAYS)
+        module.functions.append(entry.code.text(f"void @{name}(ptr %args, ptr %packed, ptr %workspace)"))
+        peak = max(peak, entry.peak)
+    attributes = f"attributes #0 = {{ nounwind {toolchain.attributes(target.arch)} }}\n"
+    return "\n\n".join([*module.functions, "\n".join(module.declarations), attributes]), packed_bytes, peak
 
 
 class _Function:

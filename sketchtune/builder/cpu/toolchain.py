@@ -16,14 +16,19 @@ def llvm() -> Any:
     return binding
 
 
+def attributes(arch: str) -> str:
+    """What lets a function use the instructions of `arch`. One without it runs on any processor of the family."""
+    cpu = "generic" if arch == "aarch64" else arch
+    # Without this, a masked gather on AVX2 becomes a branch for each lane, which is slow to build and to run.
+    features = "+fast-gather" if arch == "x86-64-v3" else ""
+    return f'"target-cpu"="{cpu}" "target-features"="{features}"'
+
+
 @cache
 def _machine(arch: str) -> Any:
     _, _, system = llvm().get_process_triple().partition("-")
     family = llvm().Target.from_triple(f"{CPU_ARCHS[arch].machine}-{system}")
-    cpu = "generic" if arch == "aarch64" else arch
-    # Without this, a masked gather on AVX2 becomes a branch for each lane, which is slow to build and to run.
-    features = "+fast-gather" if arch == "x86-64-v3" else ""
-    return family.create_target_machine(cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small")
+    return family.create_target_machine(opt=2, reloc="pic", codemodel="small")
 
 
 def _optimised(source: str, arch: str) -> Any:

@@ -5,7 +5,6 @@ for schedules, so it shares none of their dependence analysis.
 """
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,18 +38,16 @@ def evaluate(func: PrimFunc, /, *inputs: Any, **named: Any) -> Any:
     """Run a program as its kernel would be called, in its own dtypes, and return its outputs."""
     _require_runnable(func)
     given = arguments.bind(func.params, inputs, named)
-    written = [param.role != "input" for param in func.params]
-    for buffer, array, is_written in zip(func.buffers, given, written):
-        if is_written and array is not None and not (isinstance(array, np.ndarray) and array.flags.writeable):
-            raise Error(f"argument {buffer.name} is written, so it must be a NumPy array that is not read-only")
-    machine = Machine(_arrays(func, given))
+    written = [buffer for buffer, param in zip(func.buffers, func.params) if param.role != "input"]
+    arrays = _arrays(func, given, written)
+    machine = Machine(arrays)
     with np.errstate(all="ignore"):
         machine.run_program(flatten(func.root.body), keep=func.buffers)
-    for position, buffer in enumerate(func.buffers):
-        if written[position] and given[position] is None:
-            given[position] = machine.contents(buffer).value
-        elif written[position]:
-            given[position][...] = machine.contents(buffer).value
+    for buffer in written:
+        if buffer in arrays:
+            arrays[buffer][...] = machine.contents(buffer).value
+        else:
+            given[func.buffers.index(buffer)] = machine.contents(buffer).value
     return arguments.returned(func.params, given)
 
 
@@ -92,25 +89,5 @@ def _require_runnable(func: PrimFunc) -> None:
     check_bounds(func)
 
 
-def _arrays(func: PrimFunc, given: Sequence[Any]) -> dict[Buffer, NDArray[Any]]:
-    return {buffer: _array(buffer, value) for buffer, value in zip(func.buffers, given) if value is not None}
-
-
-def _array(buffer: Buffer, value: Any) -> NDArray[Any]:
-    if buffer.scalar and not isinstance(value, np.ndarray):
-        if dtypes.is_float(buffer.dtype):
-            fits = isinstance(value, Real)
-        else:
-            lo, hi = dtypes.limits(buffer.dtype)
-            fits = isinstance(value, Integral | np.bool_) and lo <= int(value) <= hi
-        if not fits:
-            raise Error(f"argument {buffer.name} must be a number that {buffer.dtype} holds, not {value!r}")
-        return np.array(value, buffer.dtype)
-    if not hasattr(value, "__array__"):
-        raise Error(f"argument {buffer.name} must be an array, not a {type(value).__name__}")
-    array = np.asarray(value)
-    if array.shape != buffer.shape:
-        raise Error(f"argument {buffer.name} must have the shape {buffer.shape}, not {array.shape}")
-    if array.dtype != buffer.dtype:
-        raise Error(f"argument {buffer.name} must be {buffer.dtype}, not {array.dtype}; convert it with .astype")
-    return array
+def _arrays(func: PrimFunc, given: Sequence[Any], written: Sequence[Buffer] = ()) -> dict[Buffer, NDArray[Any]]:
+    return {b: arguments.as_array(b, value, b in written) for b, value in zip(func.buffers, given) if value is not None}

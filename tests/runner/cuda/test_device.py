@@ -50,6 +50,14 @@ def test_outputs_are_allocated_or_written_in_place_through_dlpack_on_the_current
     assert kernel.time(a, b, repeats=2) > 0
 
 
+def test_a_weight_from_the_device_or_the_host_can_be_bound(kernel, arrays):
+    a, b, c, expected = arrays
+    kernels = kernel.bind(B=Foreign(b)), kernel.bind(B=b.get())
+    b[...] = c
+    for bound in kernels:
+        assert_array_equal(bound(a).get(), expected)
+
+
 def test_strided_inputs_and_misaligned_arrays_give_the_right_result(kernel, arrays):
     a, b, _, expected = arrays
     memory = cupy().asarray(np.zeros(1 + 32 * 32, "float32"))

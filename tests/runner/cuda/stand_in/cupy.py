@@ -202,6 +202,7 @@ cuda = SimpleNamespace(
     driver=SimpleNamespace(funcSetAttribute=_set_attribute),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: _enter() or 2,
+        deviceSynchronize=_enter,
         getDevice=lambda: state.device,
         setDevice=lambda number: setattr(state, "device", number),
         getDeviceProperties=lambda number: _PROPERTIES,

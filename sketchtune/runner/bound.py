@@ -1,0 +1,36 @@
+"""The arguments that a kernel holds itself, and their packing."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from sketchtune.builder import CpuCompiled
+from sketchtune.runner.arguments import Array, aligned_bytes
+from sketchtune.runner.runtime import Code
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class Bound(NamedTuple):
+    # By position, the bytes of each in its declared layout. They are empty once no code reads them any more.
+    memory: Mapping[int, Array]
+    packed: Array | None = None  # what `prepare` has made of them; until it has all that it reads, each call prepares
+
+    def addresses(self, parameters: int) -> Array:
+        """The `args` of an entry, with null for each parameter that is not bound."""
+        return np.array([self.memory[at].ctypes.data if at in self.memory else 0 for at in range(parameters)], np.uintp)
+
+    def can_pack(self, compiled: CpuCompiled) -> bool:
+        return self.packed is None and compiled.packed_bytes > 0 and compiled.prepare_reads <= self.memory.keys()
+
+    def pack(self, compiled: CpuCompiled, code: Code, parameters: int) -> "Bound":
+        # Vector code loads the padding of a panel too, and would be slowed down by a subnormal there.
+        packed = aligned_bytes(compiled.packed_bytes, zeroed=True)
+        args, workspace = self.addresses(parameters), aligned_bytes(compiled.scratch_bytes)
+        _ENTRY(code.prepare)(args.ctypes.data, packed.ctypes.data, workspace.ctypes.data)
+        return Bound({at: m if at in compiled.run_reads else aligned_bytes(0) for at, m in self.memory.items()}, packed)
+
+
+NOTHING_BOUND = Bound({})
