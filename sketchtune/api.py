@@ -81,7 +81,6 @@ def tune(
     if callback is not None and not callable(callback):
         raise Error(f"callback must be a function that takes the progress, not {callback!r}")
     options: dict[str, Any] = {"inputs": inputs, "rtol": rtol, "atol": atol, "timeout": timeout, "workers": workers}
-    options["retyped"] = not isinstance(rules, str)  # no built-in rule changes a type
 
     from sketchtune.runner.local import LocalRunner
 
@@ -120,9 +119,8 @@ def measure(
 
     sch = _as_schedule(func_or_schedule)
     func, target = _buildable(sch.original, target)
-    retyped = any(instruction.name == "unsafe_set_dtype" for instruction in sch.trace.instructions)
     with (
-        LocalRunner(func, target, inputs=inputs, rtol=rtol, atol=atol, timeout=timeout, retyped=retyped) as runner,
+        LocalRunner(func, target, inputs=inputs, rtol=rtol, atol=atol, timeout=timeout) as runner,
         _opened(database) as db,
     ):
         ((_, result),) = runner.measure([sch.trace])

@@ -5,8 +5,9 @@ products gives the same exact result. So a program with such sums is checked on 
 else on reals: one case or two.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,24 @@ from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.trace import Trace
 from sketchtune.runner.inputs import Array, Reals, Source, Uses, Whole, fill
-from sketchtune.runner.reference import POISON, Reference, Tolerance
+from sketchtune.runner.reference import Reference, Tolerance, poisoned
 from sketchtune.runner.rounding import Rounding, Values
 
 AMPLITUDES = (3, 2, 1)  # of whole inputs: the largest that keeps the sums exact. With 3, that is a million terms.
 SCALES = (1, 1 / 4, 1 / 16)  # of real inputs: the largest with which nothing overflows
 FEW_UNKNOWN = 0.01  # of an output being NaN ends the search for better inputs
 MOSTLY = 0.5
+
+
+class Case(NamedTuple):
+    reference: Reference
+    arrays: list[Array]  # to call a kernel on
+
+
+def retypes(traces: Iterable[Trace]) -> bool:
+    return any(instruction.name == "unsafe_set_dtype" for trace in traces for instruction in trace.instructions)
 
 
 def choose_cases(
@@ -31,23 +42,24 @@ def choose_cases(
     seed: int,
     allocate: Callable[[Buffer], Array],
     retyped: bool,
-) -> list[Reference]:
-    """The references to check against. The first has the inputs to time on.
+    effort: float,
+) -> list[Case]:
+    """What to check on. The first has the inputs to time on. `effort` scales the work that a reference may take.
 
-    Schedules that may be `retyped` need reals too, since small whole numbers come through any type unharmed.
+    Schedules that are `retyped` need reals too, since small whole numbers come through any type unharmed.
     """
-    chooser = _Chooser(func, given, tolerance, seed, allocate)
+    chooser = _Chooser(func, given, tolerance, seed, allocate, effort)
     sources, rounding = chooser.whole_numbers()
     if not rounding.exact_sums or rounding.overflows or any(values.jumps for values in rounding.buffers.values()):
         return [chooser.real_case()]
     rounds = any(values.worst for values in rounding.buffers.values())
     cases = [chooser.real_case()] if given or retyped or rounds or rounding.selects else []
     try:
-        exact = chooser.reference(sources, chooser.new_arrays(), rounding)
+        exact = chooser.case(sources, chooser.new_arrays(), rounding)
     except Error:
         return cases or [chooser.real_case()]
     # Whole numbers cancel to exactly 0, or are negative, where the program may not expect it.
-    return [*cases, exact] if not exact.unknown_share() else cases or [chooser.real_case()]
+    return [*cases, exact] if not exact.reference.unknown_share() else cases or [chooser.real_case()]
 
 
 class _Chooser:
@@ -58,8 +70,10 @@ class _Chooser:
         tolerance: Tolerance,
         seed: int,
         allocate: Callable[[Buffer], Array],
+        effort: float,
     ) -> None:
         self.func = func
+        self.effort = effort
         self.given = {func.buffers[position]: array for position, array in given.items()}
         self.tolerance = tolerance
         self.seed = seed % 2**64
@@ -82,23 +96,23 @@ class _Chooser:
         rated = [(sources, self._rounding(sources)) for sources in options]
         return max(rated, key=lambda option: (not option[1].overflows, option[1].exact_sums))
 
-    def real_case(self) -> Reference:
+    def real_case(self) -> Case:
         arrays = self.new_arrays()
         shares: list[tuple[float, dict[Buffer, Source]]] = []
         problem = ""
         for sources in self._real_options():
             try:
-                reference = self.reference(sources, arrays, self._rounding(sources))
+                case = self.case(sources, arrays, self._rounding(sources))
             except Error as error:
                 problem = str(error)
                 continue
-            if (share := reference.unknown_share()) <= FEW_UNKNOWN:
-                return reference
+            if (share := case.reference.unknown_share()) <= FEW_UNKNOWN:
+                return case
             shares.append((share, sources))
         if shares:
             share, sources = min(shares, key=lambda option: option[0])
             if share <= MOSTLY:
-                return self.reference(sources, arrays, self._rounding(sources))
+                return self.case(sources, arrays, self._rounding(sources))
             problem = f"{share:.0%} of an output is NaN, or overflows on the way"
         names = ", ".join(f"{buffer.name!r}: ..." for buffer in self.read)
         raise Error(
@@ -106,14 +120,14 @@ class _Chooser:
             f"Pass arrays that suit it, as inputs={{{names}}}"
         )
 
-    def reference(self, sources: dict[Buffer, Source], arrays: list[Array], rounding: Rounding) -> Reference:
+    def case(self, sources: dict[Buffer, Source], arrays: list[Array], rounding: Rounding) -> Case:
         rng = np.random.default_rng(self.seed)
         for buffer, array in zip(self.func.buffers, arrays):
             if buffer in sources:
                 fill(array, sources[buffer], rng)
-            else:
-                array.reshape(-1).view(np.uint8).fill(POISON)
-        return Reference(self.func, arrays, rounding, self.tolerance, rng)
+        # The outputs stay untouched here, so that a fork has none of their pages to copy.
+        initial = [array if buffer in sources else poisoned(array) for buffer, array in zip(self.func.buffers, arrays)]
+        return Case(Reference(self.func, initial, rounding, self.tolerance, rng, self.effort), arrays)
 
     def _real_options(self) -> Iterator[dict[Buffer, Source]]:
         """From the inputs that test most to those that most programs can take."""

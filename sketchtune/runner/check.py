@@ -16,10 +16,10 @@ DISPUTES = 64  # elements of one output that the reference is asked about, where
 class Check:
     """The arrays to call a kernel on for one case, and the verdict on them afterwards."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, arrays: list[Array]) -> None:
         self.reference = reference
         self.params = reference.func.params
-        self.arrays = list(reference.initial)
+        self.arrays = arrays
         roles = {role: [i for i, p in enumerate(self.params) if p.role == role] for role in ("input", "inplace")}
         self.restores = roles["inplace"]
         for position in self.restores:
@@ -30,11 +30,6 @@ class Check:
             for position, expected in reference.expected.items()
             if expected.values.size < self.arrays[position].size
         }
-        for position, param in enumerate(self.params):
-            if param.role == "output":
-                # One element stands for all, so that later questions to the reference cost no memory.
-                poison = np.full(self.arrays[position].itemsize, POISON, np.uint8).view(param.dtype)[0, ...]
-                reference.initial[position] = np.broadcast_to(poison, param.shape)
 
     def poison(self) -> None:
         """Before a call that is to be judged."""
@@ -127,9 +122,10 @@ def _wrong(actual: Array, values: Array, tolerances: Array | None) -> Array:
         return np.flatnonzero(differs if tolerances is None else differs & (distance(actual, values) > tolerances))
     with np.errstate(all="ignore"):
         close = actual == values if tolerances is None else np.abs(actual - values) <= tolerances
-    if not close.all():
-        close |= (actual == values) | (np.isnan(actual) & np.isnan(values))
-        close |= tolerances is not None and np.isinf(tolerances)
+    if close.all():
+        return np.empty(0, int)
+    close |= (actual == values) | (np.isnan(actual) & np.isnan(values))
+    close |= tolerances is not None and np.isinf(tolerances)
     return np.flatnonzero(~close)
 
 

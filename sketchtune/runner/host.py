@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from sketchtune.builder import Compiled
+from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
@@ -13,14 +14,21 @@ from sketchtune.runner.arguments import aligned_bytes
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.kernel import Kernel
 from sketchtune.runner.reference import as_arguments
-from sketchtune.runner.runtime import runtime
-from sketchtune.target import Target
+from sketchtune.target import Target, host_archs
 
 GUARD_BYTES = 1 << 16  # on each side of an array: a whole row of a large matrix
 SCRATCH = 0xFF  # what a workspace holds before a checked call: a NaN in each float type
 # NumPy promises no more than 16 bytes of alignment, and large arrays do start just so far into a cache line.
 LINE, OFFSET = 64, 16
 MOST_SWEEP_BYTES = 1 << 28  # twice any last-level cache that one core can use
+
+
+def require_arch(target: Target) -> None:
+    if target.arch not in host_archs():
+        raise Error(
+            f"this machine cannot run code for {target.arch}; tune for {' or '.join(host_archs())}, or measure on one "
+            "that can, with runner= or cluster="
+        )
 
 
 class Guard:
@@ -41,7 +49,6 @@ class Guard:
 
 class Host:
     def __init__(self, target: Target, cold_cache: bool) -> None:
-        runtime()  # compiled once, here, instead of in each fork
         self._guards: list[Guard] = []
         self._rng = np.random.default_rng(0)
         self._sweep = np.ones(min(2 * (target.l3_bytes + target.l2_bytes), MOST_SWEEP_BYTES) * cold_cache, np.uint8)

@@ -1,42 +1,39 @@
-"""What worker processes do: build a candidate, make the reference, check a kernel and time it."""
+"""What is done with a built candidate: it is checked against the reference, and timed for as long as it deserves."""
 
 from __future__ import annotations
 
-import json
 import statistics
 import time
-import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
 from typing import NamedTuple
 
-from sketchtune.builder import Compiled, compile_func
-from sketchtune.builder.cuda.compiled import CudaCompiled
+from sketchtune.builder import Compiled
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
-from sketchtune.ir.schedule import Schedule
-from sketchtune.ir.trace import Trace
+from sketchtune.runner import turns
 from sketchtune.runner.cases import choose_cases
 from sketchtune.runner.check import Check
-from sketchtune.runner.cuda.card import Card, LoadedOnCard
-from sketchtune.runner.host import Host, Loaded
+from sketchtune.runner.cuda.card import Card, Gpu, LoadedOnCard, require_card
+from sketchtune.runner.host import Host, Loaded, require_arch
 from sketchtune.runner.inputs import Array
-from sketchtune.runner.memory import workspace_limit
+from sketchtune.runner.noise import noise_of
 from sketchtune.runner.reference import Tolerance
 from sketchtune.runner.workers import time_limit
 from sketchtune.target import Target
 
-SAMPLE_SECONDS = 0.001  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
-TIMING_SECONDS = 0.02  # for a contender: its median is then within a few percent, and finalists are timed again
+SAMPLE_SECONDS = 0.0005  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
+TRIAL_SECONDS = 0.006  # for a contender: its median is then within a few percent, and the leaders are timed again
+TURN_SECONDS = 0.015  # for a leader, each time
 FEWEST_SAMPLES = 3  # the fewest whose median ignores an outlier
-LONG_CALL = 0.25  # seconds; a call that lasts this long averages the noise by itself
-# A candidate is no contender if it is this many times slower than the best, even at its fastest sample so far.
-HOPELESS = 1.5
-# A first call finds cold caches and sleeping threads, so it is judged by a wider factor, and only if it is long.
-HOPELESS_AT_FIRST = 3.0
+AMPLE_SECONDS = 0.02  # of running, which average the noise even in fewer samples
 
-INTERNAL_ERROR = "build: a bug in sketchtune stopped the build of a candidate"
+# Cold caches and sleeping threads add little to a call of this length, so the one that was checked counts as a sample.
+WARM_CALL = 0.005
+# A shorter first call rules a candidate out only if it is this many times the best, and no fluke of the start.
+HOPELESS_AT_FIRST, FLUKE_SECONDS = 3.0, 0.002
+CONTENDER = 0.1  # within this share of the best, a candidate is timed in full: machines drift by about as much
+
+KEPT_FINALISTS = 8  # stay loaded, each with its workspace
 
 
 class Measurement(NamedTuple):
@@ -44,92 +41,103 @@ class Measurement(NamedTuple):
 
     latency: float | None
     error: str | None = None
+    noise: float | None = None  # among its samples, if it had enough of them
 
 
-def _surviving_faults(job: Callable[..., Measurement]) -> Callable[..., Measurement]:
-    """Where a CPU kernel's fault kills its worker, a GPU's is an exception, after which CUDA is of no use there."""
-
-    @wraps(job)
-    def guarded(jobs: Jobs, *args: object) -> Measurement:
-        try:
-            return job(jobs, *args)
-        except (RuntimeError, Error) as fault:  # CuPy's errors are RuntimeErrors; ours say that memory ran out
-            if jobs.card is None:
-                raise
-            return Measurement(None, f"crash: {fault}")
-
-    return guarded
+def require_runnable(func: PrimFunc, target: Target) -> Gpu | None:
+    """Refuse a target that this machine cannot run. For a CUDA one, this gives the GPU."""
+    if target.kind == "cuda":
+        return require_card(func, target)
+    require_arch(target)
+    return None
 
 
 @dataclass
 class Jobs:
-    """A worker's state. `trial` and `turn` need a fork of a worker that has run `prepare`."""
+    """A worker's state. All other methods need `prepare` to have run, in this process or before it was forked."""
 
     func: PrimFunc
     target: Target
-    inputs: dict[int, Array]
-    tolerance: Tolerance
-    cold_cache: bool
-    seed: int
-    card: int | None = None  # the number of the GPU to measure on
-    retyped: bool = False  # whether a schedule may have used unsafe_set_dtype
+    inputs: dict[int, Array] = field(default_factory=dict)
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    cold_cache: bool = False
+    seed: int = 0
+    gpu: Gpu | None = None
     device: Host | Card = field(init=False)
     checks: list[Check] = field(init=False)
-    # The kernels that `turn` has checked in this process.
+    # The kernels that `turn` has checked in this process, the latest last.
     finalists: dict[bytes, tuple[Loaded | LoadedOnCard, float]] = field(default_factory=dict)
 
-    def build(self, trace: str, limit: float) -> tuple[Compiled | str, float]:
-        """The code or an error, and the processor time that it took. That leaves out a builder's pauses."""
-        start = time.process_time()
-        code: Compiled | str
-        try:
-            with time_limit(limit, processor_time=True):
-                schedule = Schedule(self.func)
-                Trace.from_json(json.loads(trace)).apply_to_schedule(schedule)
-                code = compile_func(schedule.func, self.target)
-                if isinstance(code, CudaCompiled):
-                    code = code.for_measuring()
-            if code.workspace_bytes > workspace_limit(self.func):
-                code = f"build: it needs a workspace of {code.workspace_bytes / 2**30:,.1f} GiB, which is too much"
-        except Error as error:
-            code = f"build: {error}"
-        except Exception:
-            code = f"{INTERNAL_ERROR}\n{traceback.format_exc()}"
-        return code, time.process_time() - start
-
-    def prepare(self) -> None:
+    def prepare(self, retyped: bool = False, effort: float = 1) -> None:
+        """Make the cases and their references. For `retyped` and `effort`, see `choose_cases`."""
         setting = self.target, self.cold_cache
-        self.device = Host(*setting) if self.card is None else Card(*setting, self.card)
-        cases = choose_cases(self.func, self.inputs, self.tolerance, self.seed, self.device.allocate, self.retyped)
-        self.checks = [Check(case) for case in cases]
+        self.checks = []
+        self.device = Host(*setting) if self.gpu is None else Card(*setting, self.gpu.number)
+        allocate = self.device.allocate
+        cases = choose_cases(self.func, self.inputs, self.tolerance, self.seed, allocate, retyped, effort)
+        self.checks = [Check(*case) for case in cases]
 
-    @_surviving_faults
-    def trial(self, code: Compiled, limit: float, best: float | None) -> Measurement:
+    def prepare_in_turn(self, retyped: bool) -> None:
+        with turns.working():
+            self.prepare(retyped)
+
+    def in_turn(self, patience: float, job: str, *args: object) -> Measurement:
+        """Do a job with the device to ourselves, having waited up to `patience` seconds for other work to end."""
+        try:
+            with turns.timing(self.gpu.address if self.gpu else None, patience):
+                result: Measurement = getattr(self, job)(*args)
+                return result
+        # Where a CPU kernel's fault kills its worker, a GPU's is an exception, after which CUDA is of no use there.
+        except (RuntimeError, Error) as fault:  # CuPy's errors are RuntimeErrors; ours say that memory ran out
+            if self.gpu is None:
+                raise
+            return Measurement(None, f"crash: {fault}")
+
+    def trial(self, code: Compiled, limit: float | None, best: float | None) -> Measurement:
         """Check a kernel and time it, the more briefly the further it is behind `best`."""
         kernel = self.device.load(self.func, code)
         first = self._check(kernel, limit)
-        if first.latency is None or (best and first.latency > HOPELESS_AT_FIRST * max(best, SAMPLE_SECONDS)):
+        if first.latency is None or (best and first.latency > max(HOPELESS_AT_FIRST * best, FLUKE_SECONDS)):
             return first
-        return self._time(kernel, limit, first.latency, best)
+        samples = [first.latency] if first.latency >= WARM_CALL and not self.cold_cache else []
+        return self._time(kernel, limit, first.latency, samples, TRIAL_SECONDS, best)
 
-    @_surviving_faults
     def turn(self, code: Compiled, limit: float) -> Measurement:
         """One of several timings of a finalist, which is checked before its first."""
-        if code.object_code not in self.finalists:
+        if known := self.finalists.pop(code.object_code, None):
+            kernel, estimate = known
+        else:
             kernel = self.device.load(self.func, code)
             if (first := self._check(kernel, limit)).latency is None:
                 return first
-            self.finalists[code.object_code] = kernel, first.latency
-        kernel, estimate = self.finalists[code.object_code]
-        return self._time(kernel, limit, estimate, None)
+            estimate = first.latency
+        result = self._time(kernel, limit, estimate, [], TURN_SECONDS, None)
+        self.finalists[code.object_code] = kernel, result.latency or estimate
+        if len(self.finalists) > KEPT_FINALISTS:
+            del self.finalists[next(iter(self.finalists))]
+        return result
 
-    def _check(self, kernel: Loaded | LoadedOnCard, limit: float) -> Measurement:
+    def arguments(self) -> list[list[Array]]:
+        """For each case, the arrays for a call that is made elsewhere."""
+        for check in self.checks:
+            check.poison()
+        # The cases share their outputs, and each call must get its own.
+        return [[array.copy() for array in check.arrays] for check in self.checks]
+
+    def judge(self, case: int, arrays: list[Array]) -> str | None:
+        """What is wrong with the arrays that such a call has left."""
+        check = self.checks[case]
+        for ours, theirs in zip(check.arrays, arrays):
+            ours[...] = theirs
+        return check.mistake()
+
+    def _check(self, kernel: Loaded | LoadedOnCard, limit: float | None) -> Measurement:
         """One call on each case. The first case is the one for timing, so it goes last and leaves the caches warm."""
         seconds = []
         for check in reversed(self.checks):
+            kernel.poison()
             check.poison()
             self.device.send(check.arrays)
-            kernel.poison()
             with time_limit(limit):
                 seconds.append(kernel.seconds(check.arrays, 1))
             if mistake := self._mistake(check, kernel):
@@ -140,23 +148,40 @@ class Jobs:
         self.device.fetch(check.arrays)
         return check.mistake() or kernel.mistake()
 
-    def _time(self, kernel: Loaded | LoadedOnCard, limit: float, estimate: float, best: float | None) -> Measurement:
+    def _time(
+        self,
+        kernel: Loaded | LoadedOnCard,
+        limit: float | None,
+        estimate: float,
+        samples: list[float],
+        seconds: float,
+        best: float | None,
+    ) -> Measurement:
+        """Add to the samples, at least once and for so many seconds, unless they show that it cannot beat `best`."""
         check = self.checks[0]
-        samples: list[float] = []
-        end = time.perf_counter() + TIMING_SECONDS
-        while not samples or (estimate < LONG_CALL and (len(samples) < FEWEST_SAMPLES or time.perf_counter() < end)):
-            alone = self.cold_cache or check.restores
-            calls = 1 if alone else max(1, int(SAMPLE_SECONDS / estimate))
+        spent = sum(samples)
+        end = time.perf_counter() + seconds
+        while True:
+            if best and _is_beaten(samples, spent, best):
+                return Measurement(min(samples))
+            calls = 1 if self.cold_cache or check.restores else max(1, int(SAMPLE_SECONDS / estimate))
             check.restore()
             self.device.send(check.arrays[position] for position in check.restores)
             self.device.settle()
-            with time_limit(limit + calls * estimate):
+            with time_limit(limit and limit + calls * estimate):
                 samples.append(kernel.seconds(check.arrays, calls))
-            estimate = min(estimate, samples[-1])
-            if best and len(samples) >= FEWEST_SAMPLES and min(samples) > HOPELESS * best:
+            estimate, spent = min(estimate, samples[-1]), spent + calls * samples[-1]
+            if time.perf_counter() >= end and (len(samples) >= FEWEST_SAMPLES or spent >= AMPLE_SECONDS):
                 break
-        latency = statistics.median(samples)
         # A race between threads, or a reliance on what the last call left behind, may show only now.
-        if not (best and latency > HOPELESS * best) and (mistake := self._mistake(check, kernel)):
+        if mistake := self._mistake(check, kernel):
             return Measurement(None, f"mismatch: after several calls, {mistake}")
-        return Measurement(latency)
+        noise = noise_of(samples[1:]) if len(samples) > FEWEST_SAMPLES else None
+        return Measurement(statistics.median_low(samples), None, noise)
+
+
+def _is_beaten(samples: list[float], spent: float, best: float) -> bool:
+    """Whether even the fastest sample is too slow. The benefit of the doubt shrinks with their number and length."""
+    if len(samples) < 2 and spent < WARM_CALL:
+        return False
+    return min(samples) > best * (1 + max(CONTENDER, min(1 / len(samples), WARM_CALL / spent)))

@@ -3,98 +3,78 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import math
-import signal
+import os
 import statistics
 import time
-import warnings
+import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
-from numbers import Integral, Real
 from typing import Any, Self
 
 from sketchtune.builder import Compiled
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.trace import Trace
-from sketchtune.runner.cuda.card import require_card
+from sketchtune.runner.builders import JOBS_PER_PROCESS, Builds, Crew, key_of
+from sketchtune.runner.cases import retypes
+from sketchtune.runner.cuda.card import Gpu
+from sketchtune.runner.fastest import Fastest
 from sketchtune.runner.inputs import checked_inputs
-from sketchtune.runner.jobs import INTERNAL_ERROR, Jobs, Measurement
-from sketchtune.runner.memory import require_memory
+from sketchtune.runner.jobs import Jobs, Measurement, require_runnable
+from sketchtune.runner.memory import array_bytes, lean_workspace, require_memory
+from sketchtune.runner.noise import NoiseWatch
+from sketchtune.runner.options import DEFAULT_TIMEOUT, Options
 from sketchtune.runner.reference import Tolerance
-from sketchtune.runner.workers import Died, Root, Worker, ready
-from sketchtune.target import Target, usable_cores
+from sketchtune.runner.workers import Died, Worker, is_past, ready
+from sketchtune.target import Target
 
-DEFAULT_TIMEOUT = 60.0  # seconds for one build or call; the limits below are far tighter once a kernel is known
-MAX_BUILDERS = 8  # by default: each holds about 60 MB, and timing, which is serial, cannot keep up with more
-JOBS_PER_PROCESS = 200  # LLVM keeps some memory from every kernel that it builds or loads, so a worker is then replaced
-BUILD_PHASE = 1.0  # seconds of building before what is built gets timed, so that results arrive steadily
-
-# A call is cut off at this many times the best latency, plus a pause that a busy machine may impose on any process.
-CUT_OFF_FACTOR = 8
-CUT_OFF_GRACE = 0.05
+# A call is cut off at this many times the best latency, plus a pause that a busy machine may impose on any process,
+# plus the time that it may take to pack its weights.
+CUT_OFF_FACTOR = 4
+CUT_OFF_GRACE = 0.03
 GPU_CUT_OFF_GRACE = 0.5  # a new worker has to start CUDA, which takes longer than that
-# A build is cut off at this many times the usual build, plus the grace. Such code overflows the instruction cache.
-SLOW_BUILD_FACTOR = 10
-SLOW_BUILD_GRACE = 1.0
+PACKED_BYTES_PER_SECOND = 5e8  # by the slowest of copies: a scalar transpose that misses every cache
 # With no best yet, a call that lasts this long steps back for the others. It doubles each time, which bounds the waste.
 FIRST_PATIENCE = 0.25
-
-KEPT_CODE = 64  # the fastest kernels' code is kept; any other is built again when it is asked for
+# A timing waits so many seconds, and such a share of the time that is left, for another tuner's builds or reference.
+LONGEST_WAIT, WAIT_SHARE = 2.0, 0.25
 
 
 class LocalRunner:
-    """Checks and times schedules of one function, in worker processes. They start up while the caller goes on."""
+    """A `Runner` with worker processes, which start up while the caller goes on. It takes the `Options`."""
 
-    def __init__(
-        self,
-        func: PrimFunc,
-        target: Target | str,
-        *,
-        inputs: Mapping[str, Any] | None = None,
-        rtol: float | None = None,
-        atol: float | None = None,
-        timeout: float | None = None,
-        workers: int | None = None,
-        cold_cache: bool = False,
-        seed: int | None = 0,
-        retyped: bool = False,
-    ) -> None:
-        target = Target.of(target)
-        for name, tolerance in (("rtol", rtol), ("atol", atol)):
-            if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
-                raise Error(f"{name} must be a number, 0 or more, not {tolerance!r}")
-        if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < 1e9):
-            raise Error(f"timeout must be a number of seconds above 0, not {timeout!r}")
-        if workers is not None and not (isinstance(workers, Integral) and workers > 0):
-            raise Error(f"workers must be a whole number, 1 or more, not {workers!r}")
-        card = require_card(func, target) if target.kind == "cuda" else None
+    def __init__(self, func: PrimFunc, target: Target | str, **options: Any) -> None:
+        given = Options(**options)
+        self.target = Target.of(target)
+        self.timing = given.timing
+        self.width = given.builders
+        self.noise = NoiseWatch()
+        self._func = func
+        self._gpu = self._require_hardware()
         require_memory(func)
+        tolerance, inputs = Tolerance(given.rtol, given.atol), checked_inputs(func, given.inputs)
 
-        self.timing = "cold" if cold_cache else "warm"  # the mode that records are filed under
-        self._timeout = timeout or DEFAULT_TIMEOUT
+        self._timeout = given.timeout or DEFAULT_TIMEOUT
         self._patience = FIRST_PATIENCE
-        self._grace = CUT_OFF_GRACE if card is None else GPU_CUT_OFF_GRACE
-        self._builds_meanwhile = card is not None  # a GPU's clock does not mind what the CPU does
-        self._build_times: deque[float] = deque(maxlen=JOBS_PER_PROCESS)
+        self._grace = GPU_CUT_OFF_GRACE if self._gpu else CUT_OFF_GRACE + array_bytes(func) / PACKED_BYTES_PER_SECOND
+        self._lean = lean_workspace(func)
+        self._has_lean_kernel = False
         self._measured: dict[bytes, Measurement] = {}  # by the digest of the machine code
-        self._code: dict[str, tuple[float, Compiled]] = {}  # by trace, with its latency
+        self._fastest = Fastest()
 
-        jobs = Jobs(
-            func, target, checked_inputs(func, inputs), Tolerance(rtol, atol), cold_cache, seed or 0, card, retyped
-        )
-        self._root = Root(jobs)
-        # It makes the reference and never runs a kernel, so a fork of it replaces a lost timer at no further cost.
-        self._keeper = self._root.fork()
-        self._keeper.start("prepare")
-        self._prepared = False
+        crew = Crew.join()
+        # The keeper makes the reference and never runs a kernel, so a fork of it replaces a lost timer at no cost.
+        self._keeper = crew.root.fork()
+        self._timers: list[Worker] = []  # one at most
+        self._close = weakref.finalize(self, _release, crew, self._keeper, self._timers, os.getpid())
+        self._keeper.hold(Jobs(func, self.target, inputs, tolerance, given.cold_cache, given.seed or 0, self._gpu))
+        self._prepare(retyped=False)
         self._refusal: Error | None = None
-        self._timer: Worker | None = None
-        self._workers = workers or min(usable_cores(), MAX_BUILDERS)
-        self._idle: list[Worker] = []
+        # A GPU's clock does not mind what the CPU does.
+        self._builds = Builds(crew, func, self.target, self.width, self._timeout, overlap=self._gpu is not None)
 
     def __enter__(self) -> Self:
         return self
@@ -103,154 +83,106 @@ class LocalRunner:
         self.close()
 
     def close(self) -> None:
-        self._root.kill_all()
-        for worker in filter(None, (self._root, self._keeper, self._timer, *self._idle)):
-            worker.close()
+        self._close()
 
     def measure(
-        self, traces: Sequence[Trace], *, best: float | None = None, deadline: float | None = None
+        self,
+        traces: Sequence[Trace],
+        *,
+        best: float | None = None,
+        deadline: float | None = None,
+        meanwhile: Callable[[], bool] | None = None,
     ) -> Iterator[tuple[int, Measurement]]:
-        """Yield each trace's position and measurement as it is done, up to the `time.monotonic()` deadline.
-
-        A candidate that is far slower than `best`, or than an earlier one of these, is timed roughly or cut off.
-        """
-        keys = [_key(trace) for trace in traces]
+        keys = [key_of(trace) for trace in traces]
+        chores = iter(meanwhile or bool, False)
         built: deque[tuple[int, Compiled]] = deque()
-        with closing(self._build(keys, deadline, impatient=best is not None)) as phases:
+        phases = self._builds.phases(keys, deadline, impatient=True, chores=chores)
+        with closing(phases), suppress(_OutOfTime):
             for phase, is_last in phases:
-                for position, code in phase:
-                    if isinstance(code, str):
-                        yield position, Measurement(None, code)
-                    else:
-                        built.append((position, code))
+                yield from ((position, Measurement(None, code)) for position, code in phase if isinstance(code, str))
+                codes = [(position, code) for position, code in phase if not isinstance(code, str)]
+                built.extend(sorted(codes, key=lambda entry: entry[1].workspace_bytes > self._lean))
+                if built:
+                    self._await_reference(traces, deadline, chores)
                 while built:
                     position, code = built.popleft()
-                    digest = hashlib.blake2b(code.object_code).digest()
                     gives_way = best is None and bool(built or not is_last) and self._patience < self._timeout
-                    try:
-                        result = self._measured.get(digest) or self._trial(code, best, gives_way, deadline)
-                    except TimeoutError:
-                        return
-                    if result is None:
+                    if (result := self._trial(traces[position], code, best, gives_way, deadline, chores)) is None:
                         built.append((position, code))
                         continue
-                    self._measured[digest] = result
                     if result.latency is not None:
                         best = min(best or math.inf, result.latency)
-                        self._keep(keys[position], code, result.latency)
+                        self._fastest.add(keys[position], code, result.latency)
                     yield position, result
 
     def compare(self, traces: Sequence[Trace], *, seconds: float, deadline: float | None = None) -> list[float | None]:
-        """Check the traces and time them in turns, for about `seconds` in all. None marks one that failed.
-
-        At the deadline, the turns taken so far count; one that has had none gets None too.
-        """
-        keys = [_key(trace) for trace in traces]
-        codes = {position: self._code[key][1] for position, key in enumerate(keys) if key in self._code}
+        keys = [key_of(trace) for trace in traces]
+        codes = {position: code for position, key in enumerate(keys) if (code := self._fastest.get(key))}
         missing = [position for position in range(len(keys)) if position not in codes]
-        for phase, _ in self._build([keys[position] for position in missing], deadline):
+        for phase, _ in self._builds.phases([keys[position] for position in missing], deadline):
             codes |= {missing[index]: code for index, code in phase if not isinstance(code, str)}
 
         turns: dict[int, list[float]] = {position: [] for position in sorted(codes)}
-        end = time.monotonic() + seconds
-        try:
+        with suppress(_OutOfTime):
+            self._await_reference(traces, deadline)
+            end = time.monotonic() + seconds
             while turns:
                 for position in list(turns):
-                    result = self._run("turn", codes[position], self._timeout, deadline=deadline)
+                    result = self._run("turn", traces[position], codes[position], self._timeout, deadline=deadline)
                     if result.latency is None:
                         del turns[position]
                     else:
                         turns[position].append(result.latency)
-                if time.monotonic() >= end:
+                        self.noise.add(result.noise)
+                if is_past(end):
                     break
-        except TimeoutError:
-            pass
         latencies = {position: statistics.median(times) for position, times in turns.items() if times}
         for position, latency in latencies.items():
-            self._keep(keys[position], codes[position], latency)
+            self._fastest.add(keys[position], codes[position], latency)
         return [latencies.get(position) for position in range(len(keys))]
 
     def compiled(self, trace: Trace) -> Compiled | None:
-        """The very code that passed the check, if this trace is among the fastest that this runner has timed."""
-        return self._code.get(_key(trace), (0, None))[1]
+        return self._fastest.get(key_of(trace))
 
-    def _keep(self, key: str, code: Compiled, latency: float) -> None:
-        self._code[key] = latency, code
-        if len(self._code) > KEPT_CODE:
-            del self._code[max(self._code, key=lambda other: self._code[other][0])]
+    def _require_hardware(self) -> Gpu | None:
+        return require_runnable(self._func, self.target)
 
-    def _build(
-        self, keys: list[str], deadline: float | None, impatient: bool = False
-    ) -> Generator[tuple[list[tuple[int, Compiled | str]], bool]]:
-        """Yield code or errors by position, a phase at a time, and whether it is the last.
-
-        In between, no builder runs, unless the timing is on a GPU.
-        """
-        waiting = deque(enumerate(keys))
-        busy: dict[Worker, int] = {}
-
-        def hand_out() -> None:
-            while waiting and len(busy) < self._workers:
-                worker = self._idle.pop() if self._idle else self._root.fork()
-                busy[worker], key = waiting.popleft()
-                worker.start("build", key, self._build_limit(impatient))
-
-        try:
-            while waiting or busy:
-                done: list[tuple[int, Compiled | str]] = []
-                now = time.monotonic()
-                # What is built must still be timed, so a phase takes only a share of the time that is left.
-                length = 0 if self._builds_meanwhile else BUILD_PHASE
-                phase_end = now + min(length, math.inf if deadline is None else (deadline - now) / 3)
-                while (waiting or busy) and not (done and time.monotonic() >= phase_end):
-                    if deadline is not None and time.monotonic() >= deadline:
-                        return
-                    hand_out()
-                    for worker in ready(busy, phase_end if done else deadline):
-                        done.append((busy[worker], self._collect(worker)))
-                        del busy[worker]
-                if self._builds_meanwhile:
-                    hand_out()
-                with _paused([] if self._builds_meanwhile else list(busy)):
-                    yield done, not (waiting or busy)
-        finally:
-            for worker in busy:
-                worker.kill()
-
-    def _build_limit(self, impatient: bool) -> float:
-        if not impatient or not self._build_times:
-            return self._timeout
-        return min(self._timeout, SLOW_BUILD_FACTOR * statistics.median(self._build_times) + SLOW_BUILD_GRACE)
-
-    def _collect(self, builder: Worker) -> Compiled | str:
-        try:
-            built: tuple[Compiled | str, float] = builder.result()
-        except Died as death:
-            builder.close()
-            return "timeout: the build took too long" if death.timed_out else f"build: the compiler died ({death})"
-        code, seconds = built
-        if isinstance(code, str) and code.startswith(INTERNAL_ERROR):
-            warnings.warn(code, stacklevel=1)
-        self._build_times.append(seconds)
-        if builder.calls < JOBS_PER_PROCESS:
-            self._idle.append(builder)
-        else:
-            builder.close()
-        return code
-
-    def _trial(self, code: Compiled, best: float | None, gives_way: bool, deadline: float | None) -> Measurement | None:
+    def _trial(
+        self,
+        trace: Trace,
+        code: Compiled,
+        best: float | None,
+        gives_way: bool,
+        deadline: float | None,
+        chores: Iterable[object],
+    ) -> Measurement | None:
         """None if the candidate was stopped to give the others a turn."""
+        digest = hashlib.blake2b(code.object_code).digest()
+        if known := self._measured.get(digest):
+            return known
+        if self._has_lean_kernel and code.workspace_bytes > self._lean:
+            needs = f"{code.workspace_bytes / 2**20:,.0f} MiB"
+            return Measurement(None, f"build: it needs a workspace of {needs}, and other candidates do without")
         limit = self._timeout if best is None else min(self._timeout, CUT_OFF_FACTOR * best + self._grace)
-        result = self._run("trial", code, self._patience if gives_way else limit, best, deadline=deadline)
+        limit = self._patience if gives_way else limit
+        result = self._run("trial", trace, code, limit, best, deadline=deadline, chores=chores if self._gpu else ())
         if gives_way and (result.error or "").startswith("timeout:"):
             self._patience *= 2
             return None
+        self._has_lean_kernel |= result.latency is not None and code.workspace_bytes <= self._lean
+        self._measured[digest] = result
         return result
 
-    def _await_reference(self, deadline: float | None) -> None:
+    def _prepare(self, retyped: bool) -> None:
+        self._drop_timer()
+        self._keeper.start("prepare_in_turn", retyped)
+        self._retyped, self._prepared = retyped, False
+
+    def _await_reference(self, traces: Sequence[Trace], deadline: float | None, chores: Iterable[object] = ()) -> None:
+        """Wait for the cases that these traces need."""
         if not self._prepared:
             try:
-                _wait(self._keeper, deadline)
+                _wait(self._keeper, deadline, chores)
             except Died as death:
                 self._refusal = Error(f"the process that computes the reference died ({death}); memory may be short")
             except Error as error:
@@ -258,43 +190,62 @@ class LocalRunner:
             self._prepared = True
         if self._refusal:
             raise self._refusal
+        if not self._retyped and retypes(traces):
+            self._prepare(retyped=True)
+            self._await_reference(traces, deadline, chores)
 
-    def _run(self, job: str, code: Compiled, limit: float, *args: object, deadline: float | None) -> Measurement:
-        """Have the timer run a kernel, for at most `limit` seconds a call. Raises TimeoutError at the deadline."""
-        self._await_reference(deadline)
-        if deadline is not None and time.monotonic() >= deadline:
-            raise TimeoutError
-        timer, self._timer = self._timer or self._keeper.fork(), None
+    def _run(
+        self,
+        job: str,
+        trace: Trace,
+        code: Compiled,
+        limit: float,
+        *args: object,
+        deadline: float | None,
+        chores: Iterable[object] = (),
+    ) -> Measurement:
+        """Have the timer run a kernel, for at most `limit` seconds a call."""
+        wait = LONGEST_WAIT if deadline is None else min(LONGEST_WAIT, WAIT_SHARE * (deadline - time.monotonic()))
+        request = wait, job, replace(code, source=""), limit, *args
         try:
-            timer.start(job, replace(code, source=""), limit, *args)
-            result: Measurement = _wait(timer, deadline)
-            # A wrong kernel may have written anywhere.
-            if result.latency is not None and timer.calls < JOBS_PER_PROCESS:
-                self._timer = timer
-            return result
+            result: Measurement = self._ask_timer("in_turn", *request, deadline=deadline, chores=chores)
         except Died as death:
-            if death.timed_out:
-                return Measurement(None, f"timeout: a call was cut off after {limit:.3g} s")
-            return Measurement(None, f"crash: {death}")
-        finally:
-            if self._timer is None:
-                timer.kill()
+            cause = f"timeout: a call was cut off after {limit:.3g} s" if death.timed_out else f"crash: {death}"
+            return Measurement(None, cause)
+        if result.latency is None:  # a wrong kernel may have written anywhere
+            self._drop_timer()
+        return result
+
+    def _ask_timer(self, method: str, *args: object, deadline: float | None, chores: Iterable[object] = ()) -> Any:
+        if is_past(deadline):
+            raise _OutOfTime
+        if not self._timers or self._timers[0].calls >= JOBS_PER_PROCESS:
+            self._drop_timer()
+            self._timers.append(self._keeper.fork())
+        try:
+            self._timers[0].start(method, *args)
+            return _wait(self._timers[0], deadline, chores)
+        except BaseException:
+            self._drop_timer()
+            raise
+
+    def _drop_timer(self) -> None:
+        if self._timers:
+            self._timers.pop().kill()
 
 
-def _key(trace: Trace) -> str:
-    return json.dumps(trace.as_json())
+class _OutOfTime(Exception):
+    """The deadline has come."""
 
 
-def _wait(worker: Worker, deadline: float | None) -> Any:
-    if not ready([worker], deadline):
-        raise TimeoutError
+def _wait(worker: Worker, deadline: float | None, chores: Iterable[object]) -> Any:
+    if not ready([worker], deadline, chores):
+        raise _OutOfTime
     return worker.result()
 
 
-@contextmanager
-def _paused(workers: list[Worker]) -> Iterator[None]:
-    for worker in workers:
-        worker.send_signal(signal.SIGSTOP)
-    yield
-    for worker in workers:
-        worker.send_signal(signal.SIGCONT)
+def _release(crew: Crew, keeper: Worker, timers: list[Worker], owner: int) -> None:
+    if os.getpid() == owner:
+        for worker in (*timers, keeper):
+            worker.kill()
+        crew.leave()

@@ -13,13 +13,14 @@ from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.stmt import Block, walk
 
 SPARE_WORKSPACE = 1 << 28  # bytes; a quarter of what tuning may use in all
+LEAN_COPIES = 4  # of the parameters: Winograd's transforms, the largest that pay, make an array four times its size
 
 # Where a container sees its own limit, under each version of cgroups.
 CGROUP_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 def require_memory(func: PrimFunc) -> None:
-    needed = _bytes(func.buffers)
+    needed = array_bytes(func)
     if needed > (limit := _memory_limit()):
         raise Error(
             f"the arrays of {func.name} take {needed / 2**30:,.1f} GiB, and this machine has {limit / 2**30:,.1f} GiB "
@@ -31,7 +32,16 @@ def workspace_limit(func: PrimFunc) -> int:
     """The most workspace that a candidate may ask for: room for one copy of every buffer, and some to spare."""
     inner = [buffer for stmt in walk(func.root.body) if isinstance(stmt, Block) for buffer in stmt.definition.allocs]
     wanted = _bytes([*func.buffers, *func.root.allocs, *inner]) + SPARE_WORKSPACE
-    return min(wanted, _memory_limit() - _bytes(func.buffers))
+    return min(wanted, (_memory_limit() - array_bytes(func)) // 2)
+
+
+def lean_workspace(func: PrimFunc) -> int:
+    """The most workspace that is in proportion to the parameters, as the scores of a long attention are not."""
+    return LEAN_COPIES * array_bytes(func) + SPARE_WORKSPACE // 2
+
+
+def array_bytes(func: PrimFunc) -> int:
+    return _bytes(func.buffers)
 
 
 def _bytes(buffers: Iterable[Buffer]) -> int:

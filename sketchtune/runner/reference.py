@@ -50,7 +50,13 @@ class Reference:
     """`initial` holds each parameter's contents before a call, with poison in the outputs."""
 
     def __init__(
-        self, func: PrimFunc, initial: list[Array], rounding: Rounding, tolerance: Tolerance, rng: np.random.Generator
+        self,
+        func: PrimFunc,
+        initial: list[Array],
+        rounding: Rounding,
+        tolerance: Tolerance,
+        rng: np.random.Generator,
+        effort: float,
     ) -> None:
         self.func = func
         self.initial = initial
@@ -64,9 +70,9 @@ class Reference:
         elements = sum(math.prod(buffer.shape) for buffer in rounding.buffers)
         work = rounding.stores - rounding.product_terms + rounding.product_terms // TERMS_PER_STORE
         samples = None
-        if work > WHOLE_STORES or elements > WHOLE_ELEMENTS:
+        if work > effort * WHOLE_STORES or elements > effort * WHOLE_ELEMENTS:
             outputs = sum(initial[position].size for position in self._values)
-            size = int(np.clip(SAMPLE_STORES * outputs // max(rounding.stores, 1), *SAMPLE_SIZES))
+            size = int(np.clip(effort * SAMPLE_STORES * outputs / max(rounding.stores, 1), *SAMPLE_SIZES))
             samples = {position: _sample(initial[position].shape, size, rng) for position in self._values}
         self.expected = self.at(samples)
 
@@ -138,6 +144,11 @@ class Reference:
 
 def as_arguments(func: PrimFunc, arrays: list[Array]) -> list[object]:
     return [array.item() if buffer.scalar else array for buffer, array in zip(func.buffers, arrays)]
+
+
+def poisoned(like: Array) -> Array:
+    """A read-only array of poison, in which one element stands for all."""
+    return np.broadcast_to(np.full(like.itemsize, POISON, np.uint8).view(like.dtype)[0, ...], like.shape)
 
 
 def is_poison(values: Array) -> Array:

@@ -7,18 +7,19 @@ They share a session of their own: the terminal's Ctrl-C does not reach them, an
 
 from __future__ import annotations
 
+import gc
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from multiprocessing import connection as connections
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -26,6 +27,7 @@ from typing import Any, NoReturn
 from sketchtune.errors import Error
 
 PARENT_CHECK_INTERVAL = 0.25  # seconds for which workers may outlive a parent that was killed outright
+COLLECT_EVERY = 50_000  # new objects, in place of Python's 700: a build makes many, and hardly any cycles
 
 # Forking is safe only without threads, and a BLAS thread that spins would disturb a timing.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
@@ -50,12 +52,16 @@ class Worker:
         self.connection = connection
         self.pid: int | None = None  # known once it has greeted us
         self.calls = 0
+        self._forking = threading.Lock()
 
     def start(self, method: str, *args: object) -> None:
         """Ask for a call. If the worker is dead, `result` will say so."""
         self.calls += 1
-        with suppress(OSError):
-            self.connection.send((method, args))
+        self._send("call", method, args)
+
+    def hold(self, state: object) -> None:
+        """From now on, it runs the methods of a copy of `state`."""
+        self._send("hold", state)
 
     def result(self) -> Any:
         """What the call returned or raised, or `Died`. Call this once `ready` has named the worker."""
@@ -70,23 +76,36 @@ class Worker:
     def fork(self) -> Worker:
         """A copy of this worker, made when it has finished what it was asked before. This does not wait."""
         ours, theirs = socket.socketpair()
-        with theirs, suppress(OSError), _as_socket(self.connection) as channel:
-            self.connection.send(None)
+        with theirs, self._forking, suppress(OSError), _as_socket(self.connection) as channel:
+            self._send("fork")
             socket.send_fds(channel, [b"."], [theirs.fileno()])
         return Worker(_as_connection(ours))
-
-    def send_signal(self, number: int) -> None:
-        if self.pid:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
 
     def close(self) -> None:
         """Let it go. A worker that is idle ends by itself."""
         self.connection.close()
 
     def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+        with suppress(OSError):
+            if self.pid is None:
+                # Either its greeting is here already, or it will fail to send one and end.
+                with _as_socket(self.connection) as channel:
+                    channel.shutdown(socket.SHUT_RD)
+                self.greet()
+            if self.pid:
+                os.kill(self.pid, signal.SIGKILL)
+        self.pid = None
         self.close()
+
+    def greet(self) -> bool:
+        """Read its first message, and say whether it came to life."""
+        kind, pid = self._receive()
+        self.pid = pid if kind == "hello" else None
+        return kind == "hello"
+
+    def _send(self, *request: object) -> None:
+        with suppress(OSError):
+            self.connection.send(request)
 
     def _receive(self) -> tuple[str, Any]:
         try:
@@ -99,17 +118,14 @@ class Worker:
 
 
 class Root(Worker):
-    """The first worker, which holds a copy of `state`. Only fork it: while idle, it watches for our death."""
+    """The first worker. Give it no long calls: while idle, it watches for our death."""
 
-    def __init__(self, state: object) -> None:
+    def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        # A file, unlike a pipe, takes all of the state without waiting for the worker to start.
-        with theirs, tempfile.TemporaryFile() as file:
-            pickle.dump(state, file, pickle.HIGHEST_PROTOCOL)
-            file.seek(0)
+        with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(os.getpid())],
-                stdin=file,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -119,26 +135,40 @@ class Root(Worker):
         self.kill_all = weakref.finalize(self, _kill_session, self._process, os.getpid())
 
 
-def ready(workers: Iterable[Worker], deadline: float | None) -> list[Worker]:
-    """Wait until some workers have a result or are dead. None are returned at the `time.monotonic()` deadline."""
+def ready(workers: Iterable[Worker], deadline: float | None, chores: Iterable[object] = ()) -> list[Worker]:
+    """Wait until some workers have a result or are dead. None are returned at the `time.monotonic()` deadline.
+
+    For as long as `chores` has steps to take, they are taken in place of waiting.
+    """
     by_connection: dict[object, Worker] = {worker.connection: worker for worker in workers}
+    for _ in chain([None], chores):
+        if (found := _ready(by_connection, 0)) or is_past(deadline):
+            return found
+    return _ready(by_connection, deadline)
+
+
+def is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.monotonic() >= deadline
+
+
+def _ready(by_connection: dict[object, Worker], deadline: float | None) -> list[Worker]:
     while True:
         timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
         waiting = [worker.connection for worker in by_connection.values()]
         found = [by_connection[connection] for connection in connections.wait(waiting, timeout)]
         strangers = [worker for worker in found if worker.pid is None]
-        for worker in strangers:
-            kind, worker.pid = worker._receive()
-            if kind != "hello":
-                worker.pid = None
-                raise Error("the worker processes were lost; if they printed no reason, memory may have run out")
+        if not all(worker.greet() for worker in strangers):
+            raise Error("the worker processes were lost; if they printed no reason, memory may have run out")
         if not strangers:
             return found
 
 
 @contextmanager
-def time_limit(seconds: float, *, processor_time: bool = False) -> Iterator[None]:
+def time_limit(seconds: float | None, *, processor_time: bool = False) -> Iterator[None]:
     """In a worker: die if the block takes longer. The system does it, so it works in the middle of native code."""
+    if seconds is None:
+        yield
+        return
     timer = signal.ITIMER_PROF if processor_time else signal.ITIMER_REAL
     signal.setitimer(timer, seconds)
     try:
@@ -157,8 +187,9 @@ def serve_as_root() -> NoReturn:
     for number in (signal.SIGALRM, signal.SIGPROF):
         signal.signal(number, signal.SIG_DFL)
     connection, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
+    gc.set_threshold(COLLECT_EVERY)
     try:
-        _serve(connection, pickle.load(sys.stdin.buffer), parent)
+        _serve(connection, None, parent)
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -183,9 +214,13 @@ def _serve(connection: Connection, state: object, parent: int | None = None) -> 
         while parent and not connection.poll(PARENT_CHECK_INTERVAL):
             if os.getppid() != parent:
                 raise EOFError
-        if request := connection.recv():
-            connection.send(_call(state, *request))
-            continue
+        match connection.recv():
+            case "call", method, args:
+                connection.send(_call(state, method, args))
+                continue
+            case "hold", state:
+                continue
+        gc.freeze()  # or the child's first full collection would copy every page
         with _as_socket(connection) as channel:
             line = Connection(socket.recv_fds(channel, 1, 1)[1][0])
         if pid := os.fork():

@@ -1,5 +1,7 @@
 """Wrong kernels are real ones here: the code of a slightly different program is passed off as the function's."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -11,15 +13,16 @@ from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.script.parser import parse
 from sketchtune.runner.inputs import checked_inputs
 from sketchtune.runner.jobs import Jobs
+from sketchtune.runner.quick import QuickCheck
 from sketchtune.runner.reference import Tolerance
 from sketchtune.target import Target
 
 
 def judge(func, inputs=None, **tolerance):
     """A function from a program to the error that its code gets as a candidate of `func`."""
-    jobs = Jobs(func, Target("cpu"), checked_inputs(func, inputs), Tolerance(**tolerance), False, 0)
+    jobs = Jobs(func, Target("cpu"), checked_inputs(func, inputs), Tolerance(**tolerance))
     jobs.prepare()
-    return lambda candidate: jobs.trial(compile_func(candidate), 60, None).error
+    return lambda candidate: jobs.trial(compile_func(candidate), None, None).error
 
 
 def program(body, **buffers):
@@ -220,7 +223,7 @@ def test_inputs_are_validated_by_name(inputs, message):
 @pytest.mark.parametrize(("name", "is_whole"), [("C2D", True), ("GMM", False)])
 def test_only_a_long_reference_is_sampled(name, is_whole):
     func = workloads.get(name, **({} if is_whole else {"m": 1024, "n": 1024, "k": 16384}))
-    jobs = Jobs(func, Target("cpu"), {}, Tolerance(), False, 0)
+    jobs = Jobs(func, Target("cpu"))
     jobs.prepare()
     (expected,) = jobs.checks[0].reference.expected.values()
     assert (expected.positions is None) == is_whole
@@ -234,3 +237,54 @@ def test_a_recurrence_is_judged_by_its_length_not_by_how_many_run_side_by_side()
     error = judge(right)
     assert error(right) is None
     assert error(wrong)
+
+
+def test_the_reference_of_a_long_attention_holds_no_score_matrix():
+    jobs = Jobs(workloads.get("ATT", heads=2, seq=8192, dim=16), Target("cpu"))
+    tracemalloc.start()
+    try:
+        jobs.prepare()
+        assert tracemalloc.get_traced_memory()[1] < 8192 * 8192 * 4
+    finally:
+        tracemalloc.stop()
+    (query, key, value, _), (expected,) = jobs.checks[0].arrays, jobs.checks[0].reference.expected.values()
+    for at in range(0, expected.positions.size, 17):
+        _, head, row, column = np.unravel_index(expected.positions[at], query.shape)
+        weights = np.exp(key[0, head, : row + 1].astype(float) @ query[0, head, row] / 4)
+        wanted = weights @ value[0, head, : row + 1, column] / weights.sum()
+        assert expected.values[at] == pytest.approx(wanted, rel=1e-5)
+        assert expected.tolerances[at] < (abs(wanted) + 0.1) / 100
+
+
+def test_a_quick_check_is_not_spoilt_by_a_wrong_kernel():
+    buffers = dict.fromkeys("AB", "(100,)")
+    right, wrong = program(DOUBLE.format(100), **buffers), program(DOUBLE.format(100) + "\nA[7] = 0", **buffers)
+    check = QuickCheck(right, Target("cpu"))
+    assert check.trial(compile_func(wrong)).error == "mismatch: the input A was changed"
+    assert check.trial(compile_func(right)).latency > 0
+
+
+class Scripted:
+    """A right kernel whose calls are said to take so long."""
+
+    def __init__(self, kernel, seconds):
+        self.poison, self.mistake = kernel.poison, kernel.mistake
+        self._kernel, self._seconds, self.samples = kernel, seconds, 0
+
+    def seconds(self, arrays, calls):
+        self._kernel.seconds(arrays, 1)
+        self.samples += 1
+        return self._seconds
+
+
+@pytest.mark.parametrize(
+    ("seconds", "best", "samples"),
+    [(0.004, 0.001, 1), (0.07, 0.06, 1), (2e-5, 1e-5, 3), (1.3e-5, 1e-5, 5), (0.06, 0.06, 2)],
+)
+def test_timing_stops_as_soon_as_a_candidate_cannot_win(monkeypatch, seconds, best, samples):
+    monkeypatch.setattr("sketchtune.runner.jobs.TRIAL_SECONDS", 0 if seconds == best else 60)
+    func = program(DOUBLE.format(4), A="(4,)", B="(4,)")
+    (jobs := Jobs(func, Target("cpu"))).prepare()
+    kernel = Scripted(jobs.device.load(func, code := compile_func(func)), seconds)
+    monkeypatch.setattr(jobs.device, "load", lambda *_: kernel)
+    assert jobs.trial(code, None, best).latency == seconds and kernel.samples == samples

@@ -2,9 +2,8 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import time
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from sketchtune.ir.script.parser import parse
 from sketchtune.ir.trace import Trace
 from sketchtune.runner.kernel import Kernel
 from sketchtune.runner.local import LocalRunner
+from tests.processes import in_session, sessions_started_by, survivors
 
 FUNC = workloads.get("GMM", m=32, n=32, k=32)
 SIGNATURE = "def f(X: T.Buffer((1, 32, 32)), Y: T.Buffer((1, 32, 32)), Z: T.Buffer(({},))):\n"
@@ -54,8 +54,8 @@ def pass_off(runner, monkeypatch):
     """Make the next candidate that is built come out as the code of another program."""
 
     def plant(script):
-        planted, collect = iter([compile_func(parse(script))]), runner._collect
-        monkeypatch.setattr(runner, "_collect", lambda worker: next(planted, collect(worker)))
+        planted, collect = iter([compile_func(parse(script))]), runner._builds._collect
+        monkeypatch.setattr(runner._builds, "_collect", lambda worker: next(planted, collect(worker)))
 
     return plant
 
@@ -159,20 +159,11 @@ runner = LocalRunner(workloads.get("GMM", m=32, n=32, k=32), "cpu")
 list(runner.measure([Trace()]))
 hangs = compile_func(parse({HANGS!r}))
 try:
-    print(runner._root._process.pid, flush=True)
-    runner._run("trial", hangs, 600, None, deadline=None)
+    print(flush=True)
+    runner._run("trial", Trace(), hangs, 600, None, deadline=None)
 except KeyboardInterrupt:
     print(runner.compare([Trace()], seconds=0)[0] > 0, flush=True)
 """
-
-
-def living(session):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            state, _, _, its_session, *_ = path.read_text().rpartition(")")[2].split()
-            found += [path] * (int(its_session) == session and state != "Z")
-    return found
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists processes through /proc")
@@ -183,15 +174,59 @@ def test_workers_ignore_ctrl_c_and_end_with_their_parent(tmp_path, number, outpu
     (tmp_path / "user.py").write_text(USER)
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     with subprocess.Popen([sys.executable, tmp_path / "user.py"], **options) as user:
-        session = int(user.stdout.readline())
+        assert user.stdout.readline() == "\n"
+        (session,) = sessions_started_by(user.pid)
         time.sleep(0.2)
-        assert len(living(session)) >= 3
+        assert len(in_session(session)) >= 3
         os.killpg(user.pid, number)
         assert user.communicate(timeout=30)[0] == output
-    for _ in range(100):
-        if living(session):
-            time.sleep(0.1)
-    assert living(session) == []
+    assert survivors([session]) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists processes through /proc")
+def test_runners_share_one_interpreter_and_each_takes_its_own_workers_away(runner):
+    measure(runner, [vectorized(2), vectorized(4)])
+    sessions = sessions_started_by(os.getpid())
+    before = {pid for session in sessions for pid in in_session(session)}
+    for seconds in (0, 0.2):
+        with LocalRunner(parse(ENDLESS), "cpu"):
+            time.sleep(seconds)
+            assert sessions_started_by(os.getpid()) == sessions
+    assert measure(runner, [vectorized(16)])[0].error is None
+    assert survivors(sessions, spared=before) == []
+
+
+def test_the_wait_for_builders_goes_to_the_caller_s_own_work(runner):
+    answers = [False, True]
+    assert all(
+        result.latency for result in measure(runner, [vectorized(n) for n in range(17, 21)], meanwhile=answers.pop)
+    )
+    assert answers == []
+
+
+def test_a_trace_that_changes_a_type_is_checked_on_reals():
+    func = workloads.get("GMM", m=8, n=8, k=8)
+    schedule = Schedule(func)
+    copy = schedule.cache_read(schedule.get_child_blocks(schedule.get_block("root"))[0], 0, "global")
+    schedule.unsafe_set_dtype(copy, 0, "float16")
+    with LocalRunner(func, "cpu") as runner:
+        assert measure(runner, [Trace()])[0].error is None
+        assert runner.compare([schedule.trace], seconds=0) == [None]
+        assert measure(runner, [schedule.trace])[0].error.startswith("mismatch:")
+
+
+def test_a_candidate_that_holds_a_huge_intermediate_is_refused_once_another_does_without():
+    body = "S = T.alloc_buffer((8192, 8192))\n"
+    body += 'for i, j in T.grid(8192, 8192):\n with T.block("S"):\n  a, b = T.axis.remap("SS", [i, j])\n'
+    body += "  S[a, b] = A[a] * A[b]\n"
+    body += 'for i in range(8192):\n with T.block("B"):\n  a = T.axis.remap("S", [i])\n  B[a] = S[a, 8191 - a]'
+    func = parse("def f(A: T.Buffer((8192,)), B: T.Buffer((8192,))):\n" + textwrap.indent(body, "  "))
+    (fused := Schedule(func)).compute_inline("S")
+    with LocalRunner(func, "cpu") as runner:
+        lean = measure(runner, [fused.trace])[0]
+        assert lean.error is None
+        heavy = measure(runner, [Trace()], best=lean.latency)[0]
+    assert heavy.error == "build: it needs a workspace of 256 MiB, and other candidates do without"
 
 
 def test_a_candidate_with_a_huge_workspace_is_refused_before_it_runs():

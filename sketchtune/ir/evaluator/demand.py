@@ -1,7 +1,7 @@
 """Evaluation of a few elements: the last stages of a pipeline are computed only where something reads them."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sketchtune.ir import ops
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.evaluator.flatten import elements
-from sketchtune.ir.evaluator.machine import Lanes, Machine, Storage, Window
-from sketchtune.ir.evaluator.numbers import Number
+from sketchtune.ir.evaluator.machine import Lanes, Machine, Storage
+from sketchtune.ir.evaluator.numbers import Number, magnitude_of
 from sketchtune.ir.expr import Buffer, Load
-from sketchtune.ir.index import ZERO, Var, unravel
+from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store, nest, walk
 
 _LAZY_STAGES = 16  # each adds some twenty Python frames to a demand
 _GATHER_COST = 8  # an element computed on its own costs about so many computed as part of a whole array
 _WHOLE_ELEMENTS = 1 << 23  # a larger stage is never stored whole: with magnitudes this is 128 MiB
+_REMEMBERED_ELEMENTS = 1 << 12  # an answer up to this size is kept: one number for each row of a sample
+_SMALL_BATCH = 32  # matrices, each of which costs some milliseconds of Python
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class DemandMachine(Machine):
     ) -> None:
         super().__init__(initial, wide=True, magnitudes=magnitudes)
         self.pending: dict[Buffer, _Stage] = {}
+        self.remembered: dict[object, Number] = {}
         earlier = Counter(buffer for stmt in body for buffer in {e.buffer for e in elements((stmt,))})
         eager = len(body)
         while eager > max(len(body) - _LAZY_STAGES, 0) and (stage := _stage(body[eager - 1])):
@@ -53,17 +56,52 @@ class DemandMachine(Machine):
             eager -= 1
         self.run_program(body[:eager], keep={*keep, *(b for s in self.pending.values() for b in s.inputs)})
 
-    def window(self, access: Load | Store, lanes: Lanes) -> Window | None:
-        return None if access.buffer in self.pending else super().window(access, lanes)
-
     def gather(self, buffer: Buffer, positions: Any) -> Number:
+        """The elements at a vector of row-major positions.
+
+        Each matrix of a small batch is taken by itself, since only then is a product with it a matrix product.
+        """
+        if not (np.size(positions) and self.is_pending(buffer, np.size(positions))):
+            return super().gather(buffer, positions)
+        matrix = prod(buffer.shape[-2:] if prod(buffer.shape[:-2]) <= _SMALL_BATCH else buffer.shape)
+        order = np.argsort(positions)
+        pieces = np.split(positions[order], np.flatnonzero(np.diff(positions[order] // matrix)) + 1)
+        found = [self.demand(buffer, np.unravel_index(piece, buffer.shape or (1,))) for piece in pieces]
+        back = np.argsort(order)
+        values = np.concatenate([number.value for number in found])[back]
+        magnitudes = np.concatenate([magnitude_of(number) for number in found])[back] if self.magnitudes else None
+        return Number(values, magnitudes if dtypes.is_float(buffer.dtype) else None)
+
+    def load(self, load: Load, lanes: Lanes) -> Number:
+        if load.buffer in self.pending:
+            coordinates = [at for at, _ in self.coordinates(load, lanes)]
+            if self.is_pending(load.buffer, prod(np.broadcast_shapes(*map(np.shape, coordinates)))):
+                return self.demand(load.buffer, coordinates)
+        return super().load(load, lanes)
+
+    def is_pending(self, buffer: Buffer, demanded: int) -> bool:
+        """Note a demand for so many elements. A stage of which enough is asked is completed, if it can be."""
         if stage := self.pending.get(buffer):
-            stage.demanded += np.size(positions)
-            if stage.demanded * _GATHER_COST < prod(buffer.shape) or not self.complete(stage):
-                wanted, inverse = np.unique(positions, return_inverse=True)
-                found = self.compute_at(stage, buffer, wanted)
-                return Number(*(None if a is None else a[inverse.reshape(np.shape(positions))] for a in found))
-        return super().gather(buffer, positions)
+            stage.demanded += demanded
+            return stage.demanded * _GATHER_COST < prod(buffer.shape) or not self.complete(stage)
+        return False
+
+    def demand(self, buffer: Buffer, coordinates: Sequence[Any]) -> Number:
+        """Elements of a pending buffer, by arrays of coordinates that broadcast together. None is computed twice."""
+        shape = buffer.shape or (1,)
+        axes, inverses = [], []
+        for dimensions in _moving_together(coordinates):
+            extents = [shape[dimension] for dimension in dimensions]
+            joint = np.ravel_multi_index([coordinates[dimension] for dimension in dimensions], extents)
+            distinct, inverse = np.unique(joint, return_inverse=True)
+            axes.append(dict(zip(dimensions, np.unravel_index(distinct, extents))))
+            inverses.append(inverse.reshape(np.shape(joint)))
+        # Each tile of a row asks for the row's maximum again.
+        key = buffer, *(tuple((dimension, at.tobytes()) for dimension, at in axis.items()) for axis in axes)
+        found = self.remembered.get(key) or self.compute_at(self.pending[buffer], buffer, axes)
+        if found.value.size <= _REMEMBERED_ELEMENTS:
+            self.remembered[key] = found
+        return Number(*(None if array is None else _picked(array, inverses) for array in found))
 
     def complete(self, stage: _Stage) -> bool:
         """Compute a stage whole, after the pending ones that it needs, unless one of them is too large."""
@@ -78,25 +116,57 @@ class DemandMachine(Machine):
         self.run_program(tuple(other.stmt for other in reversed(order)))
         return True
 
-    def compute_at(self, stage: _Stage, wanted: Buffer, positions: NDArray[np.int64]) -> Number:
-        """Run a stage as one loop over `positions`, into buffers of that length."""
-        point, listed = Var("point", len(positions)), Buffer("positions", positions.shape, "int64")
-        here = (point.index,)
-        compact = {buffer: Buffer(buffer.name, positions.shape, buffer.dtype) for buffer in stage.outputs}
-        self.memory[listed] = Storage(positions, None, {})
+    def compute_at(self, stage: _Stage, wanted: Buffer, axes: list[dict[int, NDArray[Any]]]) -> Number:
+        """Run a stage on a grid, into buffers of its shape. Each axis lists coordinates for some of the dimensions."""
+        points = [Var("point", len(next(iter(axis.values())))) for axis in axes]
+        here = tuple(point.index if point.extent > 1 else ZERO for point in points)
+        shape = tuple(point.extent for point in points)
+        indices: dict[int, Index] = {}
+        grid: dict[int, NDArray[Any]] = {}
+        temporaries = []
+        for number, (axis, index) in enumerate(zip(axes, here)):
+            for dimension, at in axis.items():
+                grid[dimension] = at.reshape([-1 if other == number else 1 for other in range(len(axes))])
+                if len(steps := np.unique(np.diff(at))) <= 1:  # which keeps a view of an array a view
+                    indices[dimension] = index * int(steps.sum()) + int(at[0])
+                else:
+                    temporaries.append(listed := Buffer("coordinates", at.shape, "int64"))
+                    self.memory[listed] = Storage(np.ascontiguousarray(at), None, {})
+                    indices[dimension] = ops.index(Load(listed, (index,)))
+        compact = {buffer: Buffer(buffer.name, shape, buffer.dtype) for buffer in stage.outputs}
+        places = tuple(grid[dimension] for dimension in range(len(wanted.shape)))
         for buffer, small in compact.items():
-            self.allocate(small, {}, self.initial[buffer].flat[positions] if buffer in self.initial else None)
-        coordinates = unravel(ops.index(Load(listed, here)), wanted.shape)
+            self.allocate(small, {}, self.initial[buffer][places] if buffer in self.initial else None)
         rewrite = Rewrite(
-            {var: coordinate for var, coordinate in zip(stage.spatial, coordinates) if var},
+            {var: indices[dimension] for dimension, var in enumerate(stage.spatial) if var},
             on_load=lambda load: Load(compact[load.buffer], here) if load.buffer in compact else load,
             on_store=lambda s: Store(compact[s.buffer], here, s.value) if s.buffer in compact else s,
         )
-        self.run((For(point, rewrite.body(stage.element)),), Lanes({}, {}))
+        self.run(nest([point for point in points if point.extent > 1], rewrite.body(stage.element)), Lanes({}, {}))
         result = self.contents(compact[wanted])
-        for temporary in (listed, *compact.values()):
+        for temporary in (*temporaries, *compact.values()):
             del self.memory[temporary]
         return result
+
+
+def _picked(array: NDArray[Any], indices: list[NDArray[Any]]) -> Any:
+    """`array[indices]`, with no copy if that is all of it in its own order, as it mostly is."""
+    axes = [axis for at in indices for axis, length in enumerate(at.shape) if length > 1]
+    if axes == sorted(axes) and all(np.array_equal(at.ravel(), np.arange(n)) for at, n in zip(indices, array.shape)):
+        return array.reshape(np.broadcast_shapes(*(at.shape for at in indices)))
+    return array[tuple(indices)]
+
+
+def _moving_together(coordinates: Sequence[Any]) -> list[list[int]]:
+    """The dimensions, in groups that vary along different axes of their arrays."""
+    groups: list[tuple[set[int], list[int]]] = []
+    for dimension, at in enumerate(coordinates):
+        axes = {axis for axis, length in enumerate(np.shape(at)) if length != 1}
+        joined = [group for group in groups if group[0] & axes]
+        groups = [group for group in groups if not group[0] & axes]
+        earlier = [other for _, dimensions in joined for other in dimensions]
+        groups.append((axes.union(*(its for its, _ in joined)), [*earlier, dimension]))
+    return [dimensions for _, dimensions in groups]
 
 
 def _stage(stmt: Stmt) -> _Stage | None:

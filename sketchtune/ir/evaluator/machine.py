@@ -276,7 +276,14 @@ class Machine:
     def positions(self, access: Load | Store, lanes: Lanes) -> Any:
         """The row-major position that each lane touches. An idle lane gets some position inside the buffer."""
         parts, stride = [], 1
-        for index, extent in reversed(list(self.dimensions(access))):
+        for at, extent in reversed(list(self.coordinates(access, lanes))):
+            parts.append(at * stride)
+            stride *= extent
+        return sum(sorted(parts, key=np.size), np.int64(0))
+
+    def coordinates(self, access: Load | Store, lanes: Lanes) -> Iterator[tuple[Any, int]]:
+        """For each dimension, where in it each lane is, and its extent."""
+        for index, extent in self.dimensions(access):
             at = np.asarray(self.index(index, lanes))
             if (outside := (at < 0) | (at >= extent)).any():
                 if guilty := lanes.where(outside):
@@ -285,9 +292,7 @@ class Machine:
                         f"{_running(guilty, at)[0][0]}; correct the index, or the data that it is computed from"
                     )
                 at = np.where(outside, 0, at)
-            parts.append(at * stride)
-            stride *= extent
-        return sum(sorted(parts, key=np.size), np.int64(0))
+            yield at, extent
 
 
 def _running(lanes: Lanes, *arrays: Any) -> list[Any]:

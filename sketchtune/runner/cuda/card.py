@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,13 @@ from sketchtune.target import Target, cupy, current_device
 MOST_CALLS = 256
 
 
-def require_card(func: PrimFunc, target: Target) -> int:
-    """The number of the current device, if this program can be tuned on it."""
+class Gpu(NamedTuple):
+    number: int
+    address: str  # on the bus: unlike the number, it is the same in every process
+
+
+def require_card(func: PrimFunc, target: Target) -> Gpu:
+    """The current device, if this program can be tuned on it."""
     number = require_device(target)
     nvrtc.library()
     needed, free = sum(map(_bytes, func.buffers)), cupy().cuda.runtime.memGetInfo()[0]
@@ -33,7 +38,7 @@ def require_card(func: PrimFunc, target: Target) -> int:
             f"the arrays of {func.name} take {needed / 2**30:,.1f} GiB, and the {current_device().name} has "
             f"{free / 2**30:,.1f} GiB free; tune a smaller size"
         )
-    return number
+    return Gpu(number, cupy().cuda.runtime.deviceGetPCIBusId(number))
 
 
 def _bytes(buffer: Buffer) -> int:

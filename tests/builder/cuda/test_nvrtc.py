@@ -1,3 +1,4 @@
+import pickle
 import re
 import sys
 
@@ -6,8 +7,7 @@ import pytest
 from sketchtune import Error, Schedule, Target
 from sketchtune.builder import compile_func
 from sketchtune.builder.cuda.nvrtc import compile_source
-from sketchtune.runner.jobs import Jobs
-from sketchtune.runner.local import _key
+from sketchtune.runner.builders import Builder, key_of
 from tests.builder.cuda.schedules import SM_90, build, matmul, row_reduction
 
 
@@ -28,7 +28,7 @@ def test_a_candidate_that_spills_heavily_is_not_measured():
     sch.bind(thread, "threadIdx.x")
     sch.reverse_compute_at(write, thread)
     sch.decompose_reduction("R", k)
-    verdict, _ = Jobs(sch.original, SM_90, {}, None, False, 0).build(_key(sch.trace), 60)
+    verdict, _ = Builder().build(pickle.dumps(sch.original), SM_90, key_of(sch.trace), None)
     assert re.match(r"build: each thread spills [\d,]+ bytes beyond its \d\d registers", verdict)
 
 

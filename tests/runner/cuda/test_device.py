@@ -133,7 +133,7 @@ def test_a_wrong_kernel_an_illegal_access_and_a_hang_cost_one_trial_each():
 
     def trial(statement, limit=30):
         edited = replace(code, source=f"{code.source.rstrip().removesuffix('}')} {statement} }}")
-        return runner._run("trial", edited.for_measuring(), limit, None, deadline=None)
+        return runner._run("trial", sch.trace, edited.for_measuring(), limit, None, deadline=None)
 
     with LocalRunner(sch.original, target, cold_cache=True) as runner:
         assert trial("__syncthreads(); if (thread_ == 0) C_[33] = 0.5f;").error.startswith("mismatch: C[1, 1] is 0.5")

@@ -204,6 +204,7 @@ cuda = SimpleNamespace(
         getDeviceCount=lambda: _enter() or 2,
         deviceSynchronize=_enter,
         getDevice=lambda: state.device,
+        deviceGetPCIBusId=lambda number: f"0000:0{number}:00.0",
         setDevice=lambda number: setattr(state, "device", number),
         getDeviceProperties=lambda number: _PROPERTIES,
         memGetInfo=lambda: (MEMORY, MEMORY),

@@ -1,0 +1,82 @@
+"""Measuring on the user's own hardware: we build each kernel and judge its results, and their function runs it."""
+
+import math
+from collections.abc import Callable, Iterable
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from sketchtune.builder import Compiled
+from sketchtune.builder.cuda.compiled import CudaCompiled
+from sketchtune.errors import Error
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.trace import Trace
+from sketchtune.runner.cuda.kernel import CudaKernel
+from sketchtune.runner.inputs import Array
+from sketchtune.runner.jobs import Measurement
+from sketchtune.runner.kernel import Kernel
+from sketchtune.runner.local import LocalRunner
+from sketchtune.runner.workers import Died
+from sketchtune.target import Target
+
+# Given a kernel and an array for each parameter, it leaves there what one call does, and returns that call's seconds.
+RunKernel: TypeAlias = Callable[[Kernel, list[Array]], float]
+
+
+class CustomRunner(LocalRunner):
+    """The user's function is called in this process, so it may hold connections and devices."""
+
+    def __init__(self, func: PrimFunc, target: Target | str, run: RunKernel, **options: Any) -> None:
+        if not callable(run):
+            raise Error(f"runner must be a function of a kernel and its arrays that returns seconds, not {run!r}")
+        if options.get("cold_cache"):
+            raise Error("cold_cache has no effect on a runner of your own; empty the caches in that function")
+        super().__init__(func, target, **options)
+        self.timing = "custom"
+        self._run_kernel = run
+        self._patience = math.inf  # we cannot stop their calls, so none gives way
+
+    def _require_hardware(self) -> None:
+        """It is theirs."""
+
+    def _run(
+        self,
+        job: str,
+        trace: Trace,
+        code: Compiled,
+        limit: float,
+        *args: object,
+        deadline: float | None,
+        chores: Iterable[object] = (),
+    ) -> Measurement:
+        kernel = CudaKernel(self._func, code) if isinstance(code, CudaCompiled) else Kernel(self._func, code)
+        times = []
+        try:
+            for case, arrays in enumerate(self._ask_timer("arguments", deadline=deadline)):
+                if (result := self._call(kernel, arrays)).latency is None:
+                    return result
+                # The call has been paid for, so it is judged even past the deadline.
+                if mistake := self._ask_timer("judge", case, arrays, deadline=None):
+                    self._drop_timer()
+                    return Measurement(None, f"mismatch: in the arrays that the runner left, {mistake}")
+                times.append(result.latency)
+        except Died as death:
+            raise Error(f"the process that checks results died ({death}); memory may be short") from None
+        return Measurement(min(times))
+
+    def _call(self, kernel: Kernel, arrays: list[Array]) -> Measurement:
+        try:
+            seconds: object = self._run_kernel(kernel, arrays)
+        except Error:
+            raise
+        except Exception as fault:
+            kind = "timeout" if isinstance(fault, TimeoutError) else "crash"
+            return Measurement(None, f"{kind}: the runner raised {type(fault).__name__}: {fault}")
+        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
+            raise Error(f"the runner must return the seconds of one call, a number above 0, not {seconds!r}")
+        left = [(array.shape, array.dtype) if isinstance(array, np.ndarray) else None for array in arrays]
+        if left != [(param.shape, np.dtype(param.dtype)) for param in self._func.params]:
+            wanted = ", ".join(f"{param.name}: {param.dtype}{list(param.shape)}" for param in self._func.params)
+            raise Error(f"the runner must leave a NumPy array for each parameter in the list that it gets ({wanted})")
+        return Measurement(float(seconds))

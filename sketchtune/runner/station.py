@@ -1,0 +1,80 @@
+"""The side of a cluster that runs on each Dask worker.
+
+A station is the result of a task, and so lives in the worker's memory for as long as the coordinator holds that task's
+future. If the coordinator is killed, Dask drops the station, and its processes end with it.
+"""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import time
+from typing import NamedTuple
+
+from sketchtune import builder
+from sketchtune.builder import Compiled
+from sketchtune.errors import Error
+from sketchtune.ir.trace import Trace
+from sketchtune.runner.jobs import Measurement
+from sketchtune.runner.local import LocalRunner
+from sketchtune.runner.options import Options
+from sketchtune.target import Target
+
+# A result for each position that got one, with the code if it is worth keeping.
+Results = list[tuple[int, Measurement, Compiled | None]]
+
+
+class Hardware(NamedTuple):
+    """What must be the same on all workers, for their times to be compared."""
+
+    machine: str  # the key of its own target
+    target: Target  # that the user's names there
+    code_generator: int
+
+    def __str__(self) -> str:
+        return f"{self.machine} with code generator {self.code_generator}"
+
+
+def describe(wanted: Target | str, workers: int | None) -> tuple[Hardware, int]:
+    """This worker's hardware, and how many candidates it builds at once."""
+    target = Target.of(wanted)
+    own = Target(target.kind)
+    if isinstance(wanted, Target) and wanted.model != own.model:  # read from another machine, and so are its caches
+        target = Target.of(str(wanted))
+    return Hardware(own.key, target, builder.VERSION), Options(workers=workers).builders
+
+
+class Station:
+    """Arguments come pickled, which spares Dask looking through them for futures."""
+
+    def __init__(self, setting: bytes) -> None:
+        func, wanted, hardware, options = pickle.loads(setting)
+        if (own := describe(wanted, None)[0]) != hardware:
+            raise Error(f"it is {own}, and the others are {hardware}")
+        self._runner = LocalRunner(func, hardware.target, **vars(options))
+        self._in_use = threading.Lock()  # a task that was given up may still be running
+
+    def measure(self, traces: bytes, seconds_left: float | None, best: float | None) -> Results:
+        deadline, results = _deadline(seconds_left), []
+        unpickled: list[Trace] = pickle.loads(traces)
+        with self._in_use:
+            for position, result in self._runner.measure(unpickled, best=best, deadline=deadline):
+                leads = result.latency is not None and (best is None or result.latency < best)
+                best = result.latency if leads else best
+                results.append((position, result, self._runner.compiled(unpickled[position]) if leads else None))
+        return results
+
+    def compare(self, traces: bytes, seconds_left: float | None, seconds: float) -> Results:
+        deadline = _deadline(seconds_left)
+        unpickled: list[Trace] = pickle.loads(traces)
+        with self._in_use:
+            latencies = self._runner.compare(unpickled, seconds=seconds, deadline=deadline)
+            return [
+                (position, Measurement(latency, None, self._runner.noise.level), self._runner.compiled(trace))
+                for position, (trace, latency) in enumerate(zip(unpickled, latencies))
+            ]
+
+
+def _deadline(seconds_left: float | None) -> float | None:
+    """Machines share no clock."""
+    return None if seconds_left is None else time.monotonic() + seconds_left
