@@ -8,14 +8,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sketchtune.builder import Compiled
-from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.trace import Trace
-from sketchtune.runner.cuda.kernel import CudaKernel
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.jobs import Measurement
 from sketchtune.runner.kernel import Kernel
+from sketchtune.runner.loading import load_kernel
 from sketchtune.runner.local import LocalRunner
 from sketchtune.runner.workers import Died
 from sketchtune.target import Target
@@ -50,7 +49,7 @@ class CustomRunner(LocalRunner):
         deadline: float | None,
         chores: Iterable[object] = (),
     ) -> Measurement:
-        kernel = CudaKernel(self._func, code) if isinstance(code, CudaCompiled) else Kernel(self._func, code)
+        kernel = load_kernel(self._func, trace, code)
         times = []
         try:
             for case, arrays in enumerate(self._ask_timer("arguments", deadline=deadline)):

@@ -83,13 +83,17 @@ class Loaded(Kernel):
         self._scratch, guard = np.split(aligned_bytes(code.workspace_bytes + GUARD_BYTES), [code.workspace_bytes])
         super().__init__(func, code, workspace=self._scratch)
         self._guards = [*guards, Guard("past the end of the workspace", guard, rng)]
+        self._is_packed = False
 
     def poison(self) -> None:
         self._scratch.fill(SCRATCH)
+        self._is_packed = False
 
     def seconds(self, arrays: list[Array], calls: int) -> float:
-        """The time of one call, as the mean of several in a row."""
-        return max(self.time(*as_arguments(self.func, arrays), repeats=calls), 1e-9) / calls
+        """The time of one call, as the mean of several in a row. The first after `poison` packs the weights, untimed."""
+        _, nanoseconds = self._run(tuple(as_arguments(self.func, arrays)), {}, calls, prepare=not self._is_packed)
+        self._is_packed = True
+        return max(nanoseconds, 1) * 1e-9 / calls
 
     def mistake(self) -> str | None:
         return next((f"something was written {guard.place}" for guard in self._guards if not guard.is_intact()), None)

@@ -11,6 +11,7 @@ from sketchtune.errors import Error
 from sketchtune.ir import te
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.script.parser import parse
+from sketchtune.runner.host import Loaded
 from sketchtune.runner.inputs import checked_inputs
 from sketchtune.runner.jobs import Jobs
 from sketchtune.runner.quick import QuickCheck
@@ -288,3 +289,14 @@ def test_timing_stops_as_soon_as_a_candidate_cannot_win(monkeypatch, seconds, be
     kernel = Scripted(jobs.device.load(func, code := compile_func(func)), seconds)
     monkeypatch.setattr(jobs.device, "load", lambda *_: kernel)
     assert jobs.trial(code, None, best).latency == seconds and kernel.samples == samples
+
+
+def test_weights_are_packed_for_each_checked_call_and_for_no_timed_one(monkeypatch):
+    func = reduction(64, lambda a, b: a * b, te.tanh).with_attr("layout_free_buffers", [1])
+    (schedule := Schedule(func)).cache_read("S", 1, "global")
+    code = compile_func(schedule.func)
+    (jobs := Jobs(func, Target("cpu"))).prepare()
+    packs, run = [], Loaded._run
+    monkeypatch.setattr(Loaded, "_run", lambda *args, prepare: packs.append(prepare) or run(*args, prepare=prepare))
+    assert code.packed_bytes and jobs.trial(code, None, None).error is None
+    assert len(jobs.checks) == 2 and packs[:3] == [True, True, False] and sum(packs) == 2
