@@ -12,6 +12,8 @@ from sketchtune.ir.stmt import Block, Body, Definition, Evaluate, If, Store, mem
 
 COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "bitand", "bitor", "bitxor")
 
+PAIRWISE = "sketchtune.pairwise"  # on the innermost loop of a reduction: its terms may be combined as a tree
+
 
 @memoised
 def element(definition: Definition) -> tuple[Index, ...] | None:

@@ -79,11 +79,7 @@ def _on_floats(code: Code, name: str, a: Value, b: Value) -> Value:
         # `a > b ? a : b` is one instruction, which passes on a NaN in b. One in a needs a second look.
         a, b = (a, b) if a.known is not None else (b, a)
         result = code.select(code.binary("fcmp olt" if name == "min" else "fcmp ogt", a, b), a, b)
-        return (
-            result
-            if a.known is not None and not isnan(a.known)
-            else code.select(code.binary("fcmp uno", a, a), a, result)
-        )
+        return result if a.known is not None and not isnan(a.known) else _or_nan(code, result, a)
     if a.dtype == "float16":
         return cast(code, _on_floats(code, name, cast(code, a, "float32"), cast(code, b, "float32")), "float16")
     if name in _FLOAT_INTRINSICS:
@@ -93,6 +89,16 @@ def _on_floats(code: Code, name: str, a: Value, b: Value) -> Value:
     if name in ("floordiv", "floormod"):
         return _float_divmod(code, a, b)[name == "floormod"]
     return elementary.FUNCTIONS[name](code, a)
+
+
+def _or_nan(code: Code, value: Value, other: Value) -> Value:
+    """`value`, or NaN where `other` is. A comparison that holds sets all bits, a NaN, so no blend is needed."""
+    is_nan = code.binary("fcmp uno", other, other)
+    if other.lanes == 1:
+        return code.select(is_nan, other, value)
+    bits = f"int{dtypes.bits(value.dtype)}"
+    merged = code.binary("or", code.convert("bitcast", value, bits), code.convert("sext", is_nan, bits))
+    return code.convert("bitcast", merged, value.dtype)
 
 
 def _float_divmod(code: Code, a: Value, b: Value) -> tuple[Value, Value]:

@@ -25,21 +25,21 @@ LN2 = (0.693359375, -2.12194440e-4)
 LOG2_E = 1.4426950408889634
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 MANTISSA_BITS = 23
-ONE_BITS = 0x3F800000
+BIAS = 127  # of the exponent
 SQRT_HALF_BITS = 0x3F3504F3
 
 
 def exp(code: Code, x: Value) -> Value:
     if x.dtype == "float64":
         return _libm(code, "exp", x)
-    # Below this the result is 0. Getting there by underflow would be slow, and masked softmax rows are full of -inf.
-    vanishes = code.binary("fcmp olt", x, _f(-104))
-    fraction, power = _exp_parts(code, _at_most(code, code.select(vanishes, _f(0), x), 89))
+    # At the lower limit both halves of the power are 0. Underflow would be slow, and masked rows are full of -inf.
+    x = _at_most(code, code.select(code.binary("fcmp ogt", _f(-176), x), _f(-176), x), 89)
     # The power of two is applied in halves, since it may itself be out of range where the product is not.
-    half = code.binary("and", code.binary("ashr", power, _i(1)), _i(-1 << MANTISSA_BITS))
-    for part in (half, code.binary("sub", power, half)):
-        fraction = code.binary("fmul", fraction, _two_to_the(code, part))
-    return code.select(vanishes, _f(0), fraction)
+    fraction, exponents = _exp_parts(code, x, 2 * BIAS)
+    half = code.binary("shl", code.binary("lshr", exponents, _i(1)), _i(MANTISSA_BITS))
+    for part in (half, code.binary("sub", code.binary("shl", exponents, _i(MANTISSA_BITS)), half)):
+        fraction = code.binary("fmul", fraction, code.convert("bitcast", part, "float32"))
+    return fraction
 
 
 def log(code: Code, x: Value) -> Value:
@@ -65,8 +65,9 @@ def tanh(code: Code, x: Value) -> Value:
     size = _at_most(code, code.intrinsic("fabs", x), 10)  # from here on the result rounds to 1
     square = code.binary("fmul", size, size)
     near = _fma(code, size, code.binary("fmul", square, _polynomial(code, TANH, square)), size)
-    fraction, power = _exp_parts(code, code.binary("fadd", size, size))
-    far = code.binary("fsub", _f(1), code.binary("fdiv", _f(2), _fma(code, fraction, _two_to_the(code, power), _f(1))))
+    fraction, exponent = _exp_parts(code, code.binary("fadd", size, size), BIAS)
+    above = _fma(code, fraction, _two_to_the(code, exponent), _f(1))
+    far = code.binary("fsub", _f(1), code.binary("fdiv", _f(2), above))
     return code.intrinsic("copysign", code.select(code.binary("fcmp olt", size, _f(0.625)), near, far), x)
 
 
@@ -75,8 +76,8 @@ def erf(code: Code, x: Value) -> Value:
         return _libm(code, "erf", x)
     size = _at_most(code, code.intrinsic("fabs", x), 4)  # from here on the result rounds to 1
     near = _fma(code, size, _polynomial(code, ERF, code.binary("fmul", size, size)), size)
-    fraction, power = _exp_parts(code, code.binary("fmul", size, _polynomial(code, ERFC, size)))
-    far = code.binary("fsub", _f(1), code.binary("fmul", fraction, _two_to_the(code, power)))
+    fraction, exponent = _exp_parts(code, code.binary("fmul", size, _polynomial(code, ERFC, size)), BIAS)
+    far = code.binary("fsub", _f(1), code.binary("fmul", fraction, _two_to_the(code, exponent)))
     return code.intrinsic("copysign", code.select(code.binary("fcmp olt", size, _f(1)), near, far), x)
 
 
@@ -91,17 +92,16 @@ def sigmoid(code: Code, x: Value) -> Value:
 FUNCTIONS: dict[str, Callable[[Code, Value], Value]] = {f.__name__: f for f in (exp, log, tanh, erf, sigmoid)}
 
 
-def _exp_parts(code: Code, x: Value) -> tuple[Value, Value]:
-    """exp(x) as a number near 1 and a power of two, the latter in the place of a float's exponent."""
-    rounded = _fma(code, x, _f(LOG2_E), _f(ROUNDER))
-    n = code.binary("fsub", rounded, _f(ROUNDER))
+def _exp_parts(code: Code, x: Value, bias: int) -> tuple[Value, Value]:
+    """exp(x) as a number near 1 and a power of two. The low bits of the latter are its exponent plus `bias`."""
+    rounded = _fma(code, x, _f(LOG2_E), _f(ROUNDER + bias))
+    n = code.binary("fsub", rounded, _f(ROUNDER + bias))
     r = _fma(code, n, _f(-LN2[1]), _fma(code, n, _f(-LN2[0]), x))
-    power = code.binary("shl", code.convert("bitcast", rounded, "int32"), _i(MANTISSA_BITS))
-    return _polynomial(code, (1, 1, *EXP), r), power
+    return _polynomial(code, (1, 1, *EXP), r), code.convert("bitcast", rounded, "int32")
 
 
-def _two_to_the(code: Code, power: Value) -> Value:
-    return code.convert("bitcast", code.binary("add", power, _i(ONE_BITS)), "float32")
+def _two_to_the(code: Code, exponent: Value) -> Value:
+    return code.convert("bitcast", code.binary("shl", exponent, _i(MANTISSA_BITS)), "float32")
 
 
 def _polynomial(code: Code, coefficients: tuple[float, ...], x: Value) -> Value:

@@ -1,9 +1,12 @@
 """Lowering for the CPU, as one list of passes from tree to tree. Each has a file that says why it exists."""
 
 from sketchtune.builder.cpu.check_loop_kinds import check_loop_kinds
+from sketchtune.builder.cpu.fold_pairwise import fold_pairwise
 from sketchtune.builder.cpu.group_transposes import group_transposes
+from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
 from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
+from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_edges import split_edges
 from sketchtune.builder.cpu.split_tails import split_tails
 from sketchtune.builder.cpu.unroll import unroll
@@ -20,6 +23,7 @@ PASSES = (
     note_alignments,
     sink_allocations,
     open_blocks,
+    skip_unread,
     shrink_buffers,
     check_loop_kinds,
     flatten_buffers,
@@ -27,6 +31,8 @@ PASSES = (
     vectorize,
     group_transposes,
     hoist_guards,
+    fold_pairwise,
+    hoist_invariants,
     unroll,
     keep_in_registers,
     split_tails,

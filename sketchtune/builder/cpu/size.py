@@ -3,6 +3,7 @@
 Sizes count operations on one native vector. A multiply-add into memory is six: three loads, two operators and a store.
 """
 
+from sketchtune.builder.cpu.elementary import FUNCTIONS
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr, Load, Op
 from sketchtune.ir.index import Index, Var
@@ -12,8 +13,21 @@ from sketchtune.target import Target
 FUNCTION_SIZE = 20  # about the instructions of `exp`
 SCATTERED_LANE_SIZE = 3  # an address, a load or a store, and a move between the lane and a scalar
 
+# Each step of a polynomial waits for the last, and the processor looks too few instructions ahead to find the next
+# vector's. So those of this many registers are interleaved.
+INTERLEAVED = 4
+MAX_LANES = 64  # a mask must fit in an integer
+
 
 def lanes(loop: For, target: Target) -> int:
+    """How many iterations of a vector loop are written out as one vector, which may be several registers wide."""
+    stores = [stmt for stmt in walk(loop.body) if isinstance(stmt, Store)]
+    names = {op.name for store in stores for op in ops.subexpressions(store.value) if isinstance(op, Op)}
+    native = _in_register(loop, target)
+    return native if names.isdisjoint(FUNCTIONS) else max(min(native * INTERLEAVED, MAX_LANES), native)
+
+
+def _in_register(loop: For, target: Target) -> int:
     """How many iterations of a loop fill a vector register. Half floats are computed as single ones."""
     stored = {stmt.buffer.dtype for stmt in walk(loop.body) if isinstance(stmt, Store)}
     widest = max((dtypes.itemsize("float32" if dtype == "float16" else dtype) for dtype in stored), default=1)
@@ -47,8 +61,8 @@ def _size(body: Body, target: Target, repeated: tuple[str, ...], lane: Var | Non
         if isinstance(stmt, Store):
             total += access(stmt.indices[0]) + operations(stmt.value)
         elif isinstance(stmt, For) and stmt.kind == "vectorized":
-            vector = _size(stmt.body, target, repeated, stmt.var, min(lanes(stmt, target), stmt.extent))
-            total += trips(stmt, target) * vector
+            native = min(_in_register(stmt, target), stmt.extent)
+            total += -(-stmt.extent // native) * _size(stmt.body, target, repeated, stmt.var, native)
         else:
             times = stmt.extent if isinstance(stmt, For) and stmt.kind in repeated else 1
             total += times * _size(substatements(stmt), target, repeated, lane, width)

@@ -4,11 +4,14 @@
         P[...] = A[...] if o * 16 + j >= 3 else 0    ->       for j in vectorized(16): P[...] = A[...]
                                                           else: the tile as it was
 
-The tiles at the edges keep their tests, as masks and branches.
+The tiles at the edges keep their tests, as masks and branches. Where a loop takes a tile across the edge of its guard,
+as over the diagonal of a triangle, the interior and the edge get a loop each, and nothing runs beyond.
 """
 
-from sketchtune.builder.cpu.tiles import FAILS, HOLDS, assume, is_tile, tests_in
-from sketchtune.builder.tree import branch, loops_in, map_bodies, with_body
+from dataclasses import replace
+
+from sketchtune.builder.cpu.tiles import FAILS, HOLDS, Test, assume, is_tile, tests_in
+from sketchtune.builder.tree import branch, guarded, loops_in, map_bodies, slack, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.func import PrimFunc
@@ -28,15 +31,45 @@ def _statement(stmt: Stmt) -> Body:
     if not isinstance(stmt, For):
         return map_bodies(stmt, _body)
     if not (is_tile(stmt) or (stmt.kind == "serial" and not loops_in(stmt.body))):
-        return map_bodies(stmt, _body)
+        return _across_edge(stmt) or map_bodies(stmt, _body)
     conditions: list[Expr] = []
     outcomes = {}
     for test in tests_in(stmt):
         outer, inner, is_guard = test
-        usually_holds = is_guard or outer.hi + inner.hi >= -(outer.lo + inner.lo)
+        usually_holds = is_guard or outer.hi + outer.lo + 2 * inner.hi >= 0
         throughout = ops.op("ge", outer + inner.lo, 0) if usually_holds else ops.op("lt", outer + inner.hi, 0)
         # The guard of a loop that stays a loop is its trip count, and costs nothing.
         if throughout != ops.FALSE and not (is_guard and stmt.kind == "serial"):
             conditions.append(throughout)
             outcomes[test] = HOLDS if usually_holds else FAILS
     return branch(dict.fromkeys(conditions), assume((stmt,), outcomes), (stmt,)) if outcomes else (stmt,)
+
+
+def _across_edge(loop: For) -> Body:
+    """The two loops, if this one is no more than a tile with one guard that it moves; else nothing."""
+    conditions, body = guarded(loop.body)
+    match body:
+        case (For() as tile,) if loop.kind == "serial" and is_tile(tile):
+            moved = [test for test in _whole_guards(tile) if loop.var in test.outer.vars]
+            if len(moved) == 1 and (step := (test := moved[0]).outer.coefficient(loop.var)):
+                least, most = test.outer + test.inner.lo, test.outer + test.inner.hi
+                if loop.var not in (test.outer - loop.var.index * step).vars:
+                    inside = branch([*conditions, ops.op("ge", least, 0)], _body(assume(body, {test: HOLDS})))
+                    edge = branch([*conditions, ops.op("lt", least, 0), ops.op("ge", most, 0)], body)
+                    parts = (inside, edge) if step < 0 else (edge, inside)
+                    return tuple(replace(loop, body=part) for part in parts if part)
+    return ()
+
+
+def _whole_guards(tile: For) -> list[Test]:
+    """The guards without which no part of a tile does anything."""
+    conditions, stmt = list[Expr](), tile
+    while True:
+        own, body = guarded(stmt.body)
+        conditions += own
+        if len(body) > 1 or not isinstance(body[0], For):
+            slacks = set(map(slack, conditions))
+            return [
+                test for test in dict.fromkeys(tests_in(tile)) if test.is_guard and test.outer + test.inner in slacks
+            ]
+        stmt = body[0]

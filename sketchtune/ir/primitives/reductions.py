@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sketchtune.ir import ops, stage
+from sketchtune.ir import masks, ops, stage
 from sketchtune.ir.access import accesses, guard_context, writes
+from sketchtune.ir.dataflow import dataflow
 from sketchtune.ir.dependence import reduction_loops
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.image import told_apart
@@ -109,11 +110,19 @@ def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
 
 
 def skip_zero_terms(at: Cursor) -> Block:
-    """Y[i] += if_then_else(c, A[k], 0) * B[k]  ->  if c: Y[i] += A[k] * B[k]"""
-    if (found := stage.zero_factor(at.definition)) is None:
-        raise at.refusal("is not a sum of products with a factor `if_then_else(condition, value, 0)`")
-    condition, store = found
-    return at.redefine(replace(at.definition, body=(If(condition, (store,)),)))
+    """Y[i] += if_then_else(c, A[k], 0) * B[k]  ->  if c: Y[i] += A[k] * B[k]
+
+    The condition may also be a mask that reaches the terms through earlier stages.
+    """
+    definition = at.definition
+    if found := stage.zero_factor(definition):
+        return at.redefine(replace(definition, body=(If(found[0], (found[1],)),)))
+    if (condition := masks.live_terms(definition, dataflow(at.scope.definition))) is None:
+        raise at.refusal(
+            "is not a sum of products with a factor `if_then_else(condition, value, 0)`, nor a reduction of which a "
+            "mask leaves each output some terms and makes the others 0 (in a maximum, -inf)"
+        )
+    return at.redefine(replace(definition, body=(If(condition, definition.body),)))
 
 
 def _reduction_loops(at: Cursor) -> frozenset[Var]:

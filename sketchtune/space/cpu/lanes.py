@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from sketchtune.ir import dtypes, stage
 from sketchtune.ir.access import accesses, writes
+from sketchtune.ir.index import Var
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.stmt import Definition
 from sketchtune.ir.trace import BlockRV, LoopRV
@@ -12,11 +13,15 @@ from sketchtune.space.branching import attempt, branch
 from sketchtune.space.postprocess import blocks
 from sketchtune.target import Target
 
-LANES = "sketchtune.lanes"  # on a reduction: how many partial results to keep
+LANES = "sketchtune.lanes"  # on a reduction: how many partial results to keep for a row, and how many rows at once
 
 VECTORS = (1, 2, 4, 8)  # eight hide the latency of two pipelined units; fewer are quicker to add up at the end
 MIN_TERMS_PER_THREAD = 4096  # about a microsecond of work, the cost of waking a thread
-FINISH_CYCLES = 24  # adding up the lanes of a vector one by one
+FINISH_CYCLES = 24  # adding up the lanes of a vector
+
+# Where rows share an operand: vectors for each row and rows at once, and how likely each pair is drawn. More rows load
+# that operand less often, but past four the prefetcher has too many streams to follow.
+SHARING = {(2, 4): 0.4, (1, 8): 0.2, (4, 2): 0.2, (1, 4): 0.1, (8, 1): 0.1}
 
 
 def reduce_in_lanes(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
@@ -25,16 +30,28 @@ def reduce_in_lanes(sch: Schedule, block: BlockRV, target: Target) -> list[Sched
         return [sch]
     definition, results = at.definition, list[Schedule]()
     width, terms = _width(definition, target), patterns.size(definition, True)
-    counts = [vectors * width for vectors in VECTORS if vectors == 1 or vectors * width * 2 <= terms]
-    lanes = sch.sample_categorical(counts, [1 / len(counts)] * len(counts))
+    usual = usual_count(definition, target)
+    options = {(usual, 1): 0.7, (max(usual // 2, width), 1): 0.3}
+    if row := _sharing_axis(definition):
+        fitting = {
+            (v * width, rows): p for (v, rows), p in SHARING.items() if v * width <= usual and rows <= row.extent
+        }
+        options = fitting or options
+    tile = sch.sample_tuple(list(options), list(options.values()))
     if patterns.size(definition, False) < 2 * target.cores and terms >= MIN_TERMS_PER_THREAD * target.cores:
         with branch(sch, results) as shared:
             outermost = tiling.fuse_reduction(shared, block) if _is_dense(definition) else _longest(shared, block)
             share, _ = shared.split(outermost, [target.cores, None])
             partial = shared.rfactor(share, -1)
-            shared.annotate(partial, LANES, lanes)
-    sch.annotate(block, LANES, lanes)
+            shared.annotate(partial, LANES, [tile[0], 1])
+    sch.annotate(block, LANES, tile)
     return [*results, sch]
+
+
+def usual_count(definition: Definition, target: Target) -> int:
+    """How many partial results to keep: as many vectors as each then gets terms, which balances the two steps."""
+    width, terms = _width(definition, target), patterns.size(definition, True)
+    return width * max((vectors for vectors in VECTORS if vectors * vectors * width <= terms), default=1)
 
 
 def efficiency(definition: Definition, target: Target) -> float:
@@ -53,34 +70,50 @@ def efficiency(definition: Definition, target: Target) -> float:
 
 def split_into_lanes(sch: Schedule, target: Target) -> None:
     for block in blocks(sch, lambda definition: LANES in definition.attrs):
-        lanes, width = sch.get(block).definition.attrs[LANES], _width(sch.get(block).definition, target)
+        count, rows = sch.get(block).definition.attrs[LANES]
         sch.unannotate(block, LANES)
-        # First from the terms to a few vectors, then from those to one.
-        for count in dict.fromkeys([lanes, width]):
-            with attempt(sch):
-                _keep_partials(sch, block, count)
+        with attempt(sch):
+            _keep_partials(sch, block, count, rows)
 
 
-def _keep_partials(sch: Schedule, block: BlockRV, count: int) -> None:
+def _keep_partials(sch: Schedule, block: BlockRV, count: int, rows: int) -> None:
     own = patterns.own_loops(sch, block)
     reducing = patterns.with_role(sch, own, "reduce")
     spatial = [loop for loop in own if loop not in reducing]
     if not reducing:
         return
+    axis = _sharing_axis(sch.get(block).definition) if rows > 1 else None
+    moving = [loop for loop in spatial if axis and loop.value in sch.get(block).axis_values[axis].vars]
+    together = []
+    if moving and sch.get(moving[-1]).extent >= rows:
+        position = spatial.index(moving[-1])
+        spatial[position], *together = sch.split(moving[-1], [None, rows])
     if own != spatial + reducing:
-        sch.reorder(*spatial, *reducing)
+        sch.reorder(*spatial, *together, *reducing)
     run, found = [reducing.pop()], accesses((sch.get(block),))
     while reducing and patterns.are_contiguous(found, sch.get(reducing[-1]).var, sch.get(run[0]).var):
         run.insert(0, reducing.pop())
-    loop = sch.fuse(*run) if len(run) > 1 else run[0]
+    loop = tiling.fuse(sch, run)
     if sch.get(loop).extent > count or reducing:
         partial = sch.rfactor(sch.split(loop, [None, min(count, sch.get(loop).extent)])[1], -1)
-        if spatial:
-            with attempt(sch):
-                sch.compute_at(partial, patterns.own_loops(sch, block)[len(spatial) - 1])
-                own = patterns.own_loops(sch, partial)
-                lanes = patterns.with_role(sch, own, "spatial")
-                sch.reorder(*(loop for loop in own if loop not in lanes), *lanes)
+        if any(outer.value.extent > 1 for outer in spatial) or together:
+            sch.compute_at(partial, patterns.own_loops(sch, block)[len(spatial) - 1])
+            own = patterns.own_loops(sch, partial)
+            lane, *others = patterns.with_role(sch, own, "spatial") or own
+            sch.reorder(*(loop for loop in own if loop not in (lane, *others)), *others, lane)
+            for other in others:
+                sch.unroll(other)
+        with attempt(sch):
+            sch.vectorize(sch.get_loops(partial)[-1])
+    sch.annotate(sch.get_loops(block)[-1], stage.PAIRWISE, 1)
+
+
+def _sharing_axis(definition: Definition) -> Var | None:
+    """The last spatial axis whose rows all read the same terms of some operand, as a matrix's rows do the vector's."""
+    reduced = {axis.var for axis in definition.axes if axis.reduce}
+    operands = [used for used in map(patterns.used_vars, patterns.inputs(definition)) if used & reduced]
+    spatial = [axis.var for axis in definition.axes if not axis.reduce and axis.var.extent > 1]
+    return next((var for var in reversed(spatial) if any(var not in used for used in operands)), None)
 
 
 def _width(definition: Definition, target: Target) -> int:

@@ -1,0 +1,93 @@
+"""Skip the tiles of an intermediate that nothing reads, such as the masked half of attention's scores.
+
+    for i, o in grid(64, 4):                        for i, o in grid(64, 4):
+        for j in vectorized(16):                        if o * 16 <= i:
+            S[i, o * 16 + j] = ...            ->            for j in vectorized(16): S[i, o * 16 + j] = ...
+    ... S[i, k] if k <= i else 0 ...
+
+A tile is computed whole or not at all, so it needs no masks. What it then makes of elements that were skipped further
+up is not read either.
+"""
+
+from collections.abc import Iterator
+
+from sketchtune.builder.tree import branch, map_bodies, with_body
+from sketchtune.ir.access import Facts, accesses, condition_of, facts_of
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store, substatements, walk
+from sketchtune.target import Target
+
+
+def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
+    needed = _needed(func.root.body)
+
+    def visit(body: Body, tile: frozenset[Var]) -> Body:
+        result: list[Stmt] = []
+        for stmt in body:
+            if isinstance(stmt, Store):
+                result += branch([condition_of(_anywhere_in(tile, fact)) for fact in needed[stmt]], (stmt,))
+                continue
+            inner = tile
+            if isinstance(stmt, For):
+                inner = tile | {stmt.var} if stmt.kind in ("unroll", "vectorized") else frozenset()
+            result += map_bodies(stmt, lambda body, inner=inner: visit(body, inner))  # type: ignore[misc]
+        return tuple(result)
+
+    return with_body(func, visit(func.root.body, frozenset())) if any(needed.values()) else func
+
+
+def _needed(body: Body) -> dict[Stmt, Facts]:
+    """For each store, facts about its loops that hold wherever its result is used."""
+    allocs = [buffer for stmt in walk(body) if isinstance(stmt, Block) for buffer in stmt.definition.allocs]
+    places = {buffer: [Var("place", extent) for extent in buffer.shape] for buffer in allocs}
+    used: dict[Buffer, Facts] = {}  # what all the reads so far, from the end of the program, say about the places
+    written: set[Buffer] = set()
+    needed: dict[Stmt, Facts] = {}
+    for stmt, around in reversed(list(_statements(body, ())) if allocs else []):
+        own = (stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
+        needed[stmt] = ()
+        if own and own[0] in places and not any(MEMORY in index.vars for index in own[1]):
+            needed[stmt] = Rewrite(dict(zip(places[own[0]], own[1]))).indices(used.get(own[0], ()))
+            written.add(own[0])
+        for read in accesses((stmt,)):
+            if read.buffer in places and (read.buffer, read.indices) != own:
+                if read.buffer in written:  # in a loop, this may read what a later store has left
+                    return {}
+                facts = _at_places(around + read.facts + needed[stmt], read.indices, places[read.buffer])
+                used[read.buffer] = tuple(fact for fact in used.get(read.buffer, facts) if fact in facts)
+    return needed
+
+
+def _statements(body: Body, facts: Facts) -> Iterator[tuple[Stmt, Facts]]:
+    """The stores and the conditions in program order, each with what is known where it runs."""
+    for stmt in body:
+        if isinstance(stmt, Store):
+            yield stmt, facts
+        elif isinstance(stmt, If):
+            yield Evaluate(stmt.condition), facts
+            yield from _statements(stmt.body, facts + facts_of(stmt.condition)[0])
+            yield from _statements(stmt.orelse, facts + facts_of(stmt.condition, False)[0])
+        else:
+            yield from _statements(substatements(stmt), facts)
+
+
+def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> Facts:
+    """Those facts that can be put in terms of the element at `indices` alone, and exclude some elements."""
+    found = []
+    for fact in facts:
+        for index, place in zip(indices, places):
+            if index.terms and MEMORY not in index.vars:
+                atom, step = index.terms[0]
+                fact += (place.index - index) * (fact.coefficient(atom) // step)
+        if fact.lo < 0 and fact.vars <= set(places):
+            found.append(fact)
+    return tuple(dict.fromkeys(found))
+
+
+def _anywhere_in(tile: frozenset[Var], fact: Index) -> Index:
+    """A fact about the loops outside a tile that holds if `fact` does at some point inside."""
+    inside = Index(0, tuple(term for term in fact.terms if not term[0].vars.isdisjoint(tile)))
+    return fact - inside + inside.hi
