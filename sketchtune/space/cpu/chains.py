@@ -222,7 +222,7 @@ def _tile_product(sch: Schedule, block: BlockRV, link: _Link, batch: list[LoopRV
     if terms[-1].value.extent > 2 * depth:
         *blocks, terms[-1] = sch.split(terms[-1], [None, tiling.draw(sch, [depth, 2 * depth])])
     used = (*blocks, columns, rows, *terms, row_in_tile, lane)
-    sch.reorder(*(loop for loop in patterns.own_loops(sch, block) if loop not in used), *used)
+    sch.reorder(*used)
     sch.annotate(block, patterns.TILED, "SRSRS")
     for access in patterns.inputs(definition):
         dim = panels.panel_dim(definition, access, column)
