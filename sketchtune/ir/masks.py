@@ -48,8 +48,8 @@ def _mask(expr: Expr, flow: Dataflow, stages: int) -> Mask | None:
         case Op(name, args) if dtypes.is_float(expr.dtype):
             for position, arg in enumerate(args):
                 mask = _mask(arg, flow, stages)
-                if mask and (fill := _passed_on(name, position, mask.fill, args[position - 1])) is not None:
-                    return Mask(mask.condition, fill)
+                if mask and (result := _passed_on(name, position, mask.fill, args[position - 1])) is not None:
+                    return Mask(mask.condition, result)
     return None
 
 
