@@ -90,7 +90,7 @@ class Loaded(Kernel):
         self._is_packed = False
 
     def seconds(self, arrays: list[Array], calls: int) -> float:
-        """The time of one call, as the mean of several in a row. The first after `poison` packs the weights, untimed."""
+        """The mean time of several calls in a row. Weights are packed once after `poison`, untimed."""
         _, nanoseconds = self._run(tuple(as_arguments(self.func, arrays)), {}, calls, prepare=not self._is_packed)
         self._is_packed = True
         return max(nanoseconds, 1) * 1e-9 / calls
