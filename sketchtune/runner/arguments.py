@@ -1,10 +1,9 @@
 """From what a caller passes to arrays that a kernel can take, or to an error that names the argument."""
 
-from collections.abc import Sequence
-from ctypes import addressof, c_char
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import permutations
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,27 +15,18 @@ from sketchtune.ir.access import own_accesses
 from sketchtune.ir.arguments import as_array
 from sketchtune.ir.dependence import covers, whole
 from sketchtune.ir.func import PrimFunc
+from sketchtune.runner.runtime import runtime
 
 Array = NDArray[Any]
 
-# Aligning an array takes under a microsecond, which stores that straddle cache lines cost from about this size.
-ALIGN_FROM_BYTES = 16384
-
-_BYTE = np.dtype(np.uint8)
-
 
 def aligned_bytes(count: int, *, zeroed: bool = False) -> Array:
-    raw, start = _with_room(count, zeroed)
-    return raw[start : start + count]
-
-
-def _with_room(count: int, zeroed: bool) -> tuple[Array, int]:
-    """More than `count` bytes, and the offset of the first that is aligned."""
     try:
-        raw: Any = (np.zeros if zeroed else np.empty)(count + ALIGNMENT, _BYTE)
+        raw = (np.zeros if zeroed else np.empty)(count + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):
         raise Error(f"the kernel needs {count} bytes, which could not be allocated; use smaller sizes") from None
-    return raw, -addressof(c_char.from_buffer(raw)) % ALIGNMENT  # `raw.ctypes.data` takes several times as long
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + count]
 
 
 class Parameter:
@@ -55,7 +45,6 @@ class Parameter:
         self.strides = tuple(stride * self.dtype.itemsize for stride in strides_of(buffer))
         self.nbytes = span_of(buffer) * self.dtype.itemsize
         self.declares_strides = buffer.strides is not None
-        self._is_small = self.nbytes < ALIGN_FROM_BYTES and not self.declares_strides
         layout = [number for pair in zip(self.shape, self.strides) for number in pair]
         numbers = [id(self.dtype.type), len(self.shape), self.nbytes, self.is_written, position, *layout]
         self.description = np.array(numbers, np.int64)  # a %param of entry.ll
@@ -65,12 +54,11 @@ class Parameter:
         stores = [a for a in own_accesses(self._func.root) if a.buffer is self._buffer and a.write]
         return any(covers(store, whole(self._buffer)) for store in stores)
 
-    def allocate(self) -> Array:
-        """A new array in the declared layout, in which whatever the kernel does not write is zero."""
-        if self._is_small:
-            return (np.empty if self._is_all_written else np.zeros)(self.shape, self.dtype)
-        raw, start = _with_room(self.nbytes, not self._is_all_written)
-        return np.ndarray(self.shape, self.dtype, raw, start, self.strides)
+    @cached_property
+    def allocate(self) -> Callable[[], Array]:
+        """Makes a new array in the declared layout, in which whatever the kernel does not write is zero."""
+        table = [self.nbytes, not self._is_all_written, id(self.dtype), len(self.shape), *self.shape, *self.strides]
+        return cast(Callable[[], Array], runtime().function("allocate", table))  # an %output of allocate.ll
 
     def view(self, given: object) -> Array:
         return as_array(self._buffer, given, self.is_written)
@@ -95,7 +83,9 @@ class Parameter:
 
     def _is_laid_out(self, array: Array) -> bool:
         """Whether the strides are the declared ones. Others are an error if a copy could not stand in."""
-        if not array.size or all(n == 1 or a == b for n, a, b in zip(self.shape, array.strides, self.strides)):
+        if array.strides == self.strides or not array.size:
+            return True
+        if all(n == 1 or a == b for n, a, b in zip(self.shape, array.strides, self.strides)):
             return True
         if self.is_written and not array.flags.c_contiguous:
             wanted = "a C-contiguous array" + (f", or one with strides {self.strides}" if self.declares_strides else "")

@@ -1,5 +1,6 @@
 ; The way from Python into any kernel. It reads NumPy's array objects directly, since asking an array for its address
 ; from Python takes longer than the whole call may. What to expect comes from a table, so it is compiled only once.
+; It is a built-in function of Python's, since a call through ctypes would take as long as all the rest.
 ;
 ; The placeholders are filled in by runtime.py.
 
@@ -13,12 +14,31 @@
 ;              scalar type, rank, bytes, is written, position, then an extent and a stride in bytes for each dimension
 %param = type { ptr, i64, i64, i64, i64, [0 x [2 x i64]] }
 ; `args` has a place for each parameter of the program. Those of bound parameters are filled already.
-;             prepare or null, run, args, packed, workspace, number of parameters to pass, those parameters
+;             prepare, run, args, packed, workspace, number of parameters to pass, those parameters
 %plan = type { ptr, ptr, ptr, ptr, ptr, i64, [0 x ptr] }
+
+;               name, function, flags, docstring: a PyMethodDef
+%method = type { ptr, ptr, i32, ptr }
+
+@call_name = internal constant [5 x i8] c"call\00"
+@sketchtune_call = constant %method { ptr @call_name, ptr @call_from_python, i32 ${meth_fastcall}, ptr null }
+
+; `call(arrays, repeats, prepare)`, whose `self` is a bytes object that holds a %plan.
+define internal ptr @call_from_python(ptr %self, ptr %arguments, i64 %count) nounwind {
+  %plan = call ptr @PyBytes_AsString(ptr %self)
+  %arrays = call ptr @item(ptr %arguments, i64 0)
+  %number = call ptr @item(ptr %arguments, i64 1)
+  %repeats = call i64 @PyLong_AsLongLong(ptr %number)
+  %flag = call ptr @item(ptr %arguments, i64 2)
+  %prepares = icmp eq ptr %flag, @python_true
+  %elapsed = call i64 @call(ptr %plan, ptr %arrays, i64 %repeats, i1 %prepares)
+  %result = call ptr @PyLong_FromLongLong(i64 %elapsed)
+  ret ptr %result
+}
 
 ; Prepares a kernel for a tuple of arrays, runs it %repeats times over, and returns the nanoseconds of those runs.
 ; Returns -1, with nothing run, unless the arrays are exactly as the plan says and none that is written overlaps another.
-define i64 @sketchtune_call(ptr %plan, ptr %arrays, i64 %repeats) nounwind {
+define internal i64 @call(ptr %plan, ptr %arrays, i64 %repeats, i1 %prepares) nounwind {
 entry:
   %header = load %plan, ptr %plan
   %preparation = extractvalue %plan %header, 0
@@ -60,8 +80,7 @@ compare:
   br i1 %clash, label %refuse, label %others
 release:
   %thread = call ptr @PyEval_SaveThread()
-  %prepared = icmp eq ptr %preparation, null
-  br i1 %prepared, label %run, label %prepare
+  br i1 %prepares, label %prepare, label %run
 prepare:
   call void %preparation(ptr %args, ptr %packed, ptr %workspace)
   br label %run
@@ -181,6 +200,10 @@ define internal ptr @item(ptr %pointers, i64 %n) nounwind {
 }
 
 @numpy_ndarray = external global i8
+@python_true = external global i8
+declare ptr @PyBytes_AsString(ptr)
+declare i64 @PyLong_AsLongLong(ptr)
+declare ptr @PyLong_FromLongLong(i64)
 declare i64 @PyTuple_Size(ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyEval_SaveThread()

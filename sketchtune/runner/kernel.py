@@ -1,7 +1,6 @@
 """A compiled program that is called on NumPy arrays."""
 
 import os
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import itemgetter
@@ -27,10 +26,8 @@ UNSCHEDULED = Trace()
 class _Plan(NamedTuple):
     """What one call at a time needs."""
 
-    call: Callable[[bytes, tuple[object, ...], int], int]
-    whole: bytes  # a %plan of entry.ll
-    run_only: bytes  # the same without `prepare`
-    memory: tuple[Array, ...]  # that they point to
+    call: Callable[[tuple[object, ...], int, bool], int]  # of entry.ll
+    memory: tuple[Array, ...]  # that its %plan points to
 
 
 class Kernel:
@@ -63,6 +60,9 @@ class Kernel:
         self.params = tuple(func.params[parameter.position] for parameter in self._parameters)
         self._outputs = [(place, p) for place, p in enumerate(self._parameters) if p.role == "output"]
         self._scalars = [(place, p) for place, p in enumerate(self._parameters) if p.is_scalar]
+        self._count = len(self._parameters)
+        self._count_without_outputs = self._count - len(self._outputs)
+        self._prepares = bound.packed is None
         self._results = itemgetter(*dict(self._outputs)) if self._outputs else lambda arrays: None
         self._code = runtime().load(compiled.object_code) if compiled.target.arch in host_archs() else None
         self._idle: list[_Plan] = []
@@ -89,6 +89,8 @@ class Kernel:
 
         Constant weights are packed before the clock starts.
         """
+        if not isinstance(repeats, int | np.integer) or not 0 < repeats < 2**63:
+            raise Error(f"repeats must be a whole number from 1 up, not {repeats!r}")
         return self._run(args, {}, repeats)[1] * 1e-9
 
     def bind(self, /, **arrays: object) -> "Kernel":
@@ -138,17 +140,19 @@ class Kernel:
         except IndexError:
             plan = self._new_plan()
         try:
-            call, whole, run_only, _ = plan
-            table = whole if prepare else run_only
-            is_complete = len(args) == len(self._parameters) and not keywords and not self._scalars
-            arrays = args if is_complete else self._completed(self._matched(args, keywords) if keywords else args)
-            if (elapsed := call(table, arrays, repeats)) >= 0:
+            arrays = self._matched(args, keywords) if keywords else args
+            if self._scalars or len(arrays) != self._count:
+                arrays = self._completed(arrays)
+            prepare = prepare and self._prepares
+            if (elapsed := plan.call(arrays, repeats, prepare)) >= 0:
                 return arrays, elapsed
             # The native check only says no. Here we find out why, and convert what can be converted.
             with self._staged(given := self._matched(args, keywords)) as usable:
-                if (elapsed := call(table, usable, repeats)) < 0:
+                if (elapsed := plan.call(usable, repeats, prepare)) < 0:
                     raise overlap_error(self._parameters, usable)
             return given, elapsed
+        except MemoryError:
+            raise Error(f"there is not enough memory for the outputs of {self.func.name}; use smaller sizes") from None
         finally:
             self._idle.append(plan)
 
@@ -159,10 +163,10 @@ class Kernel:
     def _completed(self, args: tuple[object, ...]) -> tuple[object, ...]:
         """The two usual forms of a call, quickly: outputs are allocated, and numbers become arrays."""
         arrays = list(args)
-        if len(args) + len(self._outputs) == len(self._parameters):
+        if len(args) == self._count_without_outputs:
             for place, parameter in self._outputs:
                 arrays.insert(place, parameter.allocate())
-        if self._scalars and len(arrays) == len(self._parameters):
+        if self._scalars and len(arrays) == self._count:
             for place, parameter in self._scalars:
                 arrays[place] = parameter.view(arrays[place])
         return tuple(arrays)
@@ -188,11 +192,9 @@ class Kernel:
         else:
             workspace = aligned_bytes(compiled.scratch_bytes)
         args = self._bound.addresses(len(self.func.params))
-        fields = [code.run, args.ctypes.data, packed.ctypes.data, workspace.ctypes.data, len(self._parameters)]
-        fields += [parameter.description.ctypes.data for parameter in self._parameters]
-        layout = struct.Struct(f"{1 + len(fields)}P")
-        whole = layout.pack(code.prepare if self._bound.packed is None else 0, *fields)
-        return _Plan(runtime().call, whole, layout.pack(0, *fields), (args, packed, workspace))
+        table = [code.prepare, code.run, *(array.ctypes.data for array in (args, packed, workspace)), self._count]
+        table += [parameter.description.ctypes.data for parameter in self._parameters]
+        return _Plan(runtime().function("call", table), (args, packed, workspace))
 
 
 def scheduled(func: PrimFunc, trace: Trace) -> PrimFunc:

@@ -2,19 +2,23 @@
 
 import ctypes
 import os
+import re
+import struct
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from importlib.resources import files
 from itertools import count
 from string import Template
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.emit import PARALLEL, PREPARE, RUN
+from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.errors import Error
 from sketchtune.target import CPU_ARCHS, MAX_CORES, host_archs, usable_cores
 
@@ -24,10 +28,12 @@ THREADS_VARIABLE = "SKETCHTUNE_NUM_THREADS"
 # two parallel ones; waking a sleeper costs some 50 microseconds.
 SPIN_NS = 200_000
 
-NPY_ARRAY_WRITEABLE = 0x400
 _PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
-_PYTHON_API = ("PyTuple_Size", "PyTuple_GetItem", "PyEval_SaveThread", "PyEval_RestoreThread")
-_EXPORTS = (PARALLEL, "sketchtune_call", "sketchtune_set_threads", "sketchtune_after_fork")
+_EXPORTS = (PARALLEL, "sketchtune_call", "sketchtune_allocate", "sketchtune_set_threads", "sketchtune_after_fork")
+
+# From the binary interfaces of Python and NumPy, which both keep stable. NumPy's functions are entries of a table.
+_FLAGS = {"meth_noargs": 0x4, "meth_fastcall": 0x80, "writeable_flag": 0x400}
+_NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_Zeros": 183, "PyArray_Empty": 184, "PyArray_SetBaseObject": 282}
 
 
 class Code(NamedTuple):
@@ -48,24 +54,30 @@ class Runtime:
     def __init__(self) -> None:
         threads = _threads_from_environment()
         arch = host_archs()[0]
-        source = pool_source(arch) + Template(files(__package__).joinpath("entry.ll").read_text()).substitute(
+        entries = "\n".join(files(__package__).joinpath(name).read_text() for name in ("entry.ll", "allocate.ll"))
+        entries = Template(entries).substitute(
+            _FLAGS,
+            alignment=ALIGNMENT,
             object_bytes_before_type=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
             swapped_order=ord(np.dtype(int).newbyteorder().byteorder),
-            writeable_flag=NPY_ARRAY_WRITEABLE,
         )
         self._jit = toolchain.llvm().create_lljit_compiler(use_jit_link=True)
         self._numbers = count()
-        imports = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in _PYTHON_API}
-        imports["numpy_ndarray"] = id(np.ndarray)
-        self._library = self._link(toolchain.object_code(source, arch), imports, _EXPORTS)
+        self._library = self._link(
+            toolchain.object_code(pool_source(arch) + entries, arch), _imports(entries), _EXPORTS
+        )
         # Workers may still be spinning in this code while the interpreter shuts down, so it is never unloaded.
         self._library.detach()
 
-        signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.py_object, ctypes.c_int64)
-        self.call: Callable[[bytes, tuple[object, ...], int], int] = signature(self._library["sketchtune_call"])
+        signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+        self._new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
         self.set_threads = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(self._library["sketchtune_set_threads"])
         self.set_threads(threads)
         os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self._library["sketchtune_after_fork"]))
+
+    def function(self, name: Literal["call", "allocate"], table: Sequence[int]) -> Any:
+        """The built-in function of entry.ll or allocate.ll that works from this table of words."""
+        return self._new_function(self._library[f"sketchtune_{name}"], struct.pack(f"{len(table)}P", *table), None)
 
     def load(self, object_code: bytes) -> Code:
         library = self._link(object_code, {PARALLEL: self._library[PARALLEL]}, (PREPARE, RUN))
@@ -81,6 +93,22 @@ class Runtime:
             return builder.link(self._jit, f"library{next(self._numbers)}")
         except RuntimeError as error:
             raise Error(f"the kernel's code could not be loaded: {error}") from None
+
+
+def _imports(source: str) -> dict[str, int | None]:
+    """The address of everything of Python's and NumPy's that `source` declares."""
+    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
+    capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
+    numpy_api = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    imports: dict[str, int | None] = {
+        "numpy_ndarray": id(np.ndarray),
+        "numpy_byte": id(np.dtype("uint8")),
+        "python_true": id(True),
+    }
+    for name in re.findall(r"^declare \w+ @(\w+)", source, re.MULTILINE):
+        function = numpy_api[_NUMPY_API[name]] if name in _NUMPY_API else ctypes.pythonapi[name]
+        imports[name] = ctypes.cast(function, ctypes.c_void_p).value
+    return imports
 
 
 _create = cache(Runtime)

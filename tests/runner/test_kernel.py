@@ -1,4 +1,6 @@
 import pickle
+import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -50,11 +52,24 @@ def test_dlpack_tensors_are_used_where_they_are(add):
         add(Tensor(c), c, a)
 
 
-@pytest.mark.parametrize("n", [8192, 100_001])
-def test_a_large_output_is_aligned_and_is_the_callers_to_keep(n):
+@pytest.mark.parametrize("n", [0, 3, 100_001])
+def test_an_output_is_aligned_and_is_the_callers_to_keep(n):
     kernel = build(f"def f(a: T.int32, B: T.Buffer({n}, 'int32')):\n    for i in range({n}):\n        B[i] = a")
     outputs = [kernel(a) for a in range(5)]
     assert all(b.ctypes.data % 64 == 0 and (b == a).all() for a, b in enumerate(outputs))
+    memory = weakref.ref(outputs.pop().base)
+    assert memory() is None
+
+
+def test_outputs_leak_no_references_and_one_that_is_too_large_is_an_error(add):
+    a, dtypes = numbers(4, 6), [np.dtype("float32"), np.dtype("uint8")]
+    add(a, a)
+    before = list(map(sys.getrefcount, dtypes))
+    for _ in range(1000):
+        add(a, a)
+    assert list(map(sys.getrefcount, dtypes)) == pytest.approx(before, abs=100)
+    with pytest.raises(Error, match="not enough memory"):
+        build("def f(B: T.Buffer((1 << 25, 1 << 25), 'int8')):\n    B[0, 0] = 1")()
 
 
 def test_every_form_of_call_returns_the_output(add):
@@ -169,6 +184,8 @@ def test_timing_runs_the_kernel_as_often_as_asked():
     kernel = build("def f(N: T.Buffer((), 'int64')):\n    N[()] += 1")
     count = np.zeros((), np.longlong)
     assert kernel.time(count, repeats=1000) > 0 and count == 1000
+    with pytest.raises(Error, match="repeats must be"):
+        kernel.time(count, repeats=1.5)
 
 
 def test_a_kernel_for_another_arch_shows_its_source_but_cannot_be_called():

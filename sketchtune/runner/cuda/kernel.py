@@ -82,7 +82,7 @@ class CudaKernel(Kernel):
         """What queues a call; what was passed or allocated; and the written arrays that copies stand in for."""
         device = current_device().number
         given = bind(self.params, args, keywords)
-        given = [parameter.allocate() if arg is None else arg for parameter, arg in zip(self._on_device, given)]
+        given = [parameter.new_output() if arg is None else arg for parameter, arg in zip(self._on_device, given)]
         arrays = [parameter.view_on(arg, device) for parameter, arg in zip(self._on_device, given)]
         usable = [p.aligned(array, self._program.alignments[p.position]) for p, array in zip(self._on_device, arrays)]
         spans = [(p, a.data.ptr) for p, a in zip(self._on_device, usable) if p.nbytes and not p.is_scalar]
@@ -122,7 +122,7 @@ def _from_device(name: str, given: Any) -> Any:
 
 
 class _DeviceParameter(Parameter):
-    def allocate(self) -> Any:
+    def new_output(self) -> Any:
         array = self._empty()
         if not self._is_all_written:
             array.data.memset_async(0, self.nbytes)
