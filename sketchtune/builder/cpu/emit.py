@@ -164,6 +164,10 @@ class _Function:
                 self.stack_bytes += nbytes * (buffer.scope != REGISTER)
             if (block, buffer) in self.stack:
                 self.exprs.values[buffer] = self.stack[block, buffer]
+                if buffer.scope == REGISTER:
+                    # Or a tile that is filled under a guard would hold on to its registers from one use to the next.
+                    args = self.stack[block, buffer], constant(0, "uint8"), constant(nbytes, "index")
+                    self.code.line(self.code.call("void", "llvm.memset.p0.i64", *args, constant(False, "bool")))
             else:
                 large.append(buffer)
         for buffer, offset in pack(large, block.definition.body).items():
