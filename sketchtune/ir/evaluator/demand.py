@@ -23,6 +23,7 @@ _GATHER_COST = 8  # an element computed on its own costs about so many computed 
 _WHOLE_ELEMENTS = 1 << 23  # a larger stage is never stored whole: with magnitudes this is 128 MiB
 _REMEMBERED_ELEMENTS = 1 << 12  # an answer up to this size is kept: one number for each row of a sample
 _SMALL_BATCH = 32  # matrices, each of which costs some milliseconds of Python
+_SPARSEST_GRID = 2 * _GATHER_COST  # at worst twice the work, and where it makes a matrix product, a small part of it
 
 
 @dataclass(eq=False)
@@ -66,11 +67,18 @@ class DemandMachine(Machine):
         matrix = prod(buffer.shape[-2:] if prod(buffer.shape[:-2]) <= _SMALL_BATCH else buffer.shape)
         order = np.argsort(positions)
         pieces = np.split(positions[order], np.flatnonzero(np.diff(positions[order] // matrix)) + 1)
-        found = [self.demand(buffer, np.unravel_index(piece, buffer.shape or (1,))) for piece in pieces]
+        found = [self.scattered(buffer, np.unravel_index(piece, buffer.shape or (1,))) for piece in pieces]
         back = np.argsort(order)
         values = np.concatenate([number.value for number in found])[back]
         magnitudes = np.concatenate([magnitude_of(number) for number in found])[back] if self.magnitudes else None
         return Number(values, magnitudes if dtypes.is_float(buffer.dtype) else None)
+
+    def scattered(self, buffer: Buffer, coordinates: Sequence[Any]) -> Number:
+        """Elements by vectors of coordinates. They are picked from the grid of their lines, unless that is sparse."""
+        lines, inverses = zip(*(np.unique(at, return_inverse=True) for at in coordinates))
+        if prod(map(len, lines)) > _SPARSEST_GRID * len(coordinates[0]):
+            return self.demand(buffer, coordinates)
+        return Number(*(None if array is None else array[inverses] for array in self.demand(buffer, np.ix_(*lines))))
 
     def load(self, load: Load, lanes: Lanes) -> Number:
         if load.buffer in self.pending:
