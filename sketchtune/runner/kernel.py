@@ -61,7 +61,8 @@ class Kernel:
         self._outputs = [(place, p) for place, p in enumerate(self._parameters) if p.role == "output"]
         self._scalars = [(place, p) for place, p in enumerate(self._parameters) if p.is_scalar]
         self._count = len(self._parameters)
-        self._count_without_outputs = self._count - len(self._outputs)
+        # Most programs have one output, which comes last. Allocating that one has a shorter way.
+        self._count_before_output = self._count - 1 if list(dict(self._outputs)) == [self._count - 1] else None
         self._prepares = bound.packed is None
         self._results = itemgetter(*dict(self._outputs)) if self._outputs else lambda arrays: None
         self._code = runtime().load(compiled.object_code) if compiled.target.arch in host_archs() else None
@@ -140,17 +141,22 @@ class Kernel:
         except IndexError:
             plan = self._new_plan()
         try:
-            arrays = self._matched(args, keywords) if keywords else args
-            if self._scalars or len(arrays) != self._count:
-                arrays = self._completed(arrays)
+            if keywords or self._scalars:
+                arrays = self._completed(self._matched(args, keywords) if keywords else args)
+            elif len(args) == self._count_before_output:
+                arrays = (*args, self._parameters[-1].allocate())
+            else:
+                arrays = args if len(args) == self._count else self._completed(args)
             prepare = prepare and self._prepares
             if (elapsed := plan.call(arrays, repeats, prepare)) >= 0:
                 return arrays, elapsed
             # The native check only says no. Here we find out why, and convert what can be converted.
-            with self._staged(given := self._matched(args, keywords)) as usable:
+            if len(arrays) != self._count or any(array is None for array in arrays):
+                arrays = self._matched(args, keywords)
+            with self._staged(arrays) as usable:
                 if (elapsed := plan.call(usable, repeats, prepare)) < 0:
                     raise overlap_error(self._parameters, usable)
-            return given, elapsed
+            return arrays, elapsed
         except MemoryError:
             raise Error(f"there is not enough memory for the outputs of {self.func.name}; use smaller sizes") from None
         finally:
@@ -161,9 +167,9 @@ class Kernel:
         return tuple([parameter.allocate() if arg is None else arg for parameter, arg in pairs])
 
     def _completed(self, args: tuple[object, ...]) -> tuple[object, ...]:
-        """The two usual forms of a call, quickly: outputs are allocated, and numbers become arrays."""
+        """The positional forms of a call, quickly: outputs are allocated, and numbers become arrays."""
         arrays = list(args)
-        if len(args) == self._count_without_outputs:
+        if len(args) + len(self._outputs) == self._count:
             for place, parameter in self._outputs:
                 arrays.insert(place, parameter.allocate())
         if self._scalars and len(arrays) == self._count:

@@ -16,6 +16,7 @@ from sketchtune.target import CPU_ARCHS, host_archs
 
 EXPORTED = "sketchtune_exported"  # until the module is put together
 UNSUPPORTED, NO_MEMORY = 1, 2
+_DECLARED = "external global i8"
 
 # The bits by which cpuid reports a feature, in the three words that cpuid.ll reads.
 _CPUID = {
@@ -60,7 +61,17 @@ def object_code(interface: Interface, compiled: CpuCompiled) -> bytes:
     function.name = interface.name
     if function.name != interface.name:
         raise Error(f"the kernel itself calls a function named {interface.name}; give another name")
-    return toolchain.object_code(str(module), arch)
+    source = str(module)
+    for name, memory in _constants(interface).items():  # They may be large, so they go through LLVM's parser only once.
+        escaped = "\\" + memory.data.hex("\\") if memory.size else ""
+        definition = f'{name} = internal constant [{memory.size} x i8] c"{escaped}", align {ALIGNMENT}'
+        source = source.replace(f"{name} = {_DECLARED}", definition)
+    return toolchain.object_code(source, arch)
+
+
+def _constants(interface: Interface) -> dict[str, Array]:
+    memory, packed = interface.bound
+    return {f"@bound.{n}": data for n, data in memory.items()} | ({} if packed is None else {"@bound.packed": packed})
 
 
 def _workspace_bytes(interface: Interface, compiled: CpuCompiled) -> int:
@@ -69,11 +80,10 @@ def _workspace_bytes(interface: Interface, compiled: CpuCompiled) -> int:
 
 def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
     bound = interface.bound
-    constants = [_constant(f"bound{position}", memory) for position, memory in bound.memory.items()]
     steps = []
     for parameter in interface.parameters:
         n = parameter.position
-        address = f"@bound{n}" if n in bound.memory else f"%kept{n}" if parameter.is_scalar else f"%given{n}"
+        address = f"@bound.{n}" if n in bound.memory else f"%kept{n}" if parameter.is_scalar else f"%given{n}"
         if parameter.is_scalar and n not in bound.memory:
             steps += [f"{address} = alloca i64", f"store {_type(parameter)} %given{n}, ptr {address}"]
         steps += [f"%slot{n} = getelementptr ptr, ptr %args, i64 {n}", f"store ptr {address}, ptr %slot{n}"]
@@ -82,14 +92,13 @@ def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
         calls = [f"%past_packed = getelementptr i8, ptr %memory, i64 {compiled.packed_bytes}"]
         calls += [f"call void @{PREPARE}{arguments}", f"call void @{RUN}{arguments}"]
     else:
-        constants.append(_constant("packed", bound.packed))
-        calls = [f"call void @{RUN}(ptr %args, ptr @packed, ptr %memory)"]
+        calls = [f"call void @{RUN}(ptr %args, ptr @bound.packed, ptr %memory)"]
     return _template("wrapper.ll").substitute(
         parameters=", ".join(f"{_type(parameter)} %given{parameter.position}" for parameter in interface.passed),
         count=len(interface.parameters),
         gather="\n  ".join(steps),
         calls="\n  ".join(calls),
-        constants="\n".join(constants),
+        constants="\n".join(f"{name} = {_DECLARED}" for name in _constants(interface)),
         alignment=ALIGNMENT,
         bytes=max(_workspace_bytes(interface, compiled), ALIGNMENT),  # asked for none, an allocator may give null
         unsupported=UNSUPPORTED,
@@ -103,11 +112,6 @@ def _type(parameter: Parameter) -> str:
     """How C passes a parameter."""
     dtype = parameter.dtype.name
     return type_of({"bool": "uint8", "float16": "uint16"}.get(dtype, dtype)) if parameter.is_scalar else "ptr"
-
-
-def _constant(name: str, memory: Array) -> str:
-    escaped = "\\" + memory.data.hex("\\") if memory.size else ""
-    return f'@{name} = internal constant [{memory.size} x i8] c"{escaped}", align {ALIGNMENT}'
 
 
 def _instruction_check(arch: str) -> str:

@@ -16,7 +16,7 @@ def header(interface: Interface, compiled: CudaCompiled) -> str:
     paragraphs = [
         f"Arrays are in the memory of the current device. Compile with nvcc -arch={compiled.target.arch}.",
         "The first function queues the work on the default stream, and the second on the given one. Neither waits for "
-        "it. They return 0, or a cudaError_t: cudaErrorMisalignedAddress, with nothing queued, for such an array.",
+        "it. They return 0 or a cudaError_t. With an array that is not aligned as stated, nothing is queued.",
         f"They are reentrant: each call takes {compiled.workspace_bytes:,} bytes from the stream's memory pool.",
     ]
     declarations = ["struct CUstream_st;", f"{interface.prototype()};", f"{interface.prototype(*ON_STREAM)};"]
