@@ -23,6 +23,7 @@ from sketchtune.runner.jobs import Measurement
 from sketchtune.runner.noise import NoiseWatch
 from sketchtune.runner.options import Options
 from sketchtune.runner.station import Hardware, Results, Station, describe
+from sketchtune.runner.turns import between_timings
 from sketchtune.runner.workers import is_past
 from sketchtune.target import Target
 
@@ -87,7 +88,7 @@ class ClusterRunner:
         def best_by_now() -> float | None:
             return best
 
-        chores = iter(meanwhile or bool, False)
+        chores = between_timings(meanwhile)
         for position, result in self._spread(Station.measure, traces, share, best_by_now, deadline, chores):
             if result.latency is not None and (best is None or result.latency < best):
                 best = result.latency

@@ -28,6 +28,7 @@ from sketchtune.runner.memory import array_bytes, lean_workspace, require_memory
 from sketchtune.runner.noise import NoiseWatch
 from sketchtune.runner.options import DEFAULT_TIMEOUT, Options
 from sketchtune.runner.reference import Tolerance
+from sketchtune.runner.turns import between_timings
 from sketchtune.runner.workers import Died, Worker, is_past, ready
 from sketchtune.target import Target
 
@@ -94,7 +95,7 @@ class LocalRunner:
         meanwhile: Callable[[], bool] | None = None,
     ) -> Iterator[tuple[int, Measurement]]:
         keys = [key_of(trace) for trace in traces]
-        chores = iter(meanwhile or bool, False)
+        chores = between_timings(meanwhile)
         built: deque[tuple[int, Compiled]] = deque()
         phases = self._builds.phases(keys, deadline, impatient=True, chores=chores)
         with closing(phases), suppress(_OutOfTime):

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -34,7 +34,7 @@ def timing(gpu: str | None, patience: float) -> Iterator[None]:
         if file and gpu is None:
             _lock_cores(file, fcntl.LOCK_EX, _GATES)
             end = time.monotonic() + patience
-            while not _took_cores(file) and time.monotonic() < end:
+            while not _try_cores(file, fcntl.LOCK_EX, _CORES) and time.monotonic() < end:
                 time.sleep(POLL_SECONDS)
         yield
 
@@ -58,9 +58,21 @@ def working() -> Iterator[None]:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _took_cores(file: BinaryIO) -> bool:
+def between_timings(work: Callable[[], bool] | None) -> Iterator[bool]:
+    """In a tuner: each step calls `work`, until that returns False, or pauses because somebody is timing here."""
+    while work:
+        with _locks() as file:
+            is_quiet = file is None or _try_cores(file, fcntl.LOCK_SH, _GATES)
+        if not is_quiet:
+            time.sleep(POLL_SECONDS)
+        elif not work():
+            return
+        yield True
+
+
+def _try_cores(file: BinaryIO, mode: int, start: int) -> bool:
     try:
-        _lock_cores(file, fcntl.LOCK_EX | fcntl.LOCK_NB, _CORES)
+        _lock_cores(file, mode | fcntl.LOCK_NB, start)
     except (BlockingIOError, PermissionError):  # POSIX allows either
         return False
     return True

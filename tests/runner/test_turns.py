@@ -77,3 +77,12 @@ def test_without_the_file_a_tuner_goes_on_alone():
     os.mkdir(turns.LOCK_FILE)
     with other(*CPU) as first, other(*CPU) as second:
         assert holds(first, 30) and holds(second, 30)
+
+
+def test_a_tuner_s_own_work_pauses_while_another_times():
+    answers = [False, True]
+    steps = turns.between_timings(answers.pop)
+    with other(*CPU) as timer:
+        assert holds(timer, 30)
+        assert next(steps) and len(answers) == 2
+    assert list(steps) == [True] and answers == []
