@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from math import prod
 
+from sketchtune.cost_model import guards
 from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import ops
-from sketchtune.ir.index import Index, Var
+from sketchtune.ir.index import Digit, Index, Var
 from sketchtune.ir.stmt import Block, For
 from sketchtune.target import Target
 
@@ -16,13 +17,19 @@ ACCESSES = 3  # described one by one: the write, and the two reads that touch th
 # Round figures for a current core. They need only rank the first candidates; the trees learn what they miss.
 HERTZ = 3e9
 PORTS = 2  # for arithmetic, and for loads
-LATENCY = 4  # cycles, of a floating-point add
-MATH_OPERATIONS = 16  # in a polynomial such as exp's
-LOOP_CYCLES = 1.0  # of each iteration that is not unrolled away
-HIDDEN_CYCLES = 0.125  # of a load or store that arithmetic hides
+LATENCY = 4.5  # cycles, of a floating-point add, and a little slack
+OPERATIONS = dict.fromkeys(ops.MATH, 16) | {"div": 4}  # beyond the one: those of a polynomial such as exp's
+LOOP_CYCLES = 0.5  # of each iteration that is not unrolled away
+ENTRY_CYCLES = 2  # of entering the innermost such loop, and of each test on the way there
+HIDDEN_CYCLES = 1 / 16  # of a load or store that arithmetic hides
+TRANSPOSED_MOVES = 0.75  # for each element, where lowering loads four columns at once
+PAIRWISE_CYCLES = 25  # of a whole loop whose terms are added up as a tree
 EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the interior
-BYTES_PER_CYCLE = (48, 32, 12)  # into L1, L2 and L3
-ROW_START_BYTES = 192  # what could have come in while the prefetcher finds a new row
+CUT_SHARE = 0.25  # of the time of the part that a guard cuts off a tile is still spent
+BYTES_PER_CYCLE = (64, 24, 8)  # into L1, L2 and L3
+EXPOSED = (1 / 6, 1 / 2, 1 / 2)  # the share of that time which arithmetic does not hide
+USABLE = (0.9, 0.7, 1)  # the share of each cache that data can fill and still stay
+ROW_START_BYTES = 128  # what could have come in while the prefetcher finds a new row
 WAKE_SECONDS = 1e-6
 
 
@@ -42,35 +49,50 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     registers = -(-written.elements[tile] * vectors // vector)
 
     moves = [_moves(footprint, tile, vector, vectors) for footprint in prints]
-    math = sum(name in ops.MATH or name == "div" for name in store.operations)
+    math = sum(OPERATIONS.get(name, 0) for name in store.operations)
     fused = min(store.operations.count("mul"), store.operations.count("add"))
-    work = (len(store.operations) - fused + MATH_OPERATIONS * math) * tile_size * vectors / vector
+    work = (len(store.operations) - fused + math) * tile_size * vectors / vector
     conditions = len({fact for access in store.accesses for fact in access.facts}.difference(store.accesses[0].facts))
     digits = sum(_is_irregular(a.indices, store.vars[: tile + 1]) for a in store.accesses)
-    in_registers = registers < target.vector_registers
-    write_moves = 2 * moves[0] / (run_length if in_registers else 1)
+    in_registers = registers < target.vector_registers and run_length > 1
     chain = LATENCY * tile_size / written.elements[tile] if run_length > 1 or tile_size > written.elements[tile] else 0
     scalar = (EDGE_SHARE * conditions + 2 * digits) * tile_size / vector
-    memory = sum(moves[1:]) + write_moves
+    memory = sum(moves[1:]) + (0 if in_registers else 2 * moves[0])
     cycles = max((work + scalar) / PORTS, memory / PORTS, chain) + HIDDEN_CYCLES * memory + LOOP_CYCLES
-    compute = cycles * instances / tile_size
+    if tile < len(loops):
+        tests = sum(not fact.vars.isdisjoint(store.vars[tile:run]) for fact in store.accesses[0].facts)
+        cycles += ENTRY_CYCLES * (1 + tests / 4) / loops[tile].extent + in_registers * moves[0] / run_length
+    if loops and "sketchtune.pairwise" in loops[0].attrs:
+        cycles = PAIRWISE_CYCLES * tile_size / loops[0].extent
+    active = _active(store, tile)
+    compute = active * cycles * instances / tile_size
 
     parallel = prod(loop.extent for loop in loops if loop.kind == "parallel")
     threads = parallel / -(-parallel // target.cores) if parallel else 1
     working_set = [sum(footprint.claimed[level] for footprint in prints) for level in range(len(loops) + 1)]
-    caches = (target.l1_bytes, target.l2_bytes, target.l3_bytes // target.cores)
-    levels = [max(sum(size <= cache for size in working_set) - 1, 0) for cache in caches]
+    in_lines = [sum(footprint.bytes[level] for footprint in prints) for level in range(len(loops) + 1)]
+    # Only L1 picks a line's set by its address within the page alone.
+    caches = (working_set, target.l1_bytes), (in_lines, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
+    levels = [max(sum(size <= usable * room for size in sizes) - 1, 0) for (sizes, room), usable in zip(caches, USABLE)]
     traffic = [[_traffic(footprint, loops, level) for level in levels] for footprint in prints]
     totals = [sum(column) + column[0] for column in zip(*traffic)]  # what is written must also go back
-    stalls = sum(total / rate for total, rate in zip(totals, BYTES_PER_CYCLE))
-    seconds = (max(compute, stalls) + min(compute, stalls) / 4) / threads / HERTZ + WAKE_SECONDS * (parallel > 1)
+    # What a thread's cache holds stays there from call to call.
+    waits = [
+        active * total / rate * (sizes[-1] > room * threads)
+        for total, rate, (sizes, room) in zip(totals, BYTES_PER_CYCLE, caches)
+    ]
+    stalls, exposed = sum(waits), sum(wait * share for wait, share in zip(waits, EXPOSED))
+    total_cycles = max(compute + exposed, stalls + compute / 4)
+    if len(prints) == 1 and 1 < tile < len(loops) and len(loops[tile].body) > 1:
+        total_cycles = compute / 2  # an init, which only sets the registers of the tile that follows
+    seconds = total_cycles / threads / HERTZ + WAKE_SECONDS * (parallel > 1)
 
     row: list[float] = [instances, len(store.operations), math, conditions, digits, _guards(store), len(loops)]
     row += [vector, 16 * vector / (vectors * width), tile_size, store.auto_unroll, registers, run_length, cycles]
     row += [parallel, 16 * threads, 256 * compute / instances, 16 * stalls / compute, 16 * sum(moves) / (work + 1)]
     row += [loops[level].extent if level < len(loops) else 0 for level in (tile, run, run + 1)]
     row += [working_set[level] for level in (tile, run, min(run + 1, len(loops)))]
-    row += [256 * total / instances for total in totals]
+    row += [256 * active, *(256 * total / instances for total in totals)]
     for number in range(ACCESSES):
         described = _access(prints[number], loops, tile, run) if number < len(prints) else [0.0] * 8
         own = (
@@ -78,6 +100,18 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
         )
         row += described + own
     return row, seconds
+
+
+def _active(store: PlacedStore, tile: int) -> float:
+    """The share of its time that guards leave to the busiest thread."""
+    parallel = {loop.var for loop in store.loops if loop.kind == "parallel"}
+    active = 1.0
+    for fact in store.accesses[0].facts:
+        # Threads get the leading digit of their loop in order, so only the last gains from its tail.
+        leading = [a for a, step in fact.terms if step < 0 and not (isinstance(a, Digit) and a.modulus)]
+        if not any(atom.vars & parallel for atom in leading):
+            active *= 1 - (1 - guards.share(fact)) * (1 - CUT_SHARE * bool(fact.vars & {*store.vars[:tile]}))
+    return max(active, 1 / max(store.instances, 1))
 
 
 def _access(footprint: Footprint, loops: Sequence[For], tile: int, run: int) -> list[float]:
@@ -101,6 +135,8 @@ def _moves(footprint: Footprint, tile: int, vector: int, vectors: int) -> float:
     """The loads or stores for one tile. Lanes that are not side by side in memory move one by one."""
     if vector > 1 and footprint.strides[0] == 1:
         return footprint.elements[tile] * vectors / vector
+    if vector > 1 and footprint.elements[1] > 1 and footprint.strides[1:2] == [1]:
+        return footprint.elements[tile] * TRANSPOSED_MOVES
     return footprint.elements[tile] * (2 if vector > 1 and footprint.elements[1] > 1 else 1)
 
 

@@ -12,6 +12,8 @@ from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store, substatements, walk
 
+UNROLL_PRAGMA = "pragma_auto_unroll_max_step"  # the innermost one holds
+
 
 @dataclass(frozen=True, slots=True)
 class PlacedStore:
@@ -49,7 +51,7 @@ def stores(func: PrimFunc) -> Iterator[PlacedStore]:
             outer = shared_loops(everywhere) if everywhere else ()
             allocated_at.append(sum(loop.var not in outer for loop in loops))
         names = [name for inner in walk((stmt,)) if isinstance(inner, Store) for name in operations(inner.value)]
-        unroll = max((loop.attrs.get("pragma_auto_unroll_max_step", 0) for loop in around), default=0)
+        unroll = next((loop.attrs[UNROLL_PRAGMA] for loop in reversed(around) if UNROLL_PRAGMA in loop.attrs), 0)
         yield PlacedStore(stmt, nest, loops, distinct, allocated_at, names, unroll)
 
 

@@ -95,12 +95,20 @@ def zero_factor(definition: Definition) -> tuple[Expr, Store] | None:
     if store is None or operator != "add" or not isinstance(term, Op) or term.name != "mul":
         return None
     for position, factor in enumerate(term.args):
-        match factor:
-            case Op("if_then_else" | "select", (condition, value, Const(0))):
-                product = ops.op("mul", *term.args[:position], value, *term.args[position + 1 :])
-                total = ops.op("add", Load(store.buffer, store.indices), product)
-                return condition, Store(store.buffer, store.indices, total)
+        conditions, value = _where_not_zero(factor)
+        if conditions:
+            product = ops.op("mul", *term.args[:position], value, *term.args[position + 1 :])
+            total = ops.op("add", Load(store.buffer, store.indices), product)
+            return ops.all_of(conditions), Store(store.buffer, store.indices, total)
     return None
+
+
+def _where_not_zero(factor: Expr) -> tuple[list[Expr], Expr]:
+    match factor:
+        case Op("if_then_else" | "select", (condition, inner, Const(0))):
+            conditions, value = _where_not_zero(inner)
+            return [condition, *conditions], value
+    return [], factor
 
 
 @memoised

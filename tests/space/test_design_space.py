@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sketchtune
-from sketchtune import Error, ScheduleError, Target, design_space, parse, te, workloads
+from sketchtune import Error, ScheduleError, design_space, parse, te, workloads
 from sketchtune.ir.stmt import For, walk
 from sketchtune.space.generate import MAX_SKETCHES
 from sketchtune.space.mutate import mutate
@@ -53,15 +53,6 @@ def test_a_candidate_of_every_sketch_matches_numpy(name):
 def test_the_default_rules_hold_the_classic_sketches():
     func = workloads.get("C2D")
     assert {s.name for s in design_space(func, rules="classic")} < {s.name for s in design_space(func)}
-
-
-@pytest.mark.parametrize(("arch", "tile"), [("x86-64-v3", [6, 16]), ("x86-64-v4", [6, 64]), ("aarch64", [6, 16])])
-def test_register_tiles_are_those_that_the_target_holds(arch, tile):
-    target = Target("cpu", arch=arch)
-    site = design_space(matmul(768, 768, 768), target)[0].trace.instructions
-    offered = next(step.args["candidates"] for step in site if step.kind == "SampleTuple")
-    assert tile in offered
-    assert all(rows * columns * 4 < target.vector_registers * target.vector_bytes for rows, columns in offered)
 
 
 def test_a_matrix_times_itself_is_tiled_by_the_default_rules_alone():

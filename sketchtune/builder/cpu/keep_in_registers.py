@@ -41,6 +41,7 @@ class _Tile(NamedTuple):
     element: Index
     nest: list[For]
     facts: list[Index]
+    start: Const | None  # what the statement before the loop sets them all to, if that is all it does
 
     def over(self, store: Store) -> Body:
         body = branch([ops.op("ge", fact, 0) for fact in self.facts], (store,))
@@ -60,13 +61,13 @@ def keep_in_registers(func: PrimFunc, target: Target) -> PrimFunc:
                 result.append(stmt)
                 continue
             kept, fill, drain = [], list[Stmt](), list[Stmt]()
-            for tile in _tiles(stmt, target):
+            for tile in _tiles(stmt, tuple(result[-1:]), target):
                 slot, stmt = _moved(tile, stmt)
                 # Where an init comes just before, the tile starts from its value and not by way of memory.
-                if start := _constant_stored(result[-1], tile) if result else None:
+                if tile.start:
                     result.pop()
                 kept.append(slot.buffer)
-                fill += tile.over(Store(slot.buffer, slot.indices, start or Load(tile.buffer, (tile.element,))))
+                fill += tile.over(Store(slot.buffer, slot.indices, tile.start or Load(tile.buffer, (tile.element,))))
                 drain += tile.over(Store(tile.buffer, (tile.element,), slot))
             result += scope(kept, (*fill, *map_bodies(stmt, visit), *drain))
         return tuple(result)
@@ -74,7 +75,7 @@ def keep_in_registers(func: PrimFunc, target: Target) -> PrimFunc:
     return with_body(func, visit(func.root.body))
 
 
-def _tiles(loop: For, target: Target) -> Iterator[_Tile]:
+def _tiles(loop: For, before: Body, target: Target) -> Iterator[_Tile]:
     """The tiles that `loop` touches through a single index, which is the same in all its iterations."""
     stores = [stmt for stmt in walk(loop.body) if isinstance(stmt, Store) and stmt.buffer.scope != REGISTER]
     unmoved = {store.buffer for store in stores if store.indices[0].vars.isdisjoint((loop.var, MEMORY))}
@@ -88,12 +89,16 @@ def _tiles(loop: For, target: Target) -> Iterator[_Tile]:
         variables = [var for var in write.loops if var in write.indices[0].vars]
         nest = sorted((inside[var] for var in variables), key=lambda inner: inner.kind == "vectorized")
         if (
-            all(inner.kind != "serial" for inner in nest)
-            and prod(trips(inner, target) for inner in nest) <= MAX_REGISTER_FILES * target.vector_registers
-            and (facts := _touched_where(write, found, variables)) is not None
-            and len(told_apart(write.indices, (), variables)) == len(variables)
+            any(inner.kind == "serial" for inner in nest)
+            or prod(trips(inner, target) for inner in nest) > MAX_REGISTER_FILES * target.vector_registers
+            or len(told_apart(write.indices, (), variables)) < len(variables)
         ):
-            yield _Tile(buffer, write.indices[0], nest, facts)
+            continue
+        # An init says which elements belong to the tile, even if the loop passes over some in some iterations.
+        if (init := _initialised(before, write, nest)) and _within(found, init[0]):
+            yield _Tile(buffer, write.indices[0], nest, *init)
+        elif write.certain and _within(found, facts := _written_first(write, variables)):
+            yield _Tile(buffer, write.indices[0], nest, facts, None)
 
 
 def _moved(tile: _Tile, loop: For) -> tuple[Load, For]:
@@ -108,24 +113,27 @@ def _moved(tile: _Tile, loop: For) -> tuple[Load, For]:
     return slot, replace(loop, body=rewrite.body(loop.body))
 
 
-def _constant_stored(stmt: Stmt, tile: _Tile) -> Const | None:
-    """The constant that `stmt` stores in exactly the elements of the tile, if that is all it does."""
-    match [inner for inner in walk((stmt,)) if isinstance(inner, Store)]:
-        case [Store(tile.buffer, _, Const() as value)]:
-            match accesses((stmt,)):
-                case [write] if write.certain and [v.extent for v in write.loops] == [n.extent for n in tile.nest]:
-                    rename = Rewrite({var: loop.var.index for var, loop in zip(write.loops, tile.nest)}).indices
-                    if rename(write.indices) == (tile.element,) and set(rename(write.facts)) == set(tile.facts):
-                        return value
+def _initialised(before: Body, update: Access, nest: list[For]) -> tuple[list[Index], Const] | None:
+    """If all that `before` does is to store a constant in the elements of a tile: where it does, and the constant."""
+    match [inner for inner in walk(before) if isinstance(inner, Store)]:
+        case [Store(update.buffer, _, Const() as value)]:
+            match accesses(before):
+                case [write] if write.certain and [v.extent for v in write.loops] == [n.extent for n in nest]:
+                    rename = Rewrite({var: loop.var.index for var, loop in zip(write.loops, nest)}).indices
+                    if rename(write.indices) == update.indices:
+                        return list(rename(write.facts)), value
     return None
 
 
-def _touched_where(write: Access, found: list[Access], tile_vars: list[Var]) -> list[Index] | None:
-    """The facts that hold for exactly the elements that are touched, if the first iteration writes them all.
-
-    Copying any more could leave the buffer, or undo another thread's store.
-    """
+def _written_first(write: Access, tile_vars: list[Var]) -> list[Index]:
+    """The facts that hold for the elements that the first iteration writes."""
     first = Rewrite({var: ZERO for var in write.loops if var not in tile_vars})
-    facts = [fact for fact in first.indices(write.facts) if fact.lo < 0]
-    implied = all(fact in access.facts or least(fact, access.facts) >= 0 for access in found for fact in facts)
-    return facts if write.certain and implied else None
+    return [fact for fact in first.indices(write.facts) if fact.lo < 0]
+
+
+def _within(found: list[Access], facts: list[Index]) -> bool:
+    """Whether the accesses keep to the elements where the facts hold.
+
+    Only those are copied: any more could leave the buffer, or undo another thread's store.
+    """
+    return all(fact in access.facts or least(fact, access.facts) >= 0 for access in found for fact in facts)

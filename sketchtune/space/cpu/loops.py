@@ -16,6 +16,8 @@ from sketchtune.target import Target
 
 # A nest of fewer statement instances is over before a second thread would have started.
 MIN_PARALLEL_INSTANCES = 8192
+# One of this many takes long enough, even at a vector each cycle, that one thread is never the faster way.
+MAX_SERIAL_INSTANCES = 1 << 20
 
 
 def vectorize(sch: Schedule, target: Target) -> None:
@@ -48,7 +50,8 @@ def parallelize(sch: Schedule, target: Target) -> None:
     most = take(sch, PARALLEL)
     if not most or target.cores == 1:
         return
-    jobs = sch.get(sch.sample_categorical([most, target.cores, 1], [0.8, 0.1, 0.1]))
+    is_short = all(_instances(nest) <= MAX_SERIAL_INSTANCES for nest in sch.func.root.body)
+    jobs = sch.get(sch.sample_categorical([most, target.cores, 1], [0.85, 0.05, 0.1 * is_short]))
     for nest in sch.func.root.body:
         count, extent, loop = 0, 1, nest
         while isinstance(loop, For) and extent < jobs and loop.kind == "serial" and not loop.attrs:

@@ -1,144 +1,186 @@
 """Tiling a reduction around a tile of accumulators that the target's vector registers can hold."""
 
-from collections.abc import Iterator
-from itertools import combinations, product
+from collections.abc import Iterable, Iterator
 from math import prod
+from typing import NamedTuple
 
-from sketchtune.ir import dtypes, stage
-from sketchtune.ir.access import Access, own_accesses, writes
-from sketchtune.ir.index import Digit, Var
+from sketchtune.ir import ops, stage
+from sketchtune.ir.access import writes
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.stmt import Definition
-from sketchtune.ir.trace import BlockRV, LoopRV
+from sketchtune.ir.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt, branch
-from sketchtune.space.cpu import lanes, panels, phases
+from sketchtune.space.cpu import lanes, microkernels, padding, panels, phases
+from sketchtune.space.cpu.blocking import Blocking, Plan
+from sketchtune.space.cpu.microkernels import GREED, Tile
 from sketchtune.target import Target
 
-# Current x86 and Arm cores start two multiply-adds and two loads a cycle, and a multiply-add takes four cycles.
-PORTS = 2
-LATENCY = 4
-
-MAX_TILES = 24  # on offer at the site, the best by `_efficiency`
-GREED = 12  # a tile is drawn in proportion to its efficiency to this power: one that is 6% worse, half as often
-GOOD_ENOUGH = 0.9  # no other axis is tried if the natural one comes this close: scattered stores cost about as much
+GOOD_ENOUGH = 0.85  # of the peak: if the natural axis comes this close, no other is tried
 MIN_SHARE = 0.5  # a way to vectorise that looks half as good as another is not offered
+MAX_SLOWDOWN = 1.25  # nor is a sketch or a plan that looks this much slower than the best, which the model may miss by
+MAX_SLOWDOWN_OF_CUT_TERMS = 1.04  # summing in several blocks is worth a sketch only where the caches call for it
+PLANS_PER_TILE = 4
+MAX_PLANS = 16
 
-Tile = dict[Var, int]
+# The inner loop is unrolled to at most this many steps. Past four, its own instructions no longer show.
+UNROLL_STEPS = 4
+
+
+class _Way(NamedTuple):
+    """What one sketch is made from."""
+
+    sch: Schedule
+    definition: Definition  # of one phase
+    periods: dict[Var, int]
+    efficiency: float  # of its best tile
+    blocking: Blocking
+    cuts_terms: bool
+    plans: list[Plan]  # the best first
+
+    @property
+    def cycles(self) -> float:
+        return self.plans[0].cycles
 
 
 def tile_for_registers(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
-    """For each good axis to vectorise: the whole reduction inside a register tile, and the same in cache blocks."""
+    """A sketch for each good way to pad, to vectorise and to block. A site draws the register tile with its blocks."""
     at = sch.cursor(block)
     if not patterns.is_plain_reduction(at):
         return [sch]
-    definition, periods = phases.one_phase(at.definition)
-    spatial = [axis.var for axis in definition.axes if not axis.reduce and axis.var.extent > 1]
-    if not spatial:
-        return [sch]
-    ranked = {var: _ranked_tiles(definition, spatial, var, target) for var in spatial}
-    rating = {var: tiles[0][0] for var, tiles in ranked.items()}
-    # The axis along which the output lies in memory is the one to beat.
-    output = patterns.offset(next(access for access in own_accesses(definition) if access.write))
-    natural, best = min(spatial, key=lambda var: abs(output.coefficient(var))), max(spatial, key=rating.__getitem__)
-    rival = lanes.efficiency(definition, target)
-    # One vector's worth of an operand over the whole reduction should leave room in L1 for the others.
-    is_long = patterns.size(definition, True) * target.vector_bytes > target.l1_bytes // 4
+    ways = list(_ways(sch, block, target))
+    if inlined := padding.inlined(sch, block):
+        ways += [way for way in _ways(inlined, block, target) if not _tests_lanes(way)]
+    rating = max((way.efficiency for way in ways), default=0.0)
+    rival = lanes.efficiency(phases.one_phase(at.definition)[0], target)
     results: list[Schedule] = []
-    for vector in [natural] if rating[natural] >= GOOD_ENOUGH * rating[best] else [best, natural]:
-        for blocked in (False, True) if is_long else (False,):
-            if rating[vector] >= MIN_SHARE * max(rating[best], rival):
-                with branch(sch, results) as tiled:
-                    _tile(tiled, block, definition, periods, vector, ranked[vector], blocked)
-    return [*results, sch] if not results or rival >= MIN_SHARE * rating[best] else results
+    ways.sort(key=lambda way: way.cycles)
+    for way in ways:
+        if way.efficiency >= MIN_SHARE * rival and way.cycles <= MAX_SLOWDOWN * ways[0].cycles:
+            with branch(way.sch, results) as tiled:
+                _tile(tiled, block, way)
+    return [*results, sch] if not results or rival >= MIN_SHARE * rating else results
 
 
-def _tile(
-    sch: Schedule,
-    block: BlockRV,
-    definition: Definition,
-    periods: dict[Var, int],
-    vector: Var,
-    tiles: list[tuple[float, Tile]],
-    blocked: bool,
-) -> None:
-    structure = "SRSSRS" if blocked else "SSRS"
-    if periods:
-        sch.skip_zero_terms(block)
-    sch.annotate(block, patterns.TILED, structure)
+def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
+    definition, periods = phases.one_phase(sch.get(block).definition)
+    free, operands = panels.constant_buffers(sch.func), microkernels.operands_of(definition)
+    pads = {writes(pad.definition)[0] for pad in padding.pads(sch, block)}
+
+    def planned(vector: Var, tiles: list[tuple[float, Tile]], padded: set[Buffer], cuts_terms: bool) -> _Way:
+        """The `padded` buffers are made for each block, and the other pads once."""
+        packed = {a.buffer for a in operands if panels.panel_dim(definition, a, vector, free) is not None}
+        blocking = Blocking(definition, vector, packed, (packed - free) | padded, target)
+        ahead, plans = sum(map(blocking.copying_cycles, pads - padded)), list[Plan]()
+        for efficiency, tile in tiles:
+            found = blocking.plans(_unrolled(definition, tile), efficiency, cuts_terms, prod(periods.values()))
+            plans += [plan._replace(cycles=plan.cycles + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
+        return _Way(sch, definition, periods, tiles[0][0], blocking, cuts_terms, _fastest(plans, MAX_PLANS))
+
+    for vector, tiles in _vector_axes(definition, free, target).items():
+        ways = [planned(vector, tiles, padded, False) for padded in ([pads, set()] if pads else [pads])]
+        yield (whole := min(ways, key=lambda way: way.cycles))
+        # One vector's worth of an operand over the whole reduction should leave room in L1 for the others.
+        if patterns.size(definition, True) * target.vector_bytes > target.l1_bytes // 4:
+            cut = planned(vector, tiles, pads.intersection(whole.blocking.copied), True)
+            if cut.plans and cut.cycles <= MAX_SLOWDOWN_OF_CUT_TERMS * whole.cycles:
+                yield cut
+
+
+def _vector_axes(definition: Definition, free: set[Buffer], target: Target) -> dict[Var, list[tuple[float, Tile]]]:
+    """The axis along which the output lies in memory, and the one that fills the lanes best, each with its tiles."""
+    output = patterns.offset(microkernels.output_of(definition))
+    spatial = sorted(microkernels.long_axes(definition, False), key=lambda var: abs(output.coefficient(var)))
+    rated: dict[Var, list[tuple[float, Tile]]] = {}
+    for var in spatial:
+        if tiles := microkernels.ranked_tiles(definition, var, target, free):
+            rated[var] = tiles
+            if var is spatial[0] and tiles[0][0] >= GOOD_ENOUGH:
+                break
+    best = max(rated, key=lambda var: rated[var][0][0], default=None)
+    return {var: tiles for var, tiles in rated.items() if var in (spatial[0], best)}
+
+
+def _tests_lanes(way: _Way) -> bool:
+    """Whether a condition differs from lane to lane, and so can only be a mask."""
+    *_, vector = way.plans[0].tile
+    return any(vector in fact.vars for access in patterns.inputs(way.definition) for fact in access.facts)
+
+
+def _fastest(plans: Iterable[Plan], count: int) -> list[Plan]:
+    ranked = sorted(plans, key=lambda plan: plan.cycles)[:count]
+    return [plan for plan in ranked if plan.cycles <= MAX_SLOWDOWN * ranked[0].cycles]
+
+
+def _unrolled(definition: Definition, tile: Tile) -> Tile:
+    """The tile inside a few steps of the last reduction axis, unless that is a window, whose steps share loads."""
+    *_, vector = tile
+    if not (terms := microkernels.long_axes(definition, True)) or microkernels.sliding_axis(definition, vector):
+        return tile
+    return {terms[-1]: max(n for n in range(1, UNROLL_STEPS + 1) if terms[-1].extent % n == 0)} | tile
+
+
+def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
+    definition, blocking = way.definition, way.blocking
+    sch.annotate(block, patterns.TILED, "SRSRS" if way.cuts_terms else "SSRS")
     loops = dict(zip(definition.axes, sch.get_loops(block)))
-    sides = [axis.var for axis in definition.axes if any(tile.get(axis.var, 1) > 1 for _, tile in tiles)]
-    choices = [[tile.get(var, 1) for var in sides] for _, tile in tiles]
-    sizes = dict(zip(sides, sch.sample_tuple(choices, [round((e / tiles[0][0]) ** GREED, 4) for e, _ in tiles])))
-    levels: list[list[LoopRV]] = [[] for _ in structure[:-1]]
-    inner: dict[Var, LoopRV] = {}
+    sides, counts = _draw(sch, way)
+
+    # Each axis has up to three loops: over the blocks, over the tiles of a block, and within a tile.
+    leading, blocks, tiles, within = list[LoopRV](), dict[Var, LoopRV](), dict[Var, LoopRV](), dict[Var, LoopRV]()
     for axis, loop in loops.items():
-        own = [level for level, kind in zip(levels, structure) if kind == "SR"[axis.reduce]]
-        if axis.var in periods:
-            loop, phase = sch.split(loop, [None, periods[axis.var]])
-            own[-1].insert(0, phase)
-        if axis.var in sizes:
-            loop, inner[axis.var] = sch.split(loop, [None, sizes[axis.var]])
-        parts = [loop]
-        if axis.var.extent > 1 and len(own) > 1:
-            keeps_order = axis.reduce and not stage.commutes(definition) and levels[1]
-            parts = [loop] if keeps_order else sch.split(loop, sch.sample_tile(loop, len(own)))
-        for level, part in zip(own[-len(parts) :] if axis.reduce else own, parts):
-            level.append(part)
-    vector_loop = inner.pop(vector)
-    sch.reorder(*(loop for level in levels for loop in level), *inner.values(), vector_loop)
-    if consumer := tiling.sole_consumer(sch, block):
+        var = axis.var
+        if var in way.periods:
+            loop, phase = sch.split(loop, [None, way.periods[var]])
+            leading.append(phase)
+        if var in sides:
+            loop, within[var] = sch.split(loop, [None, sides[var]])
+        if var in counts:
+            blocks[var], tiles[var] = sch.split(loop, [None, counts[var]])
+        elif var.extent > 1 or axis.reduce:
+            tiles[var] = loop
+        else:
+            leading.append(loop)
+    terms = [axis.var for axis in definition.axes if axis.reduce]
+    jobs = leading + _ordered(blocks, blocking.batch, blocking.columns, blocking.rows)
+    outer, strips = jobs + _ordered(blocks, terms), _ordered(tiles, blocking.batch, blocking.rows, blocking.columns)
+    *rows, vector_loop = _ordered(within, sides)
+    sch.reorder(*outer, *strips, *_ordered(tiles, terms), *rows, vector_loop)
+
+    # The sums are finished with their tile, or with their block's last terms.
+    if (consumer := tiling.sole_consumer(sch, block)) and (done := jobs if way.cuts_terms else strips):
         with attempt(sch):
-            sch.reverse_compute_at(consumer, levels[0 if blocked else 1][-1], preserve_unit_loops=True)
-    if vector not in periods:
-        panels.add_packing(sch, block, vector, sizes[vector])
-    for loop in inner.values():
+            sch.reverse_compute_at(consumer, done[-1], preserve_unit_loops=True)
+    pads = [sch.find(pad) for pad in padding.pads(sch, block) if writes(pad.definition)[0] in blocking.copied]
+    copies = panels.add_packing(sch, block, definition, sides)
+    for copy in copies + pads if outer else ():
+        with attempt(sch):
+            sch.compute_at(copy, outer[-1], preserve_unit_loops=True)
+    for loop in rows:
         sch.unroll(loop)
     sch.vectorize(vector_loop)
+    # Unrolled any further, the copies of a tile would share loads, and spill them.
+    sch.annotate(tiles[terms[0]], "pragma_auto_unroll_max_step", 0)
+    zero = stage.zero_factor(sch.get(block).definition)
+    if zero and MEMORY not in ops.variables(zero[0]) and (way.periods or not _tests_lanes(way)):
+        sch.skip_zero_terms(block)
 
 
-def _ranked_tiles(definition: Definition, spatial: list[Var], vector: Var, target: Target) -> list[tuple[float, Tile]]:
-    width = target.vector_bytes // dtypes.itemsize(writes(definition)[0].dtype)
-    rated = [(_efficiency(definition, tile, vector, width), tile) for tile in _tiles(spatial, vector, width, target)]
-    return sorted(rated, key=lambda pair: -pair[0])[:MAX_TILES]
+def _draw(sch: Schedule, way: _Way) -> tuple[dict[Var, ExprRV], dict[Var, ExprRV]]:
+    """The sides of the tile, in the order of its loops, and of the block in tiles, for the axes that any plan cuts."""
+    definition, plans = way.definition, way.plans
+    *_, vector = plans[0].tile
+    terms, window = way.blocking.terms, microkernels.sliding_axis(definition, vector)
+    rows = [var for var in microkernels.long_axes(definition, False) if var is not vector]
+    order = [*rows, window, vector] if window else [*terms, *rows, vector]
+    tiled = [var for var in order if any(plan.tile.get(var, 1) > 1 for plan in plans)]
+    cut = [var for var in (*rows, vector, *terms) if any(p.block[var] * p.tile.get(var, 1) < var.extent for p in plans)]
+    choices = [[*(plan.tile.get(var, 1) for var in tiled), *(plan.block[var] for var in cut)] for plan in plans]
+    drawn = sch.sample_tuple(choices, [round((way.cycles / plan.cycles) ** GREED, 4) for plan in plans])
+    return dict(zip(tiled, drawn)), dict(zip(cut, drawn[len(tiled) :]))
 
 
-def _tiles(spatial: list[Var], vector: Var, width: int, target: Target) -> Iterator[Tile]:
-    """Some vectors along one axis, times rows along up to two others, with registers left for the operands."""
-    others = [var for var in reversed(spatial) if var is not vector]
-    for vectors in range(1, min(-(-vector.extent // width), target.vector_registers // 2) + 1):
-        row = {vector: min(vectors * width, vector.extent)}
-        most = (target.vector_registers - 1 - vectors) // vectors
-        yield row
-        for axes in (*combinations(others, 1), *combinations(others, 2)):
-            for rows in product(*(range(2, min(var.extent, most) + 1) for var in axes)):
-                whole = len(axes) == 1 or all(var.extent % n == 0 for var, n in zip(axes, rows))
-                if prod(rows) <= most and whole:
-                    yield row | dict(zip(axes, rows))
-
-
-def _efficiency(definition: Definition, tile: Tile, vector: Var, width: int) -> float:
-    """The share of the multiply-add peak that the inner loop could reach, with all operands in L1."""
-    rows = prod(side for var, side in tile.items() if var is not vector)
-    accumulators = rows * -(-tile[vector] // width)
-    operands = {(access.buffer, access.indices): access for access in patterns.inputs(definition)}.values()
-    loads = sum(_moves(a, tile, vector, width, panels.panel_dim(definition, a, vector) is not None) for a in operands)
-    stores = _moves(next(access for access in own_accesses(definition) if access.write), tile, vector, width, False)
-    # A load that is hidden behind arithmetic still costs a little: a slot to issue it, and a chance to miss.
-    cycles = max(accumulators / PORTS, loads / PORTS, LATENCY) + loads / 16 + stores / patterns.size(definition, True)
-    # A tile that sticks out past an edge takes about half the time of the part that it does not compute.
-    filled = prod(2 / (1 + -(-var.extent // side) * side / var.extent) for var, side in tile.items())
-    return filled * rows * tile[vector] / (width * PORTS * cycles)
-
-
-def _moves(access: Access, tile: Tile, vector: Var, width: int, packed: bool) -> int:
-    """The instructions that move one tile's worth of an access."""
-    used, position = patterns.used_vars(access), patterns.offset(access)
-    rows = prod(side for var, side in tile.items() if var in used and var is not vector)
-    hidden = [atom for atom, _ in position.terms if atom is not vector and vector in atom.vars]
-    if all(isinstance(d, Digit) and d.source == vector.index and d.divisor % tile[vector] == 0 for d in hidden):
-        if position.coefficient(vector) == 0:
-            return rows
-        if position.coefficient(vector) == 1 or packed:
-            return rows * -(-tile[vector] // width)
-    return rows * tile[vector] * 2  # each lane is moved, and then inserted or extracted
+def _ordered(loops: dict[Var, LoopRV], *groups: Iterable[Var]) -> list[LoopRV]:
+    return [loops[var] for group in groups for var in group if var in loops]

@@ -1,0 +1,26 @@
+"""How much of a nest its guards leave to run."""
+
+from functools import lru_cache
+from math import prod
+
+from sketchtune.ir.index import Index
+
+# Counting takes time in proportion to how far a guard can fail. Past this, it is taken to fail evenly.
+MAX_DEFICIT = 64
+
+
+def share(fact: Index) -> float:
+    """The share of all iterations in which `fact` is at least 0."""
+    if not -MAX_DEFICIT <= fact.lo < 0:
+        return min(max(fact.hi + 1, 0) / (fact.hi - fact.lo + 1), 1)
+    digits = tuple(sorted((abs(step), atom.hi - atom.lo + 1) for atom, step in fact.terms))
+    return 1 - _count_below(digits, -fact.lo) / prod(count for _, count in digits)
+
+
+@lru_cache(maxsize=4096)
+def _count_below(digits: tuple[tuple[int, int], ...], limit: int) -> int:
+    """In how many ways a sum of one multiple of each step, below its count, stays under a positive limit."""
+    if not digits:
+        return 1
+    step, count = digits[-1]
+    return sum(_count_below(digits[:-1], limit - used) for used in range(0, min(step * count, limit), step))

@@ -1,0 +1,134 @@
+"""Cache blocks around a register tile, sized from the target's caches and cores.
+
+for each block of columns and of rows:        the jobs that threads share
+    for each block of terms:
+        copy what is packed or padded
+        for each strip of rows:               what the strips share, the columns' operand, stays in L2
+            for each tile of columns:         and the strip's own operand in L1
+                sum the block's terms in registers
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from sketchtune.ir import dtypes
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.index import Var
+from sketchtune.ir.stmt import Definition
+from sketchtune.space import patterns
+from sketchtune.space.cpu import microkernels
+from sketchtune.space.cpu.microkernels import Tile
+from sketchtune.target import Target
+
+# Most of a stream hides behind the arithmetic. These are the bytes into L1 and into L2 that cost one cycle, and the
+# shares of the two that data can fill and still stay; fitted to products and convolutions on a Zen 3.
+BYTES_PER_CYCLE = (384, 32)
+USABLE = (0.8, 0.6)
+COPIED_PER_CYCLE = 12  # bytes; nothing hides a copy
+ROW_START_BYTES = 96  # the lines that a row of a block shares with its neighbours, or has the prefetcher waste
+JOB_CYCLES = 100  # to find a block and enter its loops
+FORK_CYCLES = 3000  # to start and join the threads once more
+RESUME_CYCLES = 40  # to wait for the sums that a tile left for an earlier block of terms
+
+ENOUGH_JOBS = 8  # for each core: more cannot make the shares much more even
+
+
+class Plan(NamedTuple):
+    cycles: float
+    tile: Tile
+    block: dict[Var, int]  # its side along each axis, in tiles
+
+
+class Blocking:
+    """The blocks of a reduction that is vectorised along one axis.
+
+    `packed` operands are read in order, and `copied` ones are first copied, for each block anew.
+    """
+
+    def __init__(
+        self,
+        definition: Definition,
+        vector: Var,
+        packed: Collection[Buffer],
+        copied: Collection[Buffer],
+        target: Target,
+    ) -> None:
+        self.target, self.packed, self.copied = target, packed, copied
+        operands, spatial = microkernels.operands_of(definition), microkernels.long_axes(definition, False)
+        output = microkernels.output_of(definition)
+        self.accesses = [(access, list(patterns.used_vars(access))) for access in (output, *operands)]
+        broadcast = [used for _, used in self.accesses if vector not in used]
+        self.columns = [v for v in spatial if v is vector or (broadcast and not any(v in used for used in broadcast))]
+        others = [var for var in spatial if var not in self.columns]
+        self.batch = [var for var in others if all(var in used for _, used in self.accesses)]
+        self.rows = [var for var in others if var not in self.batch]
+        self.terms = microkernels.long_axes(definition, True)
+        self.peak_cycles = patterns.size(definition) / microkernels.lanes(definition, target) / microkernels.PORTS
+        self._sizes: dict[tuple[int, ...], tuple[int, int]] = {}
+
+    def plans(self, tile: Tile, efficiency: float, cuts_terms: bool, phases: int) -> Iterator[Plan]:
+        """Blocks that hold all the terms of the reduction, or a part. Each of the `phases` has jobs of its own."""
+        cores = self.target.cores
+        whole, *parts = _cuts(self.terms, tile, 1)
+        row_cuts = list(_cuts([*self.batch, *self.rows], tile, cores))
+        for terms, columns in product(parts if cuts_terms else [whole], _cuts(self.columns, tile, cores)):
+            for rows in row_cuts:
+                block = terms | columns | rows
+                sides = {var: min(count * tile.get(var, 1), var.extent) for var, count in block.items()}
+                jobs = phases * prod(-(-var.extent // sides[var]) for var in (*columns, *rows))
+                passes = prod(-(-var.extent // sides[var]) for var in terms)
+                tiles = prod(columns.values()) * prod(rows.values())
+                share = prod(sides[var] / var.extent for var in (*columns, *rows))
+                stalls, fits = self._stalls(tile, sides, prod(rows.values()), tiles)
+                cycles = self.peak_cycles * share / efficiency + passes * (stalls + JOB_CYCLES)
+                cycles += RESUME_CYCLES * tiles * passes * cuts_terms
+                yield Plan(-(-jobs // cores) * cycles, tile, block)
+                if jobs >= ENOUGH_JOBS * cores and (fits or not self.copied):
+                    break
+
+    def copying_cycles(self, buffer: Buffer) -> float:
+        """The cycles for all threads together to fill a buffer ahead of the blocks."""
+        size = prod(buffer.shape) * dtypes.itemsize(buffer.dtype)
+        return size * (1 / COPIED_PER_CYCLE + 3 / BYTES_PER_CYCLE[1]) / self.target.cores + FORK_CYCLES
+
+    def _stalls(self, tile: Tile, block: dict[Var, int], strips: int, tiles: int) -> tuple[float, bool]:
+        """The cycles that one block waits for memory, and whether L2 holds what its strips share."""
+        strip = block | {var: tile.get(var, 1) for var in (*self.batch, *self.rows)}
+        one = strip | {var: tile.get(var, 1) for var in self.columns}
+        held, moved = [0, 0, 0], [0, 0, 0]
+        copying = waiting = 0  # the bytes of the copies, and those that lie in L2 until their strip comes
+        for number, (access, _) in enumerate(self.accesses):
+            sizes = [self._size(number, sides) for sides in (one, strip, block)]
+            in_order = access.buffer in self.packed or access.buffer in self.copied
+            for level, (size, rows) in enumerate(sizes):
+                held[level] += size
+                moved[level] += (size + ROW_START_BYTES * rows * (not in_order)) * (1 + access.write)
+            if access.buffer in self.copied:
+                copying += sizes[2][0] + ROW_START_BYTES * sizes[2][1]
+                waiting += sizes[2][0] - sizes[1][0]
+        l1, l2 = USABLE[0] * self.target.l1_bytes, USABLE[1] * self.target.l2_bytes
+        once, per_strip, per_tile = moved[2], moved[1] * strips, moved[0] * tiles
+        into_l1 = once if held[1] <= l1 else per_strip if held[0] <= l1 else per_tile
+        into_l2 = once if (fits := held[1] + waiting <= l2) else per_strip if held[0] <= l2 else per_tile
+        return into_l1 / BYTES_PER_CYCLE[0] + into_l2 / BYTES_PER_CYCLE[1] + copying / COPIED_PER_CYCLE, fits
+
+    def _size(self, number: int, sides: Mapping[Var, int]) -> tuple[int, int]:
+        """The bytes that an access touches, and in how many separate rows."""
+        access, used = self.accesses[number]
+        if (key := (number, *[sides.get(var, 1) for var in used])) not in self._sizes:
+            box = patterns.box(access, sides)
+            cut = max((dim for dim, side in enumerate(box) if side < access.buffer.shape[dim]), default=0)
+            self._sizes[key] = prod(box) * dtypes.itemsize(access.buffer.dtype), prod(box[:cut])
+        return self._sizes[key]
+
+
+def _cuts(axes: Sequence[Var], tile: Tile, cores: int) -> Iterator[dict[Var, int]]:
+    """Ever smaller blocks, in tiles. An axis is cut only once those before it are down to one tile."""
+    block = {var: -(-var.extent // tile.get(var, 1)) for var in axes}
+    yield block
+    for var, count in block.copy().items():
+        parts = {first << n for first in (1, cores) for n in range(count.bit_length() + 1)}
+        for side in sorted({-(-count // part) for part in parts} - {count}, reverse=True):
+            yield (block := block | {var: side})

@@ -1,0 +1,121 @@
+import re
+from random import Random
+
+import numpy as np
+import pytest
+
+import sketchtune
+from sketchtune import Target, design_space, te, workloads
+from sketchtune.builder import compile_func
+from sketchtune.ir.access import accesses
+from sketchtune.ir.constants import prepared
+from sketchtune.ir.stmt import For, walk
+from sketchtune.target import host_archs
+from tests.programs import assert_computes, extents, inputs_of, matmul
+
+
+def target(arch="x86-64-v3", cores=2, l2_bytes=1 << 19):
+    return Target("cpu", arch=arch, cores=cores, l1_bytes=1 << 15, l2_bytes=l2_bytes, l3_bytes=1 << 24)
+
+
+def tiled(func, on):
+    return [sketch for sketch in design_space(func, on) if '"SSRS"' in quoted(sketch) or '"SRSRS"' in quoted(sketch)]
+
+
+def quoted(sketch):
+    return str(sketch).replace("'", '"')
+
+
+def plans(sketch):
+    return next(step.args["candidates"] for step in sketch.trace.instructions if step.kind == "SampleTuple")
+
+
+def inner_loops(assembly):
+    """The loops of one basic block that multiply and add, the longest first."""
+    loops = re.findall(r"^(\.?L\w+):\n((?:\t.*\n)*?)\t(?:j\w+|b\.\w+|cbn?z\t\w+,)\s+\1$", assembly, re.MULTILINE)
+    return sorted((body for _, body in loops if re.search("vfmadd|fmla", body)), key=len, reverse=True)
+
+
+def assert_right(sch, on):
+    inputs = inputs_of(sch.original)
+    expected = sketchtune.evaluate(sch.original, *inputs)
+    np.testing.assert_array_equal(sketchtune.build(sch, on if on.arch in host_archs() else "cpu")(*inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("arch", "rows", "columns", "register"),
+    [
+        ("x86-64-v3", 6, 16, r"%ymm\d+$"),
+        ("x86-64-v3", 4, 24, r"%ymm\d+$"),
+        ("x86-64-v4", 6, 64, r"%zmm\d+$"),
+        ("x86-64-v4", 12, 32, r"%zmm\d+$"),
+        ("aarch64", 6, 16, r"(?<=fmla\t)v\d+"),
+        ("aarch64", 8, 12, r"(?<=fmla\t)v\d+"),
+    ],
+)
+def test_the_usual_tiles_are_offered_and_their_inner_loop_spills_nothing(arch, rows, columns, register):
+    on = target(arch, cores=1)
+    sketch = tiled(matmul(48, 192, 256), on)[0]
+    position = [plan[1:3] for plan in plans(sketch)].index([rows, columns])
+    sch = sketch.candidate(Random(0), [position, 0])
+    loop, *_ = inner_loops(compile_func(sch.func, on).assembly)
+    sums = [line for line in loop.splitlines() if re.search("vfmadd|fmla", line)]
+    accumulators = rows * columns * 4 // on.vector_bytes
+    assert len(sums) == accumulators * plans(sketch)[position][0]
+    assert len({re.search(register, line).group() for line in sums}) >= accumulators
+    assert not re.search(r"%rsp|\bsp\b", loop)
+    if arch in host_archs():
+        assert_right(sch, on)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("GMM", {"m": 67, "n": 53, "k": 37}),
+        ("C2D", {"h": 13, "w": 17, "ci": 8, "co": 40, "kernel": 3, "stride": 1, "padding": 1}),
+        ("C2D", {"h": 19, "w": 29, "co": 16}),
+        ("GRP", {"h": 9, "w": 15, "ci": 16, "co": 16}),
+        ("DEP", {"h": 7, "w": 23, "c": 20}),
+        ("T2D", {"h": 3, "w": 5, "ci": 8, "co": 24}),
+        ("C2D_NCHW", {"h": 7, "w": 9, "ci": 5, "co": 20}),
+    ],
+)
+@pytest.mark.parametrize("constant", [False, True])
+def test_tiles_that_cut_edges_and_tails_are_right(name, sizes, constant):
+    func = workloads.get(name, **sizes).with_attr("layout_free_buffers", [1] * constant)
+    sketches = tiled(func, target())
+    assert sketches
+    for sketch in sketches[:2]:
+        assert_right(sketch.sample(int(constant)), target())
+
+
+def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read():
+    func = workloads.get("C2D_NCHW", h=7, w=7, ci=32, co=48).with_attr("layout_free_buffers", [1])
+    sch = tiled(func, target())[0].sample(0)
+    (packed,) = {access.buffer for access in accesses(prepared(sch.func)) if access.write}
+    (width,) = {loop.extent for loop in walk(prepared(sch.func)) if isinstance(loop, For) and loop.kind == "vectorized"}
+    assert packed.shape == (48 // width, 32, 3, 3, width)
+
+
+def test_padding_is_skipped_or_made_for_each_block():
+    func = workloads.get("C2D", h=56, w=56, ci=64, co=64, kernel=3, stride=1, padding=1)
+    skipping, copying = sorted(tiled(func, target())[:2], key=lambda sketch: "skip_zero_terms" not in str(sketch))
+    assert "PadInput" not in skipping.sample(0).func.script()
+    assert extents(copying.candidate(Random(0), [0]), "PadInput")[-3] < 58
+
+
+def test_a_long_sum_is_cut_into_blocks_that_a_small_cache_holds():
+    on, func = target(l2_bytes=1 << 16), matmul(40, 48, 1500, relu=True)
+    sketch = tiled(func, on)[0]
+    assert '"SRSRS"' in quoted(sketch)
+    sch = sketch.candidate(Random(0), [0, 0])
+    assert compile_func(sch.func, on).workspace_bytes <= on.cores * on.l2_bytes
+    assert_right(sch, on)
+
+
+def test_an_operand_that_is_broadcast_from_a_column_is_packed_too():
+    a, b, k = te.placeholder((16, 25), name="A"), te.placeholder((16, 512), name="B"), te.reduce_axis((0, 16), "k")
+    func = te.create_prim_func([a, b, te.compute((25, 512), lambda i, j: te.sum(a[k, i] * b[k, j], k), name="C")])
+    sch = tiled(func, target())[0].candidate(Random(0), [0, 0, 0])
+    assert {buffer.name for buffer in sch.func.root.allocs} == {"A_global", "B_global"}
+    assert_computes(sch, lambda a, b: a.T @ b)
