@@ -23,7 +23,7 @@ from sketchtune.ir.stmt import Block, Definition
 from sketchtune.ir.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt, branch
-from sketchtune.space.cpu import lanes, panels, registers
+from sketchtune.space.cpu import lanes, microkernels, panels
 from sketchtune.target import Target
 
 # Rows in a tile, and how likely each is drawn. Without products, a few let one row's last steps overlap the next row's
@@ -122,10 +122,10 @@ def _link(definition: Definition, rows: tuple[Var, ...], target: Target) -> _Lin
 
 def _register_tiles(definition: Definition, row: Var, column: Var, target: Target) -> dict[tuple[int, int], float]:
     """The best heights and widths that hold a tile of rows evenly, and how likely each is drawn."""
-    ranked = registers._ranked_tiles(definition, [row, column], column, target)
+    ranked = microkernels.ranked_tiles(definition, column, target, rows=[row])
     flat = {(tile.get(row, 1), tile[column]): e for e, tile in ranked if tile.keys() <= {row, column}}
     even = [sides for sides in flat if min(PRODUCT_ROWS) % sides[0] == 0 or sides[0] == row.extent] or list(flat)
-    return {sides: round((flat[sides] / flat[even[0]]) ** registers.GREED, 4) for sides in even[:REGISTER_TILES]}
+    return {sides: round((flat[sides] / flat[even[0]]) ** microkernels.GREED, 4) for sides in even[:REGISTER_TILES]}
 
 
 def _is_movable(at: Cursor) -> bool:

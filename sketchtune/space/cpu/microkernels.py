@@ -1,6 +1,6 @@
 """Register tiles: which ones a target holds for a reduction, and how close each comes to the multiply-add peak."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import combinations, product
 from math import prod
@@ -30,9 +30,16 @@ Tile = dict[Var, int]  # a side for each of its loops, from the outermost; the l
 
 
 def ranked_tiles(
-    definition: Definition, vector: Var, target: Target, constants: Collection[Buffer] = ()
+    definition: Definition,
+    vector: Var,
+    target: Target,
+    constants: Collection[Buffer] = (),
+    rows: Sequence[Var] | None = None,
 ) -> list[tuple[float, Tile]]:
-    """The best tiles along an axis, each with the share of the peak that it could reach if its operands were in L1."""
+    """The best tiles along an axis, each with the share of the peak that it could reach if its operands were in L1.
+
+    Their rows are along any other spatial axes, unless those are given.
+    """
     width, window = lanes(definition, target), sliding_axis(definition, vector)
     operands = [
         (access, patterns.used_vars(access), panels.panel_dim(definition, access, vector, constants) is not None)
@@ -61,7 +68,8 @@ def ranked_tiles(
         return points / (width * PORTS * total * repeats)
 
     best: dict[tuple[int, int], tuple[float, Tile]] = {}  # of those with as many points and as many lanes
-    for tile in _tiles(definition, vector, window, width, target.vector_registers):
+    rows = [var for var in long_axes(definition, False) if var is not vector] if rows is None else rows
+    for tile in _tiles(definition, rows, vector, window, width, target.vector_registers):
         held = _vectors(tile, patterns.used_vars(output), width)
         held += sum(_held(used, tile, window, width) for _, used, _ in operands)
         shape = prod(tile.values()), tile[vector]
@@ -96,9 +104,10 @@ def sliding_axis(definition: Definition, vector: Var) -> Var | None:
     return None
 
 
-def _tiles(definition: Definition, vector: Var, window: Var | None, width: int, registers: int) -> Iterator[Tile]:
+def _tiles(
+    definition: Definition, others: Sequence[Var], vector: Var, window: Var | None, width: int, registers: int
+) -> Iterator[Tile]:
     """Some vectors along one axis, times rows along up to two others. Rows along the inner axes come first."""
-    others = [var for var in long_axes(definition, False) if var is not vector]
     windows = [{}, {window: window.extent}] if window and window.extent <= MAX_WINDOW else [{}]
     groups = {a.divisor for access in operands_of(definition) for a in _hiding(access, vector) if isinstance(a, Digit)}
     sides = {*range(width, registers // 2 * width + 1, width), *(group for group in groups if group < width)}
