@@ -8,6 +8,7 @@ from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import ops
 from sketchtune.ir.index import Digit, Index, Var
+from sketchtune.ir.stage import PAIRWISE
 from sketchtune.ir.stmt import Block, For
 from sketchtune.target import Target
 
@@ -62,19 +63,21 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     if tile < len(loops):
         tests = sum(not fact.vars.isdisjoint(store.vars[tile:run]) for fact in store.accesses[0].facts)
         cycles += ENTRY_CYCLES * (1 + tests / 4) / loops[tile].extent + in_registers * moves[0] / run_length
-    if loops and "sketchtune.pairwise" in loops[0].attrs:
+    if loops and PAIRWISE in loops[0].attrs:
         cycles = PAIRWISE_CYCLES * tile_size / loops[0].extent
     active = _active(store, tile)
     compute = active * cycles * instances / tile_size
 
     parallel = prod(loop.extent for loop in loops if loop.kind == "parallel")
     threads = parallel / -(-parallel // target.cores) if parallel else 1
-    working_set = [sum(footprint.claimed[level] for footprint in prints) for level in range(len(loops) + 1)]
-    in_lines = [sum(footprint.bytes[level] for footprint in prints) for level in range(len(loops) + 1)]
+    cached = [prints[1:] if in_registers and level <= run else prints for level in range(len(loops) + 1)]
+    working_set = [sum(footprint.claimed[level] for footprint in some) for level, some in enumerate(cached)]
+    in_lines = [sum(footprint.bytes[level] for footprint in some) for level, some in enumerate(cached)]
     # Only L1 picks a line's set by its address within the page alone.
     caches = (working_set, target.l1_bytes), (in_lines, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
     levels = [max(sum(size <= usable * room for size in sizes) - 1, 0) for (sizes, room), usable in zip(caches, USABLE)]
-    traffic = [[_traffic(footprint, loops, level) for level in levels] for footprint in prints]
+    traffic = [[_traffic(footprint, loops, max(level, tile)) for level in levels] for footprint in prints]
+    traffic[0] = [_traffic(written, loops, max(level, run - 1 if in_registers else tile)) for level in levels]
     totals = [sum(column) + column[0] for column in zip(*traffic)]  # what is written must also go back
     # What a thread's cache holds stays there from call to call.
     waits = [

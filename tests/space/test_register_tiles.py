@@ -55,7 +55,7 @@ def assert_right(sch, on):
 )
 def test_the_usual_tiles_are_offered_and_their_inner_loop_spills_nothing(arch, rows, columns, register):
     on = target(arch, cores=1)
-    sketch = tiled(matmul(48, 192, 256), on)[0]
+    sketch = tiled(matmul(4 * rows, 2 * columns, 256), on)[0]
     position = [plan[1:3] for plan in plans(sketch)].index([rows, columns])
     sch = sketch.candidate(Random(0), [position, 0])
     loop, *_ = inner_loops(compile_func(sch.func, on).assembly)
@@ -99,7 +99,10 @@ def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read()
 
 def test_padding_is_skipped_or_made_for_each_block():
     func = workloads.get("C2D", h=56, w=56, ci=64, co=64, kernel=3, stride=1, padding=1)
-    skipping, copying = sorted(tiled(func, target())[:2], key=lambda sketch: "skip_zero_terms" not in str(sketch))
+    skipping, copying = (
+        next(sketch for sketch in tiled(func, target()) if ("skip_zero_terms" in str(sketch)) == skips)
+        for skips in (True, False)
+    )
     assert "PadInput" not in skipping.sample(0).func.script()
     assert extents(copying.candidate(Random(0), [0]), "PadInput")[-3] < 58
 

@@ -26,11 +26,12 @@ from sketchtune.target import Target
 # shares of the two that data can fill and still stay; fitted to products and convolutions on a Zen 3.
 BYTES_PER_CYCLE = (384, 32)
 USABLE = (0.8, 0.6)
+STREAM_GAIN = 8  # a panel that is read in order from L3 hides this much better than rows do
 COPIED_PER_CYCLE = 12  # bytes; nothing hides a copy
 ROW_START_BYTES = 96  # the lines that a row of a block shares with its neighbours, or has the prefetcher waste
 JOB_CYCLES = 100  # to find a block and enter its loops
 FORK_CYCLES = 3000  # to start and join the threads once more
-RESUME_CYCLES = 40  # to wait for the sums that a tile left for an earlier block of terms
+RESUME_CYCLES = 100  # to wait for the sums that a tile left for an earlier block of terms
 
 ENOUGH_JOBS = 8  # for each core: more cannot make the shares much more even
 
@@ -97,21 +98,24 @@ class Blocking:
         """The cycles that one block waits for memory, and whether L2 holds what its strips share."""
         strip = block | {var: tile.get(var, 1) for var in (*self.batch, *self.rows)}
         one = strip | {var: tile.get(var, 1) for var in self.columns}
-        held, moved = [0, 0, 0], [0, 0, 0]
+        held, moved, from_l3 = [0, 0, 0], [0, 0, 0], [0.0, 0.0, 0.0]
         copying = waiting = 0  # the bytes of the copies, and those that lie in L2 until their strip comes
         for number, (access, _) in enumerate(self.accesses):
             sizes = [self._size(number, sides) for sides in (one, strip, block)]
             in_order = access.buffer in self.packed or access.buffer in self.copied
             for level, (size, rows) in enumerate(sizes):
                 held[level] += size
-                moved[level] += (size + ROW_START_BYTES * rows * (not in_order)) * (1 + access.write)
+                cost = (size + ROW_START_BYTES * rows * (not in_order)) * (1 + access.write)
+                moved[level] += cost
+                is_stream = access.buffer in self.packed and sizes[2][0] <= self.target.l3_bytes / 4
+                from_l3[level] += cost / STREAM_GAIN if is_stream else cost
             if access.buffer in self.copied:
                 copying += sizes[2][0] + ROW_START_BYTES * sizes[2][1]
                 waiting += sizes[2][0] - sizes[1][0]
         l1, l2 = USABLE[0] * self.target.l1_bytes, USABLE[1] * self.target.l2_bytes
-        once, per_strip, per_tile = moved[2], moved[1] * strips, moved[0] * tiles
-        into_l1 = once if held[1] <= l1 else per_strip if held[0] <= l1 else per_tile
-        into_l2 = once if (fits := held[1] + waiting <= l2) else per_strip if held[0] <= l2 else per_tile
+        fits = held[1] + waiting <= l2
+        into_l1 = moved[2] if held[1] <= l1 else moved[1] * strips if held[0] <= l1 else moved[0] * tiles
+        into_l2 = from_l3[2] if fits else from_l3[1] * strips if held[0] <= l2 else from_l3[0] * tiles
         return into_l1 / BYTES_PER_CYCLE[0] + into_l2 / BYTES_PER_CYCLE[1] + copying / COPIED_PER_CYCLE, fits
 
     def _size(self, number: int, sides: Mapping[Var, int]) -> tuple[int, int]:

@@ -22,7 +22,7 @@ HIDDEN_CYCLES = 1 / 16  # of a load that arithmetic hides: a slot to issue it, a
 STEP_CYCLES = 0.25  # of the inner loop's own instructions
 TILE_CYCLES = 8  # to work out a tile's addresses, and to enter and leave its loops
 
-MAX_TILES = 6  # on offer; past these, tiles are clearly worse
+MAX_TILES = 8  # on offer; past these, tiles are clearly worse
 GREED = 24  # a choice is drawn in proportion to its speed to this power: one that is 3% slower, half as often
 MAX_WINDOW = 7  # the widest that is written out
 

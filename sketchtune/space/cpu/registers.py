@@ -21,7 +21,7 @@ from sketchtune.target import Target
 GOOD_ENOUGH = 0.85  # of the peak: if the natural axis comes this close, no other is tried
 MIN_SHARE = 0.5  # a way to vectorise that looks half as good as another is not offered
 MAX_SLOWDOWN = 1.25  # nor is a sketch or a plan that looks this much slower than the best, which the model may miss by
-MAX_SLOWDOWN_OF_CUT_TERMS = 1.04  # summing in several blocks is worth a sketch only where the caches call for it
+MAX_SLOWDOWN_OF_CUT_TERMS = 1.01  # summing in several blocks is worth a sketch only where the caches call for it
 PLANS_PER_TILE = 4
 MAX_PLANS = 16
 
