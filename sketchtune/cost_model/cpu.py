@@ -8,6 +8,7 @@ from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import ops
 from sketchtune.ir.index import Digit, Index, Var
+from sketchtune.ir.primitives.cursor import child_blocks
 from sketchtune.ir.stage import PAIRWISE
 from sketchtune.ir.stmt import Block, For
 from sketchtune.target import Target
@@ -28,7 +29,7 @@ PAIRWISE_CYCLES = 25  # of a whole loop whose terms are added up as a tree
 EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the interior
 CUT_SHARE = 0.25  # of the time of the part that a guard cuts off a tile is still spent
 BYTES_PER_CYCLE = (64, 24, 8)  # into L1, L2 and L3
-EXPOSED = (1 / 6, 1 / 2, 1 / 2)  # the share of that time which arithmetic does not hide
+EXPOSED = (1 / 8, 1 / 6, 1 / 2)  # the share of that time which arithmetic does not hide
 USABLE = (0.9, 0.7, 1)  # the share of each cache that data can fill and still stay
 ROW_START_BYTES = 128  # what could have come in while the prefetcher finds a new row
 WAKE_SECONDS = 1e-6
@@ -86,7 +87,7 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     ]
     stalls, exposed = sum(waits), sum(wait * share for wait, share in zip(waits, EXPOSED))
     total_cycles = max(compute + exposed, stalls + compute / 4)
-    if len(prints) == 1 and 1 < tile < len(loops) and len(loops[tile].body) > 1:
+    if len(prints) == 1 and 1 < tile < len(loops) and len(child_blocks(loops[tile].body)) > 1:
         total_cycles = compute / 2  # an init, which only sets the registers of the tile that follows
     seconds = total_cycles / threads / HERTZ + WAKE_SECONDS * (parallel > 1)
 

@@ -15,7 +15,7 @@ from tests.programs import assert_computes, extents, inputs_of, matmul
 
 
 def target(arch="x86-64-v3", cores=2, l2_bytes=1 << 19):
-    return Target("cpu", arch=arch, cores=cores, l1_bytes=1 << 15, l2_bytes=l2_bytes, l3_bytes=1 << 24)
+    return Target("cpu", arch=arch, cores=cores, l1_bytes=1 << 15, l2_bytes=l2_bytes, l3_bytes=4 * l2_bytes)
 
 
 def tiled(func, on):
@@ -99,6 +99,7 @@ def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read()
 
 def test_padding_is_skipped_or_made_for_each_block():
     func = workloads.get("C2D", h=56, w=56, ci=64, co=64, kernel=3, stride=1, padding=1)
+    func = func.with_attr("layout_free_buffers", [1])
     skipping, copying = (
         next(sketch for sketch in tiled(func, target()) if ("skip_zero_terms" in str(sketch)) == skips)
         for skips in (True, False)
@@ -108,7 +109,7 @@ def test_padding_is_skipped_or_made_for_each_block():
 
 
 def test_a_long_sum_is_cut_into_blocks_that_a_small_cache_holds():
-    on, func = target(l2_bytes=1 << 16), matmul(40, 48, 1500, relu=True)
+    on, func = target(l2_bytes=1 << 15), matmul(40, 48, 3000, relu=True)
     sketch = tiled(func, on)[0]
     assert '"SRSRS"' in quoted(sketch)
     sch = sketch.candidate(Random(0), [0, 0])

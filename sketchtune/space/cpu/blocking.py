@@ -75,6 +75,7 @@ class Blocking:
         whole, *parts = _cuts(self.terms, tile, 1)
         row_cuts = list(_cuts([*self.batch, *self.rows], tile, cores))
         for terms, columns in product(parts if cuts_terms else [whole], _cuts(self.columns, tile, cores)):
+            found = []
             for rows in row_cuts:
                 block = terms | columns | rows
                 sides = {var: min(count * tile.get(var, 1), var.extent) for var, count in block.items()}
@@ -85,9 +86,11 @@ class Blocking:
                 stalls, fits = self._stalls(tile, sides, prod(rows.values()), tiles)
                 cycles = self.peak_cycles * share / efficiency + passes * (stalls + JOB_CYCLES)
                 cycles += RESUME_CYCLES * tiles * passes * cuts_terms
-                yield Plan(-(-jobs // cores) * cycles, tile, block)
+                found.append(Plan(-(-jobs // cores) * cycles, tile, block))
                 if jobs >= ENOUGH_JOBS * cores and (fits or not self.copied):
                     break
+            # Where nothing is copied, the rows run in the same order however they are cut.
+            yield from sorted(found, key=lambda plan: plan.cycles)[: 2 if self.copied else 1]
 
     def copying_cycles(self, buffer: Buffer) -> float:
         """The cycles for all threads together to fill a buffer ahead of the blocks."""

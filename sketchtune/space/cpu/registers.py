@@ -153,9 +153,14 @@ def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
     if (consumer := tiling.sole_consumer(sch, block)) and (done := jobs if way.cuts_terms else strips):
         with attempt(sch):
             sch.reverse_compute_at(consumer, done[-1], preserve_unit_loops=True)
-    pads = [sch.find(pad) for pad in padding.pads(sch, block) if writes(pad.definition)[0] in blocking.copied]
+    pads = {sch.find(pad): writes(pad.definition)[0] for pad in padding.pads(sch, block)}
     copies = panels.add_packing(sch, block, definition, sides)
-    for copy in copies + pads if outer else ():
+    for pad, buffer in pads.items():
+        if buffer in blocking.copied:
+            copies.append(pad)
+        else:
+            sch.annotate(pad, patterns.TILED, "S")  # so that no later rule moves it
+    for copy in copies if outer else ():
         with attempt(sch):
             sch.compute_at(copy, outer[-1], preserve_unit_loops=True)
     for loop in rows:
