@@ -15,3 +15,7 @@ class ParseError(Error):
 
 class ScheduleError(Error):
     """A schedule primitive, or a decision, that would not keep the program's meaning."""
+
+
+class DatabaseError(Error):
+    """A database that cannot be opened, read or written."""

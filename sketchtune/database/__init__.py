@@ -1,6 +1,17 @@
 """Tuning records, kept in SQL."""
 
-from sketchtune.database.record import Record, Trial, Workload
+from sketchtune.database.record import Counts, Measurement, Pruned, Record, Trial, Workload
 from sketchtune.database.store import DEFAULT_PATH, Database
+from sketchtune.errors import DatabaseError
 
-__all__ = ["DEFAULT_PATH", "Database", "Record", "Trial", "Workload"]
+__all__ = [
+    "DEFAULT_PATH",
+    "Counts",
+    "Database",
+    "DatabaseError",
+    "Measurement",
+    "Pruned",
+    "Record",
+    "Trial",
+    "Workload",
+]

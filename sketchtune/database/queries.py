@@ -1,76 +1,154 @@
-"""The queries for records. Each follows an index, so that its cost does not grow with the database."""
+"""The queries for records. Those for the best follow indexes, so their cost does not grow with the database."""
 
-from typing import Any, TypeAlias
+import math
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import sqlalchemy as sa
 
 from sketchtune.database.schema import comparisons, finalists, pins, records, targets, workloads
+from sketchtune.database.storage import Query
 
-Query: TypeAlias = sa.Select[Any]
 Condition: TypeAlias = sa.ColumnElement[bool]
+Order: TypeAlias = Literal["id", "newest", "latency"]
 
-_retimed = finalists.alias()
-LATENCY = sa.func.coalesce(
+_retimed, _pin = finalists.alias(), pins.alias()
+_LATEST = sa.func.coalesce(
     sa.select(_retimed.c.latency)
     .where(_retimed.c.record_id == records.c.id)
     .order_by(_retimed.c.comparison_id.desc())
     .limit(1)
+    .correlate(records)
     .scalar_subquery(),
     records.c.latency,
 )
-RECORDS: Query = sa.select(records, LATENCY.label("latest"))
+_PINNED = sa.exists().where(
+    _pin.c.workload_id == records.c.workload_id,
+    _pin.c.target_id == records.c.target_id,
+    _pin.c.record_id == records.c.id,
+)
+
+IDS: Query = sa.select(records.c.id)
+RECORDS: Query = sa.select(
+    *(column for column in records.c if column is not records.c.latency),
+    _LATEST.label("latency"),
+    _PINNED.label("pinned"),
+)
+MEASUREMENTS: Query = sa.select(
+    *records.c["id", "created", "error", "sketch", "predicted", "timing"], _LATEST.label("latency")
+)
+ORDERS: dict[Order, tuple[sa.ColumnElement[Any], ...]] = {
+    "id": (records.c.id,),
+    "newest": (records.c.id.desc(),),
+    "latency": (sa.func.coalesce(_LATEST, math.inf), records.c.id),
+}
 
 
-def belongs_to(table: sa.Table, workload_key: str | None, target_key: str | None) -> list[Condition]:
-    """Conditions for the rows of one workload and one target. None stands for any."""
-    parts = ((table.c.workload_id, workloads, workload_key), (table.c.target_id, targets, target_key))
+def belongs_to(table: sa.Table, workload_key: str, target_key: str) -> list[Condition]:
+    """Conditions for the rows of one workload and one target."""
     return [
-        column == sa.select(parent.c.id).where(parent.c.key == key).scalar_subquery()
-        for column, parent, key in parts
-        if key is not None
+        table.c.workload_id == sa.select(workloads.c.id).where(workloads.c.key == workload_key).scalar_subquery(),
+        table.c.target_id == sa.select(targets.c.id).where(targets.c.key == target_key).scalar_subquery(),
     ]
 
 
-def ranking(workload_key: str, target_key: str) -> list[Query]:
-    """Queries whose rows, one after the other, are the successful records from the best down.
+def matching(
+    workload_keys: list[str] | None,
+    target_key: str | None,
+    failed: bool | None = None,
+    cause: str | None = None,
+    sketch: str | None = None,
+    timing: str | None = None,
+    since: datetime | None = None,
+) -> list[Condition]:
+    """Conditions on records. None stands for any."""
+    conditions: list[Condition] = []
+    if workload_keys is not None:
+        ids = sa.select(workloads.c.id).where(workloads.c.key.in_(workload_keys))
+        # Only an equality lets an index give the order too.
+        one = len(workload_keys) == 1
+        conditions.append(records.c.workload_id == ids.scalar_subquery() if one else records.c.workload_id.in_(ids))
+    if target_key is not None:
+        id = sa.select(targets.c.id).where(targets.c.key == target_key)
+        conditions.append(records.c.target_id == id.scalar_subquery())
+    if failed is not None:
+        conditions.append(records.c.latency.is_(None) if failed else records.c.latency.is_not(None))
+    if cause is not None:
+        conditions.append(records.c.error.istartswith(cause, autoescape=True))
+    if sketch is not None:
+        conditions.append(records.c.sketch == sketch)
+    if timing is not None:
+        conditions.append(records.c.timing == timing)
+    if since is not None:
+        conditions.append(records.c.created >= since.timestamp())
+    return conditions
 
-    Times from different runs are not comparable, so the latest comparison outranks all that was measured before it. A
-    record that came later has never met the winner. It goes ahead only by beating both of the winner's times: the first
-    may be from a slow day, and the re-timed one lacks the luck that the fastest of many first times has.
+
+class Ranking(NamedTuple):
+    """Queries for ids that, one after the other, give the successful records from the best down."""
+
+    pinned: Query
+    challengers: Query
+    finalists: Query
+    fastest: Query
+
+
+def ranking(workload_key: str, target_key: str) -> Ranking:
+    """Times from different runs are not comparable, so a comparison outranks all that was measured before it.
+
+    One comparison stands, or after a merge one from each side. A record that is not settled has never met the winner.
+    It goes ahead only by beating both of the winner's times: the first may be from a slow day, and the re-timed one
+    lacks the luck that the fastest of many first times has.
     """
-    comparison = (
-        sa.select(comparisons)
-        .where(*belongs_to(comparisons, workload_key, target_key))
-        .order_by(comparisons.c.id.desc())
-        .limit(1)
-        .subquery()
+    standing = sa.select(comparisons.c.id).where(
+        *belongs_to(comparisons, workload_key, target_key), ~comparisons.c.superseded
     )
-    in_comparison = finalists.c.comparison_id == sa.select(comparison.c.id).scalar_subquery()
     entrant = records.alias()
     winner = (
         sa.select(entrant.c.timing, entrant.c.latency, finalists.c.latency.label("retimed"))
         .join_from(finalists, entrant)
-        .where(in_comparison)
+        .where(finalists.c.comparison_id.in_(standing))
         .order_by(finalists.c.latency)
         .limit(1)
         .subquery()
     )
     to_beat = sa.case((winner.c.latency < winner.c.retimed, winner.c.latency), else_=winner.c.retimed)
-    by_latency = RECORDS.where(*belongs_to(records, workload_key, target_key), records.c.latency > 0)
-    by_latency = by_latency.order_by(records.c.latency, records.c.id)
-    return [
-        RECORDS.join(pins).where(*belongs_to(pins, workload_key, target_key)),
-        by_latency.where(
-            # Adding 0 keeps the planner on the index by latency: few records are faster, but many may be later.
-            records.c.id + 0 > sa.select(comparison.c.last_record_id).scalar_subquery(),
+    fastest = IDS.where(*belongs_to(records, workload_key, target_key), records.c.latency > 0)
+    fastest = fastest.order_by(records.c.latency, records.c.id)
+    return Ranking(
+        IDS.join(pins).where(*belongs_to(pins, workload_key, target_key)),
+        fastest.where(
+            ~records.c.settled,
             records.c.latency < sa.select(to_beat).scalar_subquery(),
             records.c.timing == sa.select(winner.c.timing).scalar_subquery(),
         ),
-        RECORDS.join(finalists).where(in_comparison).order_by(finalists.c.latency),
-        by_latency,
-    ]
+        IDS.join(finalists).where(finalists.c.comparison_id.in_(standing)).order_by(finalists.c.latency),
+        fastest,
+    )
 
 
-def targets_with_records(workload_key: str) -> Query:
-    measured = sa.exists().where(*belongs_to(records, workload_key, None), records.c.target_id == targets.c.id)
-    return sa.select(targets).where(measured).order_by(targets.c.id)
+def pairs(workload_keys: list[str] | None, target_key: str | None, *, successful: bool = False) -> Query:
+    """The ids of each workload and target that have a record together."""
+    # Asked for the first by latency, no planner will choose to read the whole table, as one may for EXISTS.
+    first = (
+        IDS.where(records.c.workload_id == workloads.c.id, records.c.target_id == targets.c.id)
+        .where(records.c.latency > 0 if successful else sa.true())
+        .order_by(records.c.latency)
+        .limit(1)
+    )
+    return (
+        sa.select(workloads.c.id.label("workload_id"), targets.c.id.label("target_id"))
+        .join_from(workloads, targets, sa.true())
+        .where(sa.true() if workload_keys is None else workloads.c.key.in_(workload_keys))
+        .where(sa.true() if target_key is None else targets.c.key == target_key)
+        .where(first.scalar_subquery().is_not(None))
+        .order_by(workloads.c.id, targets.c.id)
+    )
+
+
+def surplus(workload_key: str, target_key: str, protected: Collection[int], keep: int) -> list[Condition]:
+    """Conditions for all records but the protected ones, and as many of the fastest as bring those up to `keep`."""
+    others = [*belongs_to(records, workload_key, target_key), records.c.id.not_in(list(protected))]
+    fastest = IDS.where(*others, records.c.latency > 0).order_by(*ORDERS["latency"]).correlate(None)
+    return [*others, records.c.id.not_in(fastest.limit(max(keep - len(protected), 0)))]

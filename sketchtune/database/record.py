@@ -3,12 +3,20 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from sketchtune.errors import Error, ScheduleError
+from sketchtune.ir.flops import flops
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.stmt import Block, walk
 from sketchtune.ir.trace import Trace
 from sketchtune.target import Target
+
+# What decoding and replaying raise for text that is not what we wrote.
+DAMAGE = (Error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError)
+# Of a trace, for each block of its program and the root. The rules use about a tenth; replay time grows as the square.
+INSTRUCTIONS_PER_BLOCK = 500
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,10 @@ class Workload:
     name: str
     key: str
     func: PrimFunc = field(repr=False)
+
+    @cached_property
+    def flops(self) -> int:
+        return flops(self.func)
 
 
 @dataclass(frozen=True)
@@ -43,12 +55,24 @@ class Record(Trial):
     workload: Workload
     target: Target
     created: datetime
+    pinned: bool = False
+
+    @property
+    def gflops(self) -> float | None:
+        return self.latency and self.workload.flops / self.latency / 1e9
 
     @cached_property
     def schedule(self) -> Schedule:
         """The trace, replayed on the function that the database was asked about."""
-        schedule = Schedule(self.workload.func)
-        self.trace.apply_to_schedule(schedule)
+        func = self.workload.func
+        limit = INSTRUCTIONS_PER_BLOCK * (1 + sum(isinstance(stmt, Block) for stmt in walk(func.root.body)))
+        if len(self.trace.instructions) > limit:
+            raise ScheduleError(f"the trace of record {self.id} is past this program's limit of {limit:,} instructions")
+        schedule = Schedule(func)
+        try:
+            self.trace.apply_to_schedule(schedule)
+        except DAMAGE as error:
+            raise ScheduleError(f"the trace of record {self.id} does not replay: {error}") from error
         return schedule
 
     def __eq__(self, other: object) -> bool:
@@ -56,3 +80,36 @@ class Record(Trial):
 
     def __hash__(self) -> int:
         return hash(self.uid)
+
+
+class Measurement(NamedTuple):
+    """The fields of a record that are cheap to read."""
+
+    id: int
+    created: datetime
+    latency: float | None
+    error: str | None
+    sketch: str | None
+    predicted: float | None
+    timing: str
+
+
+class Counts(NamedTuple):
+    """What a merge or a load added, or a dump wrote."""
+
+    workloads: int
+    records: int
+    comparisons: int
+    pins: int
+
+    def __str__(self) -> str:
+        return ", ".join(f"{n:,} {name[:-1] if n == 1 else name}" for name, n in zip(self._fields, self))
+
+
+class Pruned(NamedTuple):
+    """How many records of one workload and target were removed, and how many are left."""
+
+    workload: Workload
+    target: Target
+    removed: int
+    kept: int

@@ -1,12 +1,41 @@
 """The tables. A change here needs a script in `migrations/versions`, and its number in `VERSION`."""
 
-from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, MetaData, String, Table, Text
+import re
+from typing import Any
 
-VERSION = "0001"
-VERSION_TABLE = "sketchtune_version"  # Alembic's; its presence also marks a database as ours
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Index, Integer, MetaData, String, Table
+
+from sketchtune.ir import limits
+
+VERSION = "0002"
+TEXT_LIMIT = limits.SOURCE_BYTES  # characters in one value: as many as a script may have
 
 # SQLite numbers rows only in a column that is declared INTEGER, which has 64 bits there.
 ID = BigInteger().with_variant(Integer, "sqlite")
+
+UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff]")
+_ESCAPED = re.compile("\uffff([0-9a-f]{4})")
+
+
+class Text(sa.TypeDecorator[str]):
+    """Any Python string. PostgreSQL refuses NUL, and UTF-8 has no lone surrogates, so a noncharacter escapes them."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return value and UNSTORABLE.sub(lambda found: f"\uffff{ord(found[0]):04x}", value)
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
+        if isinstance(value, str) and "\uffff" in value:
+            return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
+        return value
+
+    def column_expression(self, column: sa.ColumnElement[str]) -> sa.ColumnElement[str]:
+        """Of an overlong value, read just enough to tell that it is."""
+        return sa.func.substr(column, 1, TEXT_LIMIT + 1, type_=self)
+
 
 # SQLite can alter only constraints that have names.
 metadata = MetaData(
@@ -17,13 +46,19 @@ metadata = MetaData(
     }
 )
 
+# Alembic's table. Its presence also marks a database as ours.
+version = Table("sketchtune_version", metadata, Column("version_num", String(32), primary_key=True))
+
 workloads = Table(
     "workloads",
     metadata,
     Column("id", ID, primary_key=True),
     Column("key", String, nullable=False, unique=True),
     Column("name", Text, nullable=False),
+    Column("kind", String, nullable=False),  # these two, of `ir.likeness`, find similar programs without parsing any
+    Column("point", Text, nullable=False),  # JSON
     Column("script", Text, nullable=False),
+    Index("workloads_by_kind", "kind"),
 )
 
 targets = Table(
@@ -37,6 +72,7 @@ targets = Table(
 )
 
 # An `id` orders the rows of one database and is never reused. A `uid` tells rows apart across databases.
+# `settled` and `superseded` only ever turn true, so databases can be merged in any order.
 records = Table(
     "records",
     metadata,
@@ -46,6 +82,7 @@ records = Table(
     Column("target_id", ForeignKey("targets.id"), nullable=False),
     Column("created", Double, nullable=False),  # seconds since 1970
     Column("latency", Double),  # as first measured
+    Column("settled", Boolean, nullable=False, default=False),  # a comparison has been held since
     Column("error", Text),
     Column("timing", String, nullable=False),
     Column("codegen", Integer, nullable=False),
@@ -54,6 +91,7 @@ records = Table(
     Column("decisions", Text),  # JSON
     Column("trace", Text, nullable=False),  # JSON
     Index("records_by_latency", "workload_id", "target_id", "latency"),
+    Index("records_to_settle", "workload_id", "target_id", "settled", "latency"),
     Index("records_in_order", "workload_id", "id"),
     sqlite_autoincrement=True,
 )
@@ -66,8 +104,8 @@ comparisons = Table(
     Column("workload_id", ForeignKey("workloads.id"), nullable=False),
     Column("target_id", ForeignKey("targets.id"), nullable=False),
     Column("created", Double, nullable=False),
-    Column("last_record_id", ID, nullable=False),  # records with a higher id came later
-    Index("comparisons_in_order", "workload_id", "target_id", "id"),
+    Column("superseded", Boolean, nullable=False, default=False),  # another has been held since
+    Index("comparisons_standing", "workload_id", "target_id", "superseded"),
     sqlite_autoincrement=True,
 )
 

@@ -1,40 +1,41 @@
-"""Transactions on a database that is known to be ours and up to date. All that is special to SQLite is here."""
+"""Transactions on a database that is known to be ours and up to date."""
 
-import os
-import sqlite3
+import re
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 
 from sketchtune.database import schema
-from sketchtune.errors import Error
+from sketchtune.database.spool import Spool
+from sketchtune.errors import DatabaseError
 
-# Seconds to wait for another process's transaction. Ours take milliseconds, a migration perhaps a minute.
-LOCK_TIMEOUT = 120
-# SQLite's smallest page. It takes some shorter files for empty databases, and would write over them.
-SMALLEST_FILE = 512
+# Seconds to wait for another process's transaction. A run's take milliseconds; a large merge may take minutes.
+LOCK_TIMEOUT = 600
+
+Query: TypeAlias = sa.Select[Any]
+Row: TypeAlias = sa.RowMapping
 
 
-class Storage:
-    """A SQLite file, which is made by the first write; or memory.
+class Storage(ABC):
+    """Any number may read, and one at a time may write. The first write makes the tables."""
 
-    The rollback journal is kept, as a write-ahead log would be a second file and cannot be read without write access.
-    """
+    path: Path | None = None
 
-    def __init__(self, location: str | os.PathLike[str] | None) -> None:
-        self.path = _path(location)
-        self.name = str(self.path or "the database in memory")
+    def __init__(self, name: str, engine: sa.Engine) -> None:
+        self.name = name  # for messages; it holds no password
+        self._engine = engine
         self._current = False
-        pool = sa.QueuePool if self.path else sa.StaticPool
-        self._engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=pool)
+        self._thread = threading.RLock()
+        self._open: sa.Connection | None = None
 
     def holds_tables(self) -> bool:
         """Whether anything was ever written. A database of an older version is upgraded."""
-        if not self._current and self.path and os.path.exists(self.path):
-            if 0 < self.path.stat().st_size < SMALLEST_FILE:
-                raise self._not_ours()
+        if not self._current:
             with self.reading() as connection:
                 version = self._version(connection)
             if version is not None and version != schema.VERSION:
@@ -42,91 +43,101 @@ class Storage:
             self._current = version is not None
         return self._current
 
-    @contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
-        with self._transaction("BEGIN", "read") as connection:
-            yield connection
+    def reading(self) -> AbstractContextManager[sa.Connection]:
+        return self._transaction(write=False)
 
-    @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
+    def writing(self) -> AbstractContextManager[sa.Connection]:
+        """A transaction that is stored whole or not at all. What is read during it is part of it."""
         if not self.holds_tables():
-            self._upgrade()
-        with self._locked() as connection:
-            yield connection
+            self._make_current()
+        return self._transaction(write=True)
+
+    def rows(self, query: Query) -> list[Row]:
+        if not self.holds_tables():
+            return []
+        with self.reading() as connection:
+            return list(connection.execute(query).mappings())
+
+    def stream(self, columns: Query, ids: Query, expected: int | None = None) -> Iterator[Row]:
+        """The rows that `ids` selects, in its order. The database works on the `expected` first ones alone if it can.
+
+        Writers wait while SQLite is read, so no read stays open for a slow caller: the ids are set aside at once, and
+        their rows fetched a page at a time.
+        """
+        if not self.holds_tables():
+            return
+        for part in [ids] if expected is None else [ids.limit(expected), ids.offset(expected)]:
+            with Spool() as spool:
+                with self.reading() as connection:
+                    spool.extend(connection.scalars(part, execution_options={"stream_results": True}))
+                for page in spool.pages():
+                    found = {row["id"]: row for row in self.rows(columns.where(ids.selected_columns[0].in_(page)))}
+                    yield from (found[id] for id in page if id in found)
+                if spool.count < (expected or 0):
+                    return
+
+    def compact(self) -> None:  # noqa: B027
+        """Give the room of deleted rows back, where that does not happen by itself."""
 
     def close(self) -> None:
         self._engine.dispose()
         self._current = False
 
-    def _connect(self) -> sqlite3.Connection:
-        # Python's own handling of transactions is off: it would leave schema changes outside them.
-        connection = sqlite3.connect(
-            self.path or ":memory:", timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False
-        )
-        connection.execute("PRAGMA foreign_keys = ON")
-        return connection
+    @abstractmethod
+    def _begin(self, connection: sa.Connection, write: bool) -> None:
+        """Start a transaction. One that will write waits here for its turn."""
+
+    @abstractmethod
+    def _failure(self, verb: str, cause: BaseException | None) -> DatabaseError:
+        """What to tell the user of the driver's error."""
 
     @contextmanager
-    def _locked(self) -> Iterator[sa.Connection]:
-        # SQLite waits for a write lock that is asked for at the start, but fails at once on one asked for after a read.
-        with self._transaction("BEGIN IMMEDIATE", "write to") as connection:
-            yield connection
-
-    @contextmanager
-    def _transaction(self, begin: str, verb: str) -> Iterator[sa.Connection]:
-        try:
-            with self._engine.begin() as connection:
-                connection.exec_driver_sql(begin)
-                yield connection
-        except sa.exc.DBAPIError as error:
-            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-                raise self._not_ours() from None
-            raise Error(
-                f"cannot {verb} {self.name}: {error.orig}; check the path, its permissions and the space on the disk"
-            ) from None
+    def _transaction(self, write: bool) -> Iterator[sa.Connection]:
+        with self._thread:
+            if self._open:
+                yield self._open
+                return
+            try:
+                with self._engine.begin() as connection:
+                    self._begin(connection, write)
+                    self._open = connection
+                    yield connection
+            except sa.exc.DBAPIError as error:
+                raise self._failure("write to" if write else "read", error.orig) from None
+            finally:
+                self._open = None
 
     def _version(self, connection: sa.Connection) -> str | None:
-        tables = sa.inspect(connection).get_table_names()
-        if not tables:
+        if not (tables := sa.inspect(connection).get_table_names()):
             return None
-        if schema.VERSION_TABLE not in tables:
+        version = str(connection.scalar(sa.select(schema.version))) if schema.version.name in tables else ""
+        if not re.fullmatch("(?!0000)[0-9]{4}", version):
             raise self._not_ours()
-        version = str(connection.scalar(sa.select(sa.table(schema.VERSION_TABLE, sa.column("version_num")))))
-        if not version.isdecimal():
-            raise self._not_ours()
-        if int(version) > int(schema.VERSION):
-            raise Error(
+        if version > schema.VERSION:
+            raise DatabaseError(
                 f"{self.name} was written by a newer sketchtune (format {version}; this one reads up to "
                 f"{schema.VERSION}); upgrade sketchtune, or use another database"
             )
+        if not schema.metadata.tables.keys() <= set(tables):  # A view in a table's place would be a query to run.
+            raise self._not_ours()
         return version
 
     def _upgrade(self) -> None:
-        if self.path:
-            from sketchtune.database.migrations import upgrade
+        self._make_current()
 
-            with self._locked() as connection:
-                # Another process may have got here first.
-                if self._version(connection) != schema.VERSION:
-                    upgrade(connection)
-        else:
-            with self._locked() as connection:
+    def _make_current(self) -> None:
+        with self._transaction(write=True) as connection:
+            version = self._version(connection)  # Another process may have got here first.
+            if version is None:
                 schema.metadata.create_all(connection)
+                connection.execute(schema.version.insert().values(version_num=schema.VERSION))
+            elif version != schema.VERSION:
+                from sketchtune.database.migrations import upgrade
+
+                upgrade(connection)
         self._current = True
 
-    def _not_ours(self) -> Error:
-        return Error(f"{self.name} is not a sketchtune database, and was left as it is; name another file")
-
-
-def _path(location: str | os.PathLike[str] | None) -> Path | None:
-    if isinstance(location, str) and "://" in location:
-        # The rest of a URL may hold a password, so no message repeats it.
-        scheme, _, rest = location.partition("://")
-        if scheme != "sqlite" or rest[:1] not in ("", "/"):
-            raise Error(f"cannot open this {scheme}:// database; give a path, or a URL such as sqlite:///tuning.db")
-        location = sa.make_url(location).database or None
-    if location is None or location == ":memory:":
-        return None
-    if not isinstance(location, str | os.PathLike):
-        raise Error(f"a database is named by a path, a URL or None, not by a {type(location).__name__}")
-    return Path(location).expanduser().absolute()
+    def _not_ours(self) -> DatabaseError:
+        return DatabaseError(
+            f"{self.name} is not a sketchtune database, and was left as it is; name a new or empty one"
+        )

@@ -1,43 +1,56 @@
 """The database of tuning records."""
 
-import json
+import math
 import os
 import time
 import uuid
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
-from itertools import count
-from typing import Any, Self, TypeAlias, TypeVar
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, Self, TypeAlias, TypedDict, Unpack
 
 import sqlalchemy as sa
 
-from sketchtune.database import queries, schema
-from sketchtune.database.queries import Query
-from sketchtune.database.record import Record, Trial, Workload
-from sketchtune.database.storage import Storage
-from sketchtune.errors import Error
+from sketchtune.database import dumps, exchange, queries, schema, writing
+from sketchtune.database.location import Location, open_storage
+from sketchtune.database.reading import Reader, checked, measurement_of, unpacked
+from sketchtune.database.record import Counts, Measurement, Pruned, Record, Trial, Workload
+from sketchtune.database.storage import Query, Row
+from sketchtune.errors import DatabaseError, Error
 from sketchtune.ir.func import PrimFunc
-from sketchtune.ir.script.parser import parse
-from sketchtune.ir.trace import Trace
 from sketchtune.target import Target
 
 DEFAULT_PATH = "sketchtune.db"
-# Rows per read: a few megabytes of traces. Writers wait while a read is open, so none stays open between pages.
-PAGE = 500
-# What decoding and replaying raise for a row whose text is not what we wrote.
-DAMAGE = (Error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+KEEP = 50  # records of a workload and target that `prune` leaves: about as many as a resumed run learns from
+MOST = (1 << 62) - 1  # an id or a count that SQL's integers still hold
 
-Row: TypeAlias = sa.RowMapping
-Item = TypeVar("Item")
+Funcs: TypeAlias = PrimFunc | Sequence[PrimFunc] | None
+AnyTarget: TypeAlias = Target | str | None
+
+
+class Filters(TypedDict, total=False):
+    failed: bool | None
+    cause: str | None  # how the error begins, such as "timeout"
+    sketch: str | None
+    timing: str | None
+    since: datetime | None
 
 
 class Database:
-    """Tuning records in a SQLite file, named by path or URL, or in memory for None. The first write makes the file."""
+    """Tuning records in a SQLite file, on a PostgreSQL server, or for None in memory. The first write makes a file.
 
-    def __init__(self, path_or_url: str | os.PathLike[str] | None = DEFAULT_PATH) -> None:
-        self._storage = Storage(path_or_url)
-        self._storage.holds_tables()
+    Where `func` may be None it stands for all programs, and may be a list of them too. So it is with `target`.
+    """
+
+    def __init__(self, path_or_url: Location = DEFAULT_PATH) -> None:
+        self._storage = open_storage(path_or_url)
+        try:
+            self._storage.holds_tables()
+        except DatabaseError:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -48,6 +61,14 @@ class Database:
     def __str__(self) -> str:
         return self._storage.name
 
+    def __repr__(self) -> str:
+        return f"<Database {self}>"
+
+    @property
+    def path(self) -> Path | None:
+        """The file, if this database is one."""
+        return self._storage.path
+
     def close(self) -> None:
         self._storage.close()
 
@@ -55,190 +76,313 @@ class Database:
         """Whether anything has been written here."""
         return self._storage.holds_tables()
 
-    def records(self, func: PrimFunc | None = None, target: Target | str | None = None) -> list[Record]:
-        """The records, failed ones too, oldest first."""
-        return list(self.scan(func, target))
+    # Listing
 
-    def scan(self, func: PrimFunc | None = None, target: Target | str | None = None) -> Iterator[Record]:
+    def records(
+        self,
+        func: Funcs = None,
+        target: AnyTarget = None,
+        *,
+        order: queries.Order = "id",
+        limit: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[Record]:
+        """The records, failed ones too: oldest first, or `order` is "newest" or "latency"."""
+        return list(self.scan(func, target, order=order, limit=limit, **filters))
+
+    def scan(
+        self,
+        func: Funcs = None,
+        target: AnyTarget = None,
+        *,
+        order: queries.Order = "id",
+        limit: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> Iterator[Record]:
         """As `records`, but one at a time and in bounded memory."""
-        keys = func.key if func else None, Target.of(target).key if target else None
-        query = queries.RECORDS.where(*queries.belongs_to(schema.records, *keys)).order_by(schema.records.c.id)
-        decoder, last = _Decoder(self, func), 0
-        while rows := self._rows(query.where(schema.records.c.id > last).limit(PAGE)):
-            yield from self._intact(rows, decoder.record, "record")
-            last = rows[-1]["id"]
+        if order not in queries.ORDERS:
+            raise Error(f"records cannot be ordered by {order!r}; the orders are {', '.join(queries.ORDERS)}")
+        limit = None if limit is None else _whole(limit, "limit")
+        ids = queries.IDS.where(*_matching(func, target, **filters)).order_by(*queries.ORDERS[order])
+        reader = Reader(self._storage, _listed(func))
+        return islice(reader.intact(self._storage.stream(queries.RECORDS, ids, limit), reader.record, "record"), limit)
+
+    def measurements(
+        self, func: Funcs = None, target: AnyTarget = None, **filters: Unpack[Filters]
+    ) -> Iterator[Measurement]:
+        """As `scan`, oldest first, but many times faster, as no trace is read."""
+        ids = queries.IDS.where(*_matching(func, target, **filters)).order_by(schema.records.c.id)
+        return Reader(self._storage).intact(self._storage.stream(queries.MEASUREMENTS, ids), measurement_of, "record")
+
+    def tried(self, func: PrimFunc, target: Target | str, timing: str) -> Iterator[tuple[str, list[Any]]]:
+        """The sketch and the decisions of each record that has both. No trace is read."""
+        columns = schema.records.c
+
+        def decode(row: Row) -> tuple[str, list[Any]] | None:
+            sketch, decisions = checked(unpacked(row), "sketch", "decisions").values()
+            return None if sketch is None or decisions is None else (sketch, decisions)
+
+        ids = queries.IDS.where(*_matching(func, target, timing=timing))
+        rows = self._storage.stream(sa.select(*columns["id", "sketch", "decisions"]), ids)
+        return Reader(self._storage).intact(rows, decode, "record")
+
+    def count(self, func: Funcs = None, target: AnyTarget = None, **filters: Unpack[Filters]) -> int:
+        return self._count(_matching(func, target, **filters))
 
     def record(self, id: int) -> Record:
         """The record with this id."""
-        rows = self._rows(queries.RECORDS.where(schema.records.c.id == id)) if 0 < id < 1 << 63 else []
-        for record in self._intact(rows, _Decoder(self).record, "record"):
+        rows = self._storage.rows(queries.RECORDS.where(schema.records.c.id == id)) if 0 < id <= MOST else []
+        reader = Reader(self._storage)
+        for record in reader.intact(rows, reader.record, "record"):
             return record
-        raise Error(f"{self} has no record {id}; `sketchtune records` lists them")
+        raise Error(f"{self} has no {'intact ' * bool(rows)}record {id}; `sketchtune records` lists them")
 
     def workloads(self) -> list[Workload]:
-        rows = self._rows(sa.select(schema.workloads).order_by(schema.workloads.c.id))
-        return list(self._intact(rows, _workload, "workload"))
+        return self._workloads(sa.true())
+
+    def workload(self, key: str) -> Workload:
+        for workload in self._workloads(schema.workloads.c.key == key):
+            return workload
+        raise Error(f"{self} has no intact workload with the key {key}; `sketchtune best` lists them")
 
     def targets(self, func: PrimFunc) -> list[Target]:
         """The targets on which this function has records."""
-        return list(self._intact(self._rows(queries.targets_with_records(func.key)), _target, "target"))
+        return [target for _, target in self._pairs(Reader(self._storage, [func]), func, None)]
+
+    def alike(self, kind: str) -> list[tuple[str, list[float], Target]]:
+        """The key and point of each workload of this `ir.likeness.kind`, with each target that it has a time on."""
+        reader, workloads = Reader(self._storage), schema.workloads
+        query = queries.pairs(None, None, successful=True).where(workloads.c.kind == kind)
+
+        def decode(row: Row) -> tuple[str, list[float], Target] | None:
+            fields, target = checked(unpacked(row), "key", "point"), reader.target(row["target_id"])
+            return (fields["key"], fields["point"], target) if target else None
+
+        rows = self._storage.rows(query.add_columns(*workloads.c["id", "key", "point"]))
+        return list(reader.intact(rows, decode, "workload"))
+
+    # The best
 
     def best(self, func: PrimFunc, target: Target | str = "cpu") -> Record | None:
         """The pinned record; else the latest comparison's winner, unless a later record beat it; else the fastest."""
-        decoder = _Decoder(self, func)
-        for query in queries.ranking(func.key, Target.of(target).key):
-            for skipped in count():
-                if not (rows := self._rows(query.limit(1).offset(skipped))):
-                    break
-                for record in self._intact(rows, decoder.replayed, "record"):
-                    return record
-        return None
+        return self._best(Reader(self._storage, [func]), func.key, Target.of(target).key)
 
     def nearest(self, func: PrimFunc, target: Target | str = "cpu") -> Record | None:
         """The best record on this processor, at the core count nearest to the target's that has one."""
         wanted = Target.of(target)
-        query = queries.targets_with_records(func.key).where(schema.targets.c.processor == wanted.processor)
-        found = self._intact(self._rows(query), _target, "target")
+        found = [other for other in self.targets(func) if other.processor == wanted.processor]
         # Of two that are as near, the one tuned for more cores has enough parallel work.
         for other in sorted(found, key=lambda other: (abs(other.cores - wanted.cores), -other.cores)):
             if record := self.best(func, other):
                 return record
         return None
 
+    def summary(self, func: Funcs = None, target: AnyTarget = None) -> list[Record]:
+        """The best record of each workload and target that has one."""
+        reader = Reader(self._storage, _listed(func))
+        found = (self._best(reader, workload.key, on.key) for workload, on in self._pairs(reader, func, target))
+        return [record for record in found if record]
+
+    def leaders(self, func: PrimFunc, target: Target | str, count: int) -> list[Record]:
+        """The best records, from the best down. Unlike that of `best`, their traces have not been tried."""
+        reader = Reader(self._storage, [func])
+        rows = self._ranked(queries.ranking(func.key, Target.of(target).key), _whole(count, "count"))
+        return list(islice(reader.intact(rows, reader.record, "record"), count))
+
     def pin(self, record: Record | int) -> None:
         """Make a record, given as such or by id, the best of its workload and target until `unpin`."""
         if isinstance(record, int):
             record = self.record(record)
         if record.latency is None:
-            raise Error(f"record {record.id} failed ({record.error}); pin one that has a latency")
-        columns = schema.records.c
-        row = sa.select(columns.workload_id, columns.target_id, columns.id).where(columns.uid == record.uid)
-        if not self._rows(row):
+            raise Error(f"record {record.id} failed ({record.error!r}); pin one that has a latency")
+        _ = record.schedule  # One that does not replay would never be the best.
+        row = sa.select(*schema.records.c["workload_id", "target_id", "id"]).filter_by(uid=record.uid)
+        if not self._storage.rows(row):
             raise Error(f"that record is not in {self}; pin it in the database that it came from")
         with self._storage.writing() as connection:
-            connection.execute(_unpin(record.workload.func, record.target))
+            connection.execute(_unpin(record.workload.key, record.target))
             connection.execute(schema.pins.insert().from_select(["workload_id", "target_id", "record_id"], row))
 
     def unpin(self, func: PrimFunc, target: Target | str = "cpu") -> None:
-        if self._storage.holds_tables():
+        if self.exists():
             with self._storage.writing() as connection:
-                connection.execute(_unpin(func, Target.of(target)))
+                connection.execute(_unpin(func.key, Target.of(target)))
+
+    # Storing
 
     def add(
         self, func: PrimFunc, target: Target | str, trials: Iterable[Trial], name: str | None = None
     ) -> list[Record]:
         """Store trials, all or none. A `name` renames the workload. With no trials, this proves that we can write."""
         target, created, added = Target.of(target), time.time(), []
+        if not isinstance(name, str | None):
+            raise Error(f"a workload's name must be a string, not {name!r}")
         with self._storage.writing() as connection:
             owner = _owner(connection, func, target)
             this = schema.workloads.c.id == owner["workload_id"]
             name = name or connection.execute(sa.select(schema.workloads.c.name).where(this)).scalar_one()
-            connection.execute(schema.workloads.update().where(this).values(name=name))
+            connection.execute(schema.workloads.update().where(this).values(writing.packed({"name": name})))
             workload, moment = Workload(name, func.key, func), datetime.fromtimestamp(created, UTC)
             for trial in trials:
                 fields = {field: getattr(trial, field) for field in Trial.__dataclass_fields__}
-                encoded = {"trace": _json(trial.trace.as_json()), "decisions": _json(trial.decisions)}
-                uid = uuid.uuid4().hex
-                id = _insert(connection, schema.records, **(fields | encoded | owner), uid=uid, created=created)
+                fields |= {"latency": _finite(trial.latency), "predicted": _finite(trial.predicted)}
+                uid, row = uuid.uuid4().hex, fields | owner | {"trace": trial.trace.as_json(), "created": created}
+                id = writing.insert(connection, schema.records, **row, uid=uid)
                 added.append(Record(**fields, id=id, uid=uid, workload=workload, target=target, created=moment))
         return added
 
     def add_comparison(self, func: PrimFunc, target: Target | str, latencies: Mapping[int, float]) -> None:
         """Store the latencies, by record id, of records that were timed side by side."""
+        records, comparisons = schema.records, schema.comparisons
         if not latencies:
             return
         with self._storage.writing() as connection:
-            comparison = _insert(
-                connection,
-                schema.comparisons,
-                **_owner(connection, func, Target.of(target)),
-                uid=uuid.uuid4().hex,
-                created=time.time(),
-                last_record_id=connection.scalar(sa.select(sa.func.max(schema.records.c.id))),
-            )
-            rows = [{"comparison_id": comparison, "record_id": id, "latency": t} for id, t in latencies.items()]
+            # Another process may have pruned some meanwhile.
+            if not (ids := connection.scalars(queries.IDS.where(records.c.id.in_(list(latencies)))).all()):
+                return
+            owner = _owner(connection, func, Target.of(target))
+            connection.execute(records.update().filter_by(**owner).where(~records.c.settled).values(settled=True))
+            standing = comparisons.update().filter_by(**owner).where(~comparisons.c.superseded)
+            connection.execute(standing.values(superseded=True))
+            comparison = writing.insert(connection, comparisons, **owner, uid=uuid.uuid4().hex, created=time.time())
+            rows = [{"comparison_id": comparison, "record_id": id, "latency": float(latencies[id])} for id in ids]
             connection.execute(schema.finalists.insert(), rows)
 
-    def _rows(self, query: Query) -> list[Row]:
-        if not self._storage.holds_tables():
+    # Sharing and tidying
+
+    def merge(self, source: "Database | str | os.PathLike[str]") -> Counts:
+        """Add what another database has and this one lacks, all or none."""
+        if isinstance(source, Database):
+            return exchange.merge(source._storage, self._storage)
+        with closing(open_storage(source, read_only=True)) as storage:
+            if not storage.holds_tables():
+                raise Error(f"there is no database at {storage.name} to merge; check its name")
+            return exchange.merge(storage, self._storage)
+
+    def dump(self, destination: str | os.PathLike[str] | IO[str]) -> Counts:
+        """Write everything as JSON Lines, to a path or an open text file."""
+        if isinstance(destination, str | os.PathLike):
+            with dumps.replacing(destination) as file:
+                return self.dump(file)
+        return dumps.write(exchange.Export(self._storage), destination)
+
+    def load(self, source: str | os.PathLike[str] | IO[Any]) -> Counts:
+        """Merge a dump, from a path or an open file. If a line is bad, it is named and nothing is added."""
+        if not isinstance(source, str | os.PathLike):
+            with dumps.as_text(source) as text:
+                return exchange.add_entries(self._storage, dumps.read(text, str(getattr(source, "name", "the dump"))))
+        try:
+            with open(source, "rb") as file:
+                return self.load(file)
+        except OSError as error:
+            raise Error(f"cannot read {source}: {error.strerror}") from None
+
+    def prune(
+        self,
+        func: Funcs = None,
+        target: AnyTarget = None,
+        *,
+        keep: int = KEEP,
+        failed_only: bool = False,
+        before: datetime | None = None,
+        dry_run: bool = False,
+    ) -> list[Pruned]:
+        """Remove failures, and all but the `keep` fastest of each workload and target. The best and the pinned stay."""
+        keep, records, pruned = _whole(keep, "keep"), schema.records, []
+        only = queries.matching(None, None, failed=failed_only or None)
+        only += [] if before is None else [records.c.created < before.timestamp()]
+        reader = Reader(self._storage, _listed(func))
+        if not (pairs := self._pairs(reader, func, target)):
             return []
-        with self._storage.reading() as connection:
-            return list(connection.execute(query).mappings())
+        with self._storage.reading() if dry_run else self._storage.writing() as connection:
+            for workload, on in pairs:
+                doomed = (
+                    queries.surplus(workload.key, on.key, self._protected(reader, workload.key, on.key), keep) + only
+                )
+                total = self._count(queries.belongs_to(records, workload.key, on.key))
+                removed = (
+                    self._count(doomed) if dry_run else connection.execute(records.delete().where(*doomed)).rowcount
+                )
+                if removed:
+                    pruned.append(Pruned(workload, on, removed, total - removed))
+            if not dry_run:
+                empty = ~sa.exists().where(schema.finalists.c.comparison_id == schema.comparisons.c.id)
+                connection.execute(schema.comparisons.delete().where(empty))
+        if pruned and not dry_run:
+            self._storage.compact()
+        return pruned
 
-    def _intact(self, rows: list[Row], decode: Callable[[Row], Item], kind: str) -> Iterator[Item]:
-        for row in rows:
-            try:
-                item = decode(row)
-            except DAMAGE as error:
-                warnings.warn(f"skipped damaged {kind} {row['id']} of {self}: {error}", stacklevel=2)
-            else:
-                yield item
+    def _protected(self, reader: Reader, workload_key: str, target_key: str) -> set[int]:
+        """The pinned record, the one that would be best without it, and the winner that this may have had to beat."""
+        ranking = queries.ranking(workload_key, target_key)
+        ids = {row["id"] for query in (ranking.pinned, ranking.finalists) for row in self._storage.rows(query.limit(1))}
+        best = self._best(reader, workload_key, target_key, ranking[1:])
+        return ids | {best.id} if best else ids
 
+    def _best(self, reader: Reader, workload_key: str, target_key: str, ranking: Sequence[Query] = ()) -> Record | None:
+        def replayed(row: Row) -> Record | None:
+            if record := reader.record(row):
+                if (record.workload.key, record.target.key) != (workload_key, target_key):
+                    raise ValueError("it is ranked with another workload or target than its own")
+                _ = record.schedule
+            return record
 
-class _Decoder:
-    """Makes records of rows, reading each workload and target once. `func` stands in for the stored script."""
+        rows = self._ranked(ranking or queries.ranking(workload_key, target_key), 1)
+        return next(reader.intact(rows, replayed, "record"), None)
 
-    def __init__(self, database: Database, func: PrimFunc | None = None) -> None:
-        self.database = database
-        self.func = func
-        self.workloads: dict[int, Workload] = {}
-        self.targets: dict[int, Target] = {}
+    def _ranked(self, ranking: Sequence[Query], expected: int) -> Iterator[Row]:
+        seen: set[int] = set()
+        for ids in ranking:
+            for row in self._storage.stream(queries.RECORDS, ids, expected + len(seen)):
+                if row["id"] not in seen:
+                    seen.add(row["id"])
+                    yield row
 
-    def record(self, row: Row) -> Record:
-        workload, target, latency = row["workload_id"], row["target_id"], row["latest"]
-        if workload not in self.workloads:
-            self.workloads[workload] = _workload(self._parent(schema.workloads, workload), self.func)
-        if target not in self.targets:
-            self.targets[target] = _target(self._parent(schema.targets, target))
-        if latency is not None and not 0 < latency < float("inf"):
-            raise ValueError(f"its latency is {latency}")
-        return Record(
-            **{field: row[field] for field in ("id", "uid", "error", "sketch", "predicted", "timing", "codegen")},
-            trace=Trace.from_json(json.loads(row["trace"])),
-            decisions=json.loads(row["decisions"] or "null"),
-            latency=latency,
-            workload=self.workloads[workload],
-            target=self.targets[target],
-            created=datetime.fromtimestamp(row["created"], UTC),
-        )
+    def _pairs(self, reader: Reader, func: Funcs, target: AnyTarget) -> list[tuple[Workload, Target]]:
+        rows = self._storage.rows(queries.pairs(*_keys(func, target)))
+        found = ((reader.workload(row["workload_id"]), reader.target(row["target_id"])) for row in rows)
+        return [(workload, on) for workload, on in found if workload and on]
 
-    def replayed(self, row: Row) -> Record:
-        record = self.record(row)
-        _ = record.schedule
-        return record
+    def _workloads(self, condition: queries.Condition) -> list[Workload]:
+        reader, id = Reader(self._storage), schema.workloads.c.id
+        found = (reader.workload(row["id"]) for row in self._storage.rows(sa.select(id).where(condition).order_by(id)))
+        return [workload for workload in found if workload]
 
-    def _parent(self, table: sa.Table, id: int) -> Row:
-        return self.database._rows(sa.select(table).where(table.c.id == id))[0]
-
-
-def _workload(row: Row, func: PrimFunc | None = None) -> Workload:
-    return Workload(row["name"], row["key"], func or parse(row["script"]))
-
-
-def _target(row: Row) -> Target:
-    return Target.from_json(json.loads(row["description"]))
-
-
-def _json(data: object) -> str | None:
-    return None if data is None else json.dumps(data, separators=(",", ":"))
+    def _count(self, conditions: list[queries.Condition]) -> int:
+        query = sa.select(sa.func.count().label("count")).select_from(schema.records).where(*conditions)
+        return sum(row["count"] for row in self._storage.rows(query))
 
 
-def _insert(connection: sa.Connection, table: sa.Table, **values: Any) -> int:
-    return int(connection.execute(table.insert(), values).inserted_primary_key[0])  # type: ignore[index]
+def _listed(func: Funcs) -> Sequence[PrimFunc]:
+    funcs = [] if func is None else func if isinstance(func, list | tuple) else [func]
+    if not all(isinstance(each, PrimFunc) for each in funcs):
+        raise Error(f"records are found by a PrimFunc or a list of them, not by {func!r}; `workloads()` gives each one")
+    return funcs  # type: ignore[return-value]
+
+
+def _keys(func: Funcs, target: AnyTarget) -> tuple[list[str] | None, str | None]:
+    return None if func is None else [f.key for f in _listed(func)], None if target is None else Target.of(target).key
+
+
+def _matching(func: Funcs, target: AnyTarget, **filters: Unpack[Filters]) -> list[queries.Condition]:
+    if unknown := filters.keys() - Filters.__annotations__:
+        raise Error(f"records have no filter {min(unknown)!r}; the filters are {', '.join(Filters.__annotations__)}")
+    return queries.matching(*_keys(func, target), **filters)
+
+
+def _whole(number: int, what: str) -> int:
+    if not isinstance(number, int) or number < 0:
+        raise Error(f"{what} must be a whole number, 0 or more, not {number!r}")
+    return min(number, MOST)
+
+
+def _finite(number: float | None) -> float | None:
+    return float(number) if number is not None and math.isfinite(number) else None
 
 
 def _owner(connection: sa.Connection, func: PrimFunc, target: Target) -> dict[str, int]:
-    """The ids of a workload and a target, whose rows are made if they are new."""
-    workloads, targets = schema.workloads, schema.targets
-    workload_id = connection.scalar(sa.select(workloads.c.id).where(workloads.c.key == func.key))
-    if workload_id is None:
-        workload_id = _insert(connection, workloads, key=func.key, name=func.name, script=func.script())
-    target_id = connection.scalar(sa.select(targets.c.id).where(targets.c.key == target.key))
-    if target_id is None:
-        facts = {"processor": target.processor, "cores": target.cores, "description": _json(target.as_json())}
-        target_id = _insert(connection, targets, key=target.key, **facts)
-    return {"workload_id": workload_id, "target_id": target_id}
+    return {"workload_id": writing.workload_id(connection, func), "target_id": writing.target_id(connection, target)}
 
 
-def _unpin(func: PrimFunc, target: Target) -> sa.Delete:
-    return schema.pins.delete().where(*queries.belongs_to(schema.pins, func.key, target.key))
+def _unpin(workload_key: str, target: Target) -> sa.Delete:
+    return schema.pins.delete().where(*queries.belongs_to(schema.pins, workload_key, target.key))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sketchtune.errors import Error, ScheduleError
+from sketchtune.ir import limits
 from sketchtune.ir.index import ZERO, Digit, Index, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.value import Value, to_index
@@ -54,13 +55,26 @@ class IndexMap:
     @staticmethod
     def from_json(data: list[Any]) -> IndexMap:
         def decode(index: list[Any]) -> Index:
-            total = Index(int(index[0]))
+            total = Index(_integer(index[0]))
             for coefficient, atom, *digit in index[1:]:
-                total += (Digit(ZERO, *digit).of(decode(atom)) if digit else params[atom].index) * int(coefficient)
+                if digit:
+                    divisor, modulus = digit
+                    term = Digit(ZERO, _integer(divisor), _integer(modulus or 0)).of(decode(atom))
+                else:
+                    term = params[atom].index
+                total += term * _integer(coefficient)
             return total
 
+        if max(_integer(data[0]), len(data) - 1) > limits.RANK:
+            raise ValueError(f"an index map has at most {limits.RANK} axes")
         params = _params(data[0])
         return IndexMap(params, tuple(map(decode, data[1:])))
+
+
+def _integer(value: object) -> int:
+    if not isinstance(value, int) or value.bit_length() > 63:
+        raise ValueError("an index map holds only integers of 64 bits")
+    return value
 
 
 def _is_plain(index: Index) -> bool:

@@ -1,73 +1,92 @@
+"""What holds for every database. Each test runs on SQLite and on PostgreSQL."""
+
 import json
-import shutil
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 
-import numpy as np
 import pytest
-import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
-from sketchtune import build, workloads
-from sketchtune.database import Database, Trial, schema
+from sketchtune.database import Database, DatabaseError, Trial, migrations, schema
 from sketchtune.errors import Error
-from sketchtune.ir import te
-from sketchtune.ir.schedule import Schedule
+from sketchtune.ir import likeness
 from sketchtune.target import Target
+from tests.database.samples import CPU, FUNC, add, connected, double, read, split, sql
 
-CPU = Target("cpu", cores=4)
-
-
-def double(size=64, names="AB"):
-    a = te.placeholder((size,), "float32", name=names[0])
-    return te.create_prim_func([a, te.compute((size,), lambda i: a[i] * 2, name=names[1])])
+OTHER = Target("cpu", cores=1)
+TEXT = "='); DROP TABLE records; -- <b>\"\0\\0 \udc80\uffff0000 %s :x \U0001f600\r\n"
 
 
-FUNC = double()
-
-
-def split(factor):
-    schedule = Schedule(FUNC)
-    schedule.split(schedule.get_loops("B")[0], [None, factor])
-    return schedule
-
-
-def add(db, *latencies, target=CPU, **fields):
-    return db.add(FUNC, target, [Trial(split(2).trace, latency, **fields) for latency in latencies])
-
-
-def sql(path, statement, *values):
-    with closing(sqlite3.connect(path)) as connection, connection:
-        return connection.execute(statement, values).fetchall()
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "tuning 100%?.db"
-
-
-@pytest.fixture
-def db(path):
-    with Database(path) as database:
-        yield database
-
-
-def test_every_field_survives_reopening(db, path):
-    fields = {"sketch": "tiled", "decisions": [[4, 16], 2], "predicted": 0.5, "timing": "cold", "codegen": 3}
-    trials = [Trial(split(4).trace, 1e-3, **fields), Trial(split(8).trace, None, "crash: Segmentation fault")]
-    added = db.add(FUNC, CPU, trials, name="'); DROP TABLE records; --")
-    good, bad = Database(path).records()
+def test_every_field_survives_reopening(db, location):
+    fields = {"sketch": TEXT, "decisions": [[4, 16], 2], "predicted": 0.5, "timing": "cold", "codegen": 3}
+    trials = [Trial(split(4).trace, 1e-3, **fields), Trial(split(8).trace, None, f"crash: {TEXT}")]
+    added = db.add(FUNC, CPU, trials, name=TEXT)
+    good, bad = read(location)
     assert [good, bad] == added
     assert {field: getattr(good, field) for field in fields} == fields
-    assert (good.latency, good.error, good.target) == (1e-3, None, CPU)
+    assert (good.latency, good.error, good.target, good.workload.name) == (1e-3, None, CPU, TEXT)
     assert abs(good.created - added[0].created).total_seconds() < 1e-3
-    assert (bad.latency, bad.error) == (None, "crash: Segmentation fault")
-    assert good.workload.name == "'); DROP TABLE records; --"
+    assert (bad.latency, bad.gflops, bad.error) == (None, None, f"crash: {TEXT}")
     assert good.schedule.func == split(4).func != bad.schedule.func
+    assert next(db.measurements()) == (good.id, good.created, 1e-3, None, TEXT, 0.5, "cold")
+    assert (list(db.tried(FUNC, CPU, "cold")), list(db.tried(FUNC, CPU, "warm"))) == ([(TEXT, [[4, 16], 2])], [])
+
+
+def test_records_are_filtered(db, monkeypatch):
+    monkeypatch.setattr("sketchtune.database.spool.PAGE", 2)
+    first, second = add(db, 1.0, 2.0, 3.0, sketch=TEXT), add(db, 4.0, 5.0, target=OTHER, timing="cold")
+    third = add(db, None, func=double(32), error="timeout: 100% over")
+    assert db.records() == db.records([FUNC, double(32)]) == first + second + third
+    assert db.records(FUNC) == db.records(failed=False) == first + second
+    assert db.records(FUNC, OTHER) == db.records(timing="cold") == second
+    assert db.records(target=CPU) == first + third
+    assert db.records(sketch=TEXT) == first
+    assert db.records(failed=True) == db.records(cause="timeout") == third
+    assert db.records(since=second[0].created - timedelta(microseconds=10)) == second + third
+    assert db.records([]) == db.records(cause="%") == db.records(limit=0) == []
+    assert (db.count(), db.count(FUNC, CPU), db.count(failed=True)) == (6, 3, 1)
+
+
+def test_records_are_sorted_by_their_latest_time(db, monkeypatch):
+    monkeypatch.setattr("sketchtune.database.spool.PAGE", 2)
+    failed, slow, lucky, fast, tied = add(db, None, 3.0, 1.0, 2.0, 2.0)
+    db.add_comparison(FUNC, CPU, {lucky.id: 2.5})
+    assert db.records(order="latency") == [fast, tied, lucky, slow, failed]
+    assert db.records(order="latency", limit=3) == [fast, tied, lucky]
+    assert db.records(order="newest", limit=2) == [tied, fast]
+    assert db.leaders(FUNC, CPU, 3) == [lucky, fast, tied]
+
+
+@pytest.mark.parametrize("bad", [{"order": "speed"}, {"limit": -1}, {"func": "GMM"}, {"faild": True}])
+def test_a_bad_filter_is_refused(bad):
+    with pytest.raises(Error, match=r"speed|-1|GMM|faild"):
+        Database(None).scan(**bad)
+
+
+def test_a_scan_that_is_left_open_keeps_no_writer_waiting(db, location):
+    before = add(db, 1.0, 2.0)
+    scan = db.scan()
+    assert next(scan) == before[0]
+    with Database(location) as other:
+        add(other, 3.0)
+    assert list(scan) == before[1:]
+
+
+def test_the_summary_has_the_best_of_each_workload_and_target(db):
+    (_, fast), (_, pinned) = add(db, 2e-9, 1e-9), add(db, 1e-9, 4e-9, target=OTHER)
+    (small,) = add(db, 1e-9, func=double(32))
+    add(db, None, func=double(16))
+    db.pin(pinned)
+    assert db.summary() == [fast, pinned, small]
+    assert [(round(r.gflops), r.pinned) for r in db.summary()] == [(64, False), (16, True), (32, False)]
+    assert (db.summary(FUNC), db.summary(target=CPU)) == ([fast, pinned], [fast, small])
+    alike = [(r.workload.key, likeness.point(r.workload.func), r.target) for r in (fast, pinned, small)]
+    assert (db.alike(likeness.kind(FUNC)), db.alike("other")) == (alike, [])
+    assert db.workload(FUNC.key).func == FUNC
 
 
 def test_a_record_replays_with_the_callers_names(db):
@@ -76,17 +95,6 @@ def test_a_record_replays_with_the_callers_names(db):
     assert [param.name for param in best.schedule.func.params] == ["X", "Y"]
     assert best.schedule.func == split(2).func
     assert db.best(double(32), CPU) is None
-
-
-def test_records_filter_by_workload_and_target_across_pages(monkeypatch):
-    monkeypatch.setattr("sketchtune.database.store.PAGE", 2)
-    db, other = Database(None), Target("cpu", cores=1)
-    first, second = add(db, 1.0, 2.0, 3.0), add(db, 4.0, 5.0, target=other)
-    third = db.add(double(32), CPU, [Trial(Schedule(double(32)).trace, 6.0)])
-    assert db.records() == first + second + third
-    assert db.records(FUNC) == first + second
-    assert db.records(FUNC, other) == second
-    assert db.records(target=CPU) == first + third
 
 
 def test_without_a_comparison_the_fastest_is_best(db):
@@ -146,137 +154,102 @@ def test_a_batch_is_stored_whole_or_not_at_all(db):
     assert add(db, 1.0) == db.records()
 
 
-def test_reading_a_missing_database_creates_none(db, tmp_path):
+def test_pruning_keeps_the_best_the_pinned_and_the_fastest(db):
+    failed, lucky, fast, slow, winner, pinned = add(db, None, 1.0, 2.0, 3.0, 4.0, 5.0)
+    elsewhere = add(db, 1.0, target=OTHER)
+    db.add_comparison(FUNC, CPU, {slow.id: 3.0})
+    db.add_comparison(FUNC, CPU, {lucky.id: 9.0, winner.id: 8.0})
+    db.pin(pinned)
+
+    def prune(**options):
+        return [(p.workload.func, p.target, p.removed, p.kept) for p in db.prune(**options)]
+
+    assert prune(keep=0, before=datetime(2000, 1, 1, tzinfo=UTC)) == prune(keep=0, target=OTHER) == []
+    assert prune(keep=3, dry_run=True) == [(FUNC, CPU, 3, 3)]
+    assert failed in db.records()
+    assert prune(keep=0, failed_only=True) == [(FUNC, CPU, 1, 5)]
+    assert prune(keep=3) == [(FUNC, CPU, 2, 3)]
+    assert db.records() == [fast, winner, pinned, *elsewhere]
+    assert prune(keep=0) == [(FUNC, CPU, 1, 2)]
+    assert db.best(FUNC, CPU) == pinned
+    db.unpin(FUNC, CPU)
+    db.add_comparison(FUNC, CPU, {fast.id: 1.0})  # as a run would that began before the pruning
+    assert db.best(FUNC, CPU) == winner
+
+
+def test_reading_makes_no_tables(db, location, tmp_path):
     assert (db.records(), db.best(FUNC, CPU), db.nearest(FUNC, CPU), db.workloads()) == ([], None, None, [])
+    assert (db.summary(), db.count(), db.prune(), db.unpin(FUNC), db.exists()) == ([], 0, [], None, False)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_one_file_holds_everything(db, path, tmp_path):
+def test_foreign_tables_and_a_newer_version_are_refused_by_name(db, location):
+    sql(location, "CREATE TABLE songs (title TEXT)")
+    with pytest.raises(DatabaseError, match="not a sketchtune database") as foreign:
+        add(db, 1.0)
+    sql(location, "DROP TABLE songs")
     add(db, 1.0)
-    assert list(tmp_path.iterdir()) == [path]
+    sql(location, f"UPDATE {schema.version.name} SET version_num = '9999'")
+    with pytest.raises(DatabaseError, match="newer sketchtune") as newer:
+        Database(location)
+    assert all(str(refusal.value).startswith(str(db)) for refusal in (foreign, newer))
 
 
-def test_a_url_names_a_file_and_its_password_is_never_shown(tmp_path):
-    added = add(Database(f"sqlite:///{tmp_path}/a.db"), 1.0)
-    assert Database(tmp_path / "a.db").records() == added
-    with pytest.raises(Error, match="oracle") as refusal:
-        Database("oracle://me:secret@/db")
-    assert "secret" not in str(refusal.value)
+def test_a_damaged_record_is_skipped_with_a_warning(db, location):
+    damages = [("trace", "{"), ("trace", "[1]"), ("decisions", "7"), ("latency", 1e-99), ("created", -1e99)]
+    *damaged, intact, _ = add(db, *[1.0] * len(damages), 2.0, 3.0)
+    for record, (column, value) in zip(damaged, damages):
+        sql(location, f"UPDATE records SET {column} = :value WHERE id = {record.id}", value=value)
+    for first in (lambda: db.best(FUNC, CPU), lambda: db.records(limit=1)[0]):
+        with pytest.warns(UserWarning, match="skipped damaged record") as warned:
+            assert first() == intact
+        assert sorted(int(str(warning.message).split()[3]) for warning in warned) == [r.id for r in damaged]
 
 
-def test_a_place_that_cannot_be_written_is_named(tmp_path):
-    with pytest.raises(Error, match=r"cannot write to .*nowhere"):
-        add(Database(tmp_path / "nowhere" / "a.db"))
-
-
-def newer(path):
-    add(Database(path), 1.0)
-    sql(path, f"UPDATE {schema.VERSION_TABLE} SET version_num = '9999'")
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda path: path.write_text("x"), "not a sketchtune database"),
-        (lambda path: path.write_text("notes\n" * 1000), "not a sketchtune database"),
-        (lambda path: sql(path, "CREATE TABLE records (song)"), "not a sketchtune database"),
-        (newer, "newer sketchtune"),
-    ],
-)
-def test_a_foreign_or_newer_file_is_refused_by_name_and_untouched(path, make, message):
-    make(path)
-    before = path.read_bytes()
-    with pytest.raises(Error, match=message) as refusal:
-        add(Database(path), 1.0)
-    assert path.name in str(refusal.value)
-    assert path.read_bytes() == before
-
-
-@pytest.mark.parametrize(
-    ("column", "value"), [("trace", "{"), ("trace", "[1]"), ("trace", "[" * 10**5), ("created", "x"), ("target_id", 9)]
-)
-def test_a_damaged_record_is_skipped_with_a_warning(db, path, column, value):
-    damaged, intact = add(db, 1.0, 2.0)
-    sql(path, f"UPDATE records SET {column} = ? WHERE id = ?", value, damaged.id)
-    with pytest.warns(UserWarning, match=f"damaged record {damaged.id}"):
-        assert (db.records(), db.best(FUNC, CPU)) == ([intact], intact)
-
-
-def test_a_record_that_does_not_replay_is_never_best(db, path):
-    damaged, intact = add(db, 1.0, 2.0)
+def test_a_best_record_that_does_not_replay_gives_way_to_the_next(db, location):
+    damaged, intact, _ = add(db, 1.0, 2.0, 3.0)
+    db.pin(damaged)
     trace = json.dumps(split(2).trace.as_json()).replace("null, 2", "null, 0")
-    sql(path, "UPDATE records SET trace = ? WHERE id = ?", trace, damaged.id)
+    sql(location, f"UPDATE records SET trace = :trace WHERE id = {damaged.id}", trace=trace)
     with pytest.warns(UserWarning, match=f"damaged record {damaged.id}"):
-        assert db.best(FUNC, CPU) == intact
+        assert (db.best(FUNC, CPU), db.prune(keep=0)[0].removed, db.best(FUNC, CPU)) == (intact, 1, intact)
 
 
-def test_best_takes_no_more_steps_in_a_large_database(db):
-    def steps():
-        taken = []
-        with db._storage.reading() as connection:
-            connection.connection.dbapi_connection.set_progress_handler(lambda: taken.append(1), 1)
-        assert db.nearest(FUNC, CPU) == winner
-        return len(taken)
-
-    (winner,) = add(db, 1.0)
-    db.add_comparison(FUNC, CPU, {winner.id: 1.0})
-    few = steps()
-    db.add(FUNC, CPU, [Trial(winner.trace, latency) for latency in (None, 2.0) * 500])
-    assert steps() < 2 * few
-
-
-def test_the_migrations_make_the_schema(db, path):
-    add(db, 1.0)
-    assert sql(path, f"SELECT * FROM {schema.VERSION_TABLE}") == [(schema.VERSION,)]
-    with sa.create_engine(sa.URL.create("sqlite", database=str(path))).connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
+def test_the_migrations_make_the_schema(location):
+    with connected(location) as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", migrations.__path__[0])
+        command.upgrade(config, "0001")
+    with Database(location) as db:
+        assert add(db, 1.0) == db.records()
+    assert sql(location, f"SELECT * FROM {schema.version.name}") == [(schema.VERSION,)]
+    with connected(location) as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": schema.version.name})
         assert compare_metadata(context, schema.metadata) == []
 
 
 WRITER = """
 import sys
-from sketchtune import workloads
-from sketchtune import build, workloads
-from sketchtune.database import Database, Trial
-from sketchtune.ir.schedule import Schedule
+from sketchtune import Database, Schedule, workloads
+from sketchtune.database import Trial
 
 func = workloads.get("NRM")
-print(flush=True)
-sys.stdin.read()
 with Database(sys.argv[1]) as db:
+    print(flush=True)
+    sys.stdin.read()
     for batch in range(5):
         (record, _) = db.add(func, "cpu", [Trial(Schedule(func).trace, 1.0)] * 2)
         db.add_comparison(func, "cpu", {record.id: db.best(func, "cpu").latency})
-print("alembic" in sys.modules)
+assert "alembic" not in sys.modules
 """
 
 
-def test_processes_share_one_new_file(path):
+def test_processes_share_one_new_database_and_none_imports_alembic(location):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, path], **pipes) for _ in range(3)]
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, location], **pipes) for _ in range(3)]
     for writer in writers:
         writer.stdout.readline()
     for writer in writers:
         writer.stdin.close()
     assert [writer.wait() for writer in writers] == [0] * 3
-    assert len(Database(path).records()) == 30
-
-
-def test_a_current_database_does_not_import_alembic(db, path):
-    add(db, 1.0)
-    assert subprocess.check_output([sys.executable, "-c", WRITER, path], input=b"").split() == [b"False"]
-
-
-@pytest.mark.parametrize(
-    "released", sorted(Path(__file__).with_name("formats").glob("*.db")), ids=lambda path: path.stem
-)
-def test_a_database_of_each_released_format_still_gives_its_kernel(released, path):
-    shutil.copy(released, path)
-    func = workloads.get("GMM", m=32, n=32, k=32)
-    with Database(path) as db:
-        (target,) = db.targets(func)
-        assert [record.schedule.original for record in db.records()] == [func] * 6
-        kernel = build(db.best(func, target).schedule)
-        assert add(db, 1.0) == db.records(FUNC)
-    a, b = np.random.default_rng(0).standard_normal((2, 1, 32, 32), np.float32)
-    np.testing.assert_allclose(kernel(a, b), a @ b, atol=1e-4)
+    assert len(read(location)) == 30

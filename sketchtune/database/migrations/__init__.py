@@ -1,4 +1,4 @@
-"""Alembic's scripts. Importing Alembic takes a while, so this is loaded only for a new or an older database."""
+"""Alembic's scripts. Importing Alembic takes a while, so this is loaded only for an older database."""
 
 import threading
 from pathlib import Path

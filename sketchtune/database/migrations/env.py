@@ -7,6 +7,6 @@ from sketchtune.database import schema
 context.configure(
     connection=context.config.attributes["connection"],
     target_metadata=schema.metadata,
-    version_table=schema.VERSION_TABLE,
+    version_table=schema.version.name,
 )
 context.run_migrations()

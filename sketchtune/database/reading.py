@@ -1,0 +1,194 @@
+"""From rows to objects. Whatever a database or a dump holds is checked here before it is believed."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from functools import cache
+from reprlib import repr as brief
+from typing import Any, TypeAlias, TypeVar
+
+import sqlalchemy as sa
+
+from sketchtune.database import schema
+from sketchtune.database.record import DAMAGE, Measurement, Record, Workload
+from sketchtune.database.storage import Row, Storage
+from sketchtune.errors import DatabaseError
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.script.parser import parse
+from sketchtune.ir.trace import Trace
+from sketchtune.target import Target
+
+NESTING = 64  # of JSON: four times what an attribute may have, and far from Python's limit of recursion
+REASON = 300  # characters of a message that may quote a damaged value
+
+Fields: TypeAlias = Mapping[Any, Any]
+Item = TypeVar("Item")
+
+
+def _text(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= schema.TEXT_LIMIT
+
+
+def _word(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch("[0-9A-Za-z_-]{1,64}", value) is not None
+
+
+def _key(value: object) -> bool:
+    """Text that is stored as it is, and that fits the 2,700 bytes of an entry in PostgreSQL's index."""
+    return isinstance(value, str) and len(value) < 500 and not schema.UNSTORABLE.search(value)
+
+
+def _between(low: float, high: float) -> Callable[[Any], bool]:
+    return lambda value: type(value) in (int, float) and low <= value <= high
+
+
+def _optional(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or test(value)
+
+
+def _shallow(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(NESTING):
+        contents = (item.values() if type(item) is dict else item for item in level)
+        level = [inner for content in contents for inner in content if type(inner) in (list, dict)]
+        if not level:
+            return True
+    return False
+
+
+def _list(value: object) -> bool:
+    return isinstance(value, list) and _shallow(value)
+
+
+_seconds, _number = _between(1e-15, 1e15), _between(-1e300, 1e300)
+
+# What each field may hold, in a row and in a dump.
+VALID: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("uid", "record"), _word),
+    **dict.fromkeys(("key", "workload", "target", "model", "timing"), _key),
+    **dict.fromkeys(("name", "script"), _text),
+    **dict.fromkeys(("error", "sketch"), _optional(_text)),
+    **dict.fromkeys(("settled", "superseded"), lambda value: isinstance(value, bool)),
+    "created": _between(0, 1e11),
+    "latency": _optional(_seconds),
+    "latencies": lambda value: isinstance(value, dict) and all(_word(u) and _seconds(t) for u, t in value.items()),
+    "predicted": _optional(_number),
+    "codegen": lambda value: type(value) is int and 0 <= value < 1 << 31,
+    "description": lambda value: isinstance(value, dict) and _shallow(value),
+    "point": lambda value: isinstance(value, list) and all(map(_number, value)),
+    "decisions": _optional(_list),
+    "trace": _list,
+}
+JSON_COLUMNS = ("description", "point", "decisions", "trace")
+
+
+def checked(fields: Fields, *names: str) -> dict[str, Any]:
+    """These fields, if each holds what it may. One that is missing counts as None."""
+    for name in names:
+        if not VALID[name](fields.get(name)):
+            raise ValueError(f"its {name} " + (f"cannot be {brief(fields[name])}" if name in fields else "is missing"))
+    return {name: fields.get(name) for name in names}
+
+
+def unpacked(row: Fields) -> dict[str, Any]:
+    """A row with its JSON read."""
+    fields = dict(row)
+    for name in JSON_COLUMNS:
+        if fields.get(name) is not None:
+            if len(fields[name]) > schema.TEXT_LIMIT:
+                raise ValueError(f"its {name} is past the limit of {schema.TEXT_LIMIT:,} characters")
+            fields[name] = json.loads(fields[name])
+    return fields
+
+
+def trace_of(fields: Fields) -> Trace:
+    trace = Trace.from_json(checked(fields, "trace")["trace"])
+    for instruction in trace.instructions:
+        # It would be drawn at random, and give a kernel that was never checked.
+        if instruction.name.startswith("sample_") and instruction.decision is None:
+            raise ValueError(f"its trace has no decision for {instruction.name}")
+    return trace
+
+
+def target_of(fields: Fields) -> Target:
+    description = checked(fields, "description")["description"]
+    checked(description, "model")
+    target = Target.from_json(description)
+    if target.key != fields["key"]:
+        raise ValueError("its key is not that of its description")
+    return target
+
+
+def workload_of(fields: Fields, func: PrimFunc | None = None) -> Workload:
+    """The workload; with `func` in place of the stored script, if that is given."""
+    return Workload(**checked(fields, "name", "key"), func=func or parse(checked(fields, "script")["script"]))
+
+
+def measurement_of(row: Row) -> Measurement:
+    fields = checked(row, *Measurement._fields[1:])
+    return Measurement(row["id"], datetime.fromtimestamp(fields.pop("created"), UTC), **fields)
+
+
+def reason(error: Exception) -> str:
+    """Why something is damaged, on one line that is safe for a terminal."""
+    text = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:REASON])
+
+
+class Reader:
+    """Decodes the rows of one request, each workload and target once. `funcs` stand in for their stored scripts."""
+
+    def __init__(self, storage: Storage, funcs: Iterable[PrimFunc] = ()) -> None:
+        self.storage = storage
+        self._funcs = {func.key: func for func in funcs}
+        self._parent = cache(self._read_parent)
+
+    def intact(self, rows: Iterable[Row], decode: Callable[[Row], Item | None], kind: str) -> Iterator[Item]:
+        """What the rows decode to. Those that are damaged are left out, with a warning."""
+        for row in rows:
+            try:
+                item = decode(row)
+            except DatabaseError:
+                raise
+            except DAMAGE as error:
+                what = f"{kind} {brief(row['id'])} of {self.storage.name}"
+                warnings.warn(f"skipped damaged {what}: {reason(error)}", stacklevel=2)
+            else:
+                if item is not None:
+                    yield item
+
+    def workload(self, id: int) -> Workload | None:
+        """None if it is damaged, which is said once for all its records."""
+        found = self._parent(schema.workloads, id)
+        return found if isinstance(found, Workload) else None
+
+    def target(self, id: int) -> Target | None:
+        found = self._parent(schema.targets, id)
+        return found if isinstance(found, Target) else None
+
+    def record(self, row: Row) -> Record | None:
+        workload, target = self.workload(row["workload_id"]), self.target(row["target_id"])
+        if workload is None or target is None:
+            return None
+        fields = unpacked(row)
+        return Record(
+            **measurement_of(row)._asdict(),
+            **checked(fields, "uid", "codegen", "decisions"),
+            trace=trace_of(fields),
+            workload=workload,
+            target=target,
+            pinned=row["pinned"],
+        )
+
+    def _read_parent(self, table: sa.Table, id: int) -> Workload | Target | None:
+        def decode(row: Row) -> Workload | Target:
+            return (
+                target_of(unpacked(row)) if table is schema.targets else workload_of(row, self._funcs.get(row["key"]))
+            )
+
+        kind = table.name.removesuffix("s")
+        if not (rows := self.storage.rows(sa.select(table).where(table.c.id == id))):
+            raise LookupError(f"there is no {kind} {brief(id)}")
+        return next(self.intact(rows, decode, kind), None)
