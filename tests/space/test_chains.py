@@ -12,6 +12,7 @@ from sketchtune.ir.primitives.cursor import child_blocks
 from sketchtune.target import usable_cores
 from tests.builder.building import fenced
 from tests.formulas import example
+from tests.programs import assert_computes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -126,6 +127,16 @@ def test_masked_terms_are_skipped_unless_a_row_has_no_others(sees, is_skipped):
     assert ("skip_zero_terms" in str(sch.trace)) == is_skipped
     expected = softmax(np.where(sees(*np.indices((83, 83))), q @ k.T, -np.inf)) @ v
     np.testing.assert_allclose(sketchtune.build(sch)(q, k, v), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_tiles_are_cut_along_the_queries_where_the_heads_come_after_them():
+    q, k, v = (te.placeholder((50, 2, 16), name=name) for name in "qkv")
+    c, r = te.reduce_axis((0, 16)), te.reduce_axis((0, 50))
+    scores = te.compute((2, 50, 50), lambda h, i, j: te.sum(q[i, h, c] * k[j, h, c], c), "scores")
+    mixed = te.compute(q.shape, lambda i, h, d: te.sum(scores[h, i, r] * v[r, h, d], r), "mixed")
+    sch = fused(te.create_prim_func([q, k, v, mixed]))
+    assert str(sch.trace).count("cache_read") == 2
+    assert_computes(sch, lambda q, k, v: np.einsum("ihc,jhc,jhd->ihd", q, k, v))
 
 
 def test_a_mask_that_leaves_a_term_its_weight_is_not_skipped():

@@ -15,6 +15,7 @@ from sketchtune.builder.tree import branch, guarded, loops_in, map_bodies, slack
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Body, For, Stmt
 from sketchtune.target import Target
 
@@ -46,19 +47,26 @@ def _statement(stmt: Stmt) -> Body:
 
 
 def _across_edge(loop: For) -> Body:
-    """The two loops, if this one is no more than a tile with one guard that it moves; else nothing."""
+    """What stands for a loop that is no more than a tile with guards that it moves; nothing for any other."""
     conditions, body = guarded(loop.body)
     match body:
         case (For() as tile,) if loop.kind == "serial" and is_tile(tile):
-            moved = [test for test in _whole_guards(tile) if loop.var in test.outer.vars]
-            if len(moved) == 1 and (step := (test := moved[0]).outer.coefficient(loop.var)):
-                least, most = test.outer + test.inner.lo, test.outer + test.inner.hi
-                if loop.var not in (test.outer - loop.var.index * step).vars:
-                    inside = branch([*conditions, ops.op("ge", least, 0)], _body(assume(body, {test: HOLDS})))
-                    edge = branch([*conditions, ops.op("lt", least, 0), ops.op("ge", most, 0)], body)
-                    parts = (inside, edge) if step < 0 else (edge, inside)
-                    return tuple(replace(loop, body=part) for part in parts if part)
-    return ()
+            moved = [test for test in _whole_guards(tile) if _moves_evenly(test, loop.var)]
+        case _:
+            return ()
+    anywhere = [*conditions, *(ops.op("ge", test.outer + test.inner.hi, 0) for test in moved)]
+    if len(moved) == 1:
+        (test,), least = moved, moved[0].outer + moved[0].inner.lo
+        inside = branch([*conditions, ops.op("ge", least, 0)], _body(assume(body, {test: HOLDS})))
+        edge = branch([*anywhere, ops.op("lt", least, 0)], body)
+        parts = [inside, edge] if test.outer.coefficient(loop.var) < 0 else [edge, inside]
+    else:
+        parts = [branch(anywhere, _body(body))] if moved else []
+    return tuple(replace(loop, body=part) for part in parts if part)
+
+
+def _moves_evenly(test: Test, var: Var) -> bool:
+    return [atom for atom, _ in test.outer.terms if var in atom.vars] == [var]
 
 
 def _whole_guards(tile: For) -> list[Test]:

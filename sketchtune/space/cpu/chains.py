@@ -8,7 +8,6 @@
 No intermediate is then larger than one tile's, and each is still in a cache when it is read.
 """
 
-from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -42,7 +41,6 @@ class _Link(NamedTuple):
     definition: Definition
     rows: tuple[Var, ...]  # its axes that all the stages share; the last is cut into tiles
     column: Var | None = None  # of a product: the axis along which its register tiles are vectors
-    tiles: Mapping[tuple[int, int], float] = {}  # and the sides of those
 
 
 def fuse_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
@@ -56,7 +54,7 @@ def fuse_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
         _fuse(fused, links, is_masked, target)
     has_rows = prod(var.extent for var in links[0].rows) >= MIN_ROWS_PER_CORE * target.cores
     # A product on its own has more ways to be tiled, but then its whole input goes through memory.
-    is_large = any(_bytes(link.definition) > target.l3_bytes for link in links[1:])
+    is_large = _shares_operand(links) and any(_bytes(link.definition) > target.l3_bytes for link in links[1:])
     is_sure = is_masked or is_large or not any(link.column for link in links)
     return results if results and has_rows and is_sure else [*results, sch]
 
@@ -71,7 +69,9 @@ def _chain(at: Cursor, target: Target) -> list[_Link]:
         outputs = [patterns.size(link.definition, False) for link in links if stage.is_reduction(link.definition)]
         # One reduction that only has an epilogue is no chain.
         if len(outputs) > 1 or (outputs and outputs[0] < patterns.size(at.definition, False)):
-            return links
+            # Tiles are cut along an axis that shares an operand: the queries', even where the heads' comes after it.
+            cut = next((n for n in reversed(range(count)) if _shares_operand(links, n)), count - 1)
+            return [link._replace(rows=(*link.rows[:cut], *link.rows[cut + 1 :], link.rows[cut])) for link in links]
     return []
 
 
@@ -114,10 +114,13 @@ def _link(definition: Definition, rows: tuple[Var, ...], target: Target) -> _Lin
     once = [access for access in patterns.inputs(definition) if patterns.reuse(definition, access) == 1]
     if any(patterns.offset(access).coefficient(last) == 1 for access in once) and lanes.efficiency(definition, target):
         return _Link(definition, rows)
-    if len(columns) != 1 or not stage.commutes(definition):
-        return None
-    tiles = _register_tiles(definition, rows[-1], columns[0], target)
-    return _Link(definition, rows, columns[0], tiles) if tiles else None
+    return _Link(definition, rows, columns[0]) if len(columns) == 1 and stage.commutes(definition) else None
+
+
+def _shares_operand(links: list[_Link], position: int = -1) -> bool:
+    """Whether the rows along one of the axes all use the same operand of some product."""
+    products = [(link.rows[position], patterns.inputs(link.definition)) for link in links if link.column]
+    return any(row not in patterns.used_vars(access) for row, operands in products for access in operands)
 
 
 def _register_tiles(definition: Definition, row: Var, column: Var, target: Target) -> dict[tuple[int, int], float]:
@@ -145,7 +148,9 @@ def _fuse(sch: Schedule, links: list[_Link], is_masked: bool, target: Target) ->
     placed = {block: link for block, link in zip(blocks, links) if sch.has(block)}
 
     last, products = links[0], [link for link in links if link.column]
-    options = {n: p for n, p in (PRODUCT_ROWS if products else ROWS).items() if _has_tiles(last.rows, n, target)}
+    options = {
+        n: p for n, p in (PRODUCT_ROWS if _shares_operand(links) else ROWS).items() if _has_tiles(last.rows, n, target)
+    }
     count = sch.sample_categorical(list(options) or [min(last.rows[-1].extent, 6)], list(options.values()) or [1])
     batch, tile, row = _cut_rows(sch, blocks[0], last, count, is_masked, target)
     _place(sch, placed, tile, row if products else None)
@@ -211,15 +216,19 @@ def _tile_product(sch: Schedule, block: BlockRV, link: _Link, batch: list[LoopRV
     """A panel of the operand that the rows share stays in L1 while all of the tile's rows pass it."""
     definition, row, column = link.definition, link.rows[-1], link.column
     assert column
-    sides = list(link.tiles)
-    height, width = sch.sample_tuple(sides, list(link.tiles.values()))
+    tiles = _register_tiles(definition, row, column, target) or {(1, min(column.extent, target.vector_bytes)): 1}
+    sides = list(tiles)
+    height, width = sch.sample_tuple(sides, list(tiles.values()))
     loops = _own_loops(sch, block, link)
     rows, row_in_tile = sch.split(loops[row], [None, height])
     columns, lane = sch.split(loops[column], [None, width])
     terms, blocks = [loops[axis.var] for axis in definition.axes if axis.reduce], list[LoopRV]()
     depth = target.l1_bytes // 2 // (sides[0][1] * dtypes.itemsize(writes(definition)[0].dtype))
     depth = 1 << max(depth.bit_length() - 1, 0)
-    if terms[-1].value.extent > 2 * depth:
+    # A tile stays in registers only over blocks whose first terms all its rows take, so not if a mask starts them late.
+    facts = [fact for access in patterns.inputs(sch.get(block).definition) for fact in access.facts]
+    starts_late = any(fact.coefficient(axis.var) > 0 for fact in facts for axis in definition.axes if axis.reduce)
+    if terms[-1].value.extent > 2 * depth and not starts_late:
         *blocks, terms[-1] = sch.split(terms[-1], [None, tiling.draw(sch, [depth, 2 * depth])])
     used = (*blocks, columns, rows, *terms, row_in_tile, lane)
     sch.reorder(*used)
