@@ -7,6 +7,7 @@ from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
 from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
 from sketchtune.builder.cpu.skip_unread import skip_unread
+from sketchtune.builder.cpu.split_diagonals import split_diagonals
 from sketchtune.builder.cpu.split_edges import split_edges
 from sketchtune.builder.cpu.split_tails import split_tails
 from sketchtune.builder.cpu.unroll import unroll
@@ -35,6 +36,7 @@ PASSES = (
     hoist_invariants,
     unroll,
     keep_in_registers,
+    split_diagonals,
     split_tails,
     split_edges,
 )

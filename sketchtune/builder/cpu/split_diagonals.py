@@ -1,0 +1,63 @@
+"""Where a loop takes a tile across a diagonal, as behind a causal mask, end the loop there.
+
+    for k in range(512):                            for k in range(o * 6 + 1):
+        for i in unroll(6):                 ->          for i in unroll(6): ...
+            if k <= o * 6 + i: ...                  for k in range(o * 6 + 1, o * 6 + 6): the tile as it was
+
+The long loop then has no test. Between two diagonals, as in a sliding window, the loop is only shortened.
+"""
+
+from dataclasses import replace
+
+from sketchtune.builder.cpu.tiles import HOLDS, Test, assume, is_tile, tests_in
+from sketchtune.builder.tree import branch, guarded, map_loops, slack, with_body
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Expr
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import Var
+from sketchtune.ir.stmt import Body, For
+from sketchtune.target import Target
+
+MIN_EXTENT = 16  # a shorter loop, such as one over a convolution's taps, has too little to skip
+
+
+def split_diagonals(func: PrimFunc, target: Target) -> PrimFunc:
+    return with_body(func, map_loops(func.root.body, _split))
+
+
+def _split(loop: For) -> Body:
+    conditions, body = guarded(loop.body)
+    match body:
+        case (For() as tile,) if loop.kind == "serial" and is_tile(tile):
+            crossed = [test for test in _whole_guards(tile) if _crosses(loop.var, test)]
+        case _:
+            return (loop,)
+    anywhere = [*conditions, *(ops.op("ge", test.outer + test.inner.hi, 0) for test in crossed)]
+    parts = [branch(anywhere, body)]
+    if len(crossed) == 1:
+        (test,), least = crossed, crossed[0].outer + crossed[0].inner.lo
+        inside = branch([*conditions, ops.op("ge", least, 0)], assume(body, {test: HOLDS}))
+        edge = branch([*anywhere, ops.op("lt", least, 0)], body)
+        parts = [inside, edge] if test.outer.coefficient(loop.var) < 0 else [edge, inside]
+    return tuple(replace(loop, body=part) for part in parts if part)
+
+
+def _crosses(var: Var, test: Test) -> bool:
+    """Whether a loop moves a test in even steps, and the test compares two indices: a tail's has only one."""
+    signs = {step > 0 for _, step in (test.outer + test.inner).terms}
+    is_even = [atom for atom, _ in test.outer.terms if var in atom.vars] == [var]
+    return is_even and len(signs) == 2 and abs(test.outer.coefficient(var)) * var.extent >= MIN_EXTENT
+
+
+def _whole_guards(tile: For) -> list[Test]:
+    """The guards without which no part of a tile does anything."""
+    conditions, loop = list[Expr](), tile
+    while True:
+        own, body = guarded(loop.body)
+        conditions += own
+        if len(body) > 1 or not isinstance(body[0], For):
+            break
+        loop = body[0]
+    slacks = set(map(slack, conditions))
+    tests = dict.fromkeys(tests_in(tile)) if conditions else {}
+    return [test for test in tests if test.is_guard and test.outer + test.inner in slacks]
