@@ -1,66 +1,176 @@
-"""Compare the guided search with random sampling of the same design space, at the same number of trials.
+"""How well the search works: an ablation, the cost model on records that it has not seen, and the cost of a round.
 
-The two winners of each seed are timed again in turns. Prints a Markdown table.
+Prints three Markdown tables. The defaults take about four minutes on two cores.
 """
 
 import argparse
-import json
 import statistics
+import time
+from itertools import cycle, islice
 from random import Random
 
-import sketchtune
-from sketchtune import PrimFunc, Target, Trace
+import numpy as np
+from scipy.stats import spearmanr
+from sketchtune.tuner.neighbours import hints
+
+from benchmarks.table import print_head, print_row
+from sketchtune import Database, Target, workloads
+from sketchtune.cost_model import CostModel, extract
+from sketchtune.database.record import Trial
 from sketchtune.report.text import duration
-from sketchtune.runner.local import LocalRunner
-from sketchtune.tuner.loop import BATCH, FINALISTS
-from sketchtune.tuner.search import draw
+from sketchtune.runner import open_runner
+from sketchtune.tuner import loop
+from sketchtune.tuner.candidate import BuiltInRanker
+from sketchtune.tuner.progress import Budget
+from sketchtune.tuner.search import Search
 
-WORKLOADS = {"GMM 512^3": ("GMM", {"m": 512, "n": 512, "k": 512}), "C2D": ("C2D", {})}
-RACE_SECONDS = 1.5
-
-
-def best_of_random(func: PrimFunc, runner: LocalRunner, rules: str, trials: int, seed: int) -> Trace:
-    """Distinct candidates, drawn as the tuner draws its random ones, and measured and raced as it does."""
-    rng, sketches = Random(seed), sketchtune.design_space(func, "cpu", rules)
-    drawn: dict[str, Trace] = {}
-    while len(drawn) < trials:
-        trace = draw(sketches, rng).sample(rng.getrandbits(64)).trace
-        drawn[json.dumps(trace.as_json())] = trace
-    traces, timed = list(drawn.values()), []
-    for start in range(0, trials, BATCH):
-        best = min((latency for latency, _ in timed), default=None)
-        results = runner.measure(traces[start : start + BATCH], best=best)
-        timed += [(result.latency, start + position) for position, result in results if result.latency]
-    finalists = [traces[position] for _, position in sorted(timed)[:FINALISTS]]
-    return min(zip(runner.compare(finalists, seconds=RACE_SECONDS), finalists), key=lambda pair: pair[0])[1]
+# Each with the sizes of the neighbour that transfer starts from.
+WORKLOADS = {
+    "GMM512": ("GMM", {"m": 512, "n": 512, "k": 512}, {"m": 384, "n": 768, "k": 384}),
+    "DEP": ("DEP", {}, {"h": 80, "w": 80}),
+    "C2D": ("C2D", {}, {"h": 160, "w": 160}),
+    "SFM": ("SFM", {}, {"m": 384}),
+}
+RACE_SECONDS = 2.0
+TOP = 10
+FOLDS = 4
+ROUNDS = 5
 
 
-def race(func: PrimFunc, rules: str, trials: int, seed: int) -> list[float]:
-    """The latencies of the guided search's kernel and of random sampling's."""
-    guided = sketchtune.tune(func, trials=trials, rules=rules, seed=seed, database=None, progress=False)
-    with LocalRunner(func, "cpu") as runner:
-        sampled = best_of_random(func, runner, rules, trials, seed)
-        return runner.compare([guided.schedule.trace, sampled], seconds=RACE_SECONDS)
+class RandomSearch(Search):
+    """Distinct candidates, drawn by the rules' own probabilities."""
+
+    def work(self):
+        return False
+
+    def propose(self, count, work, until):
+        self.population = []
+        for _ in range(100 * count):
+            if len(self.population) < count:
+                self._make(self.rng.choices(self.sketches, [sketch.weight for sketch in self.sketches])[0], [])
+        return self.population
 
 
-def main() -> None:
+class LearnedOnly(BuiltInRanker):
+    """The same features and learners, XGBoost from the start, but every store is estimated to take the same time."""
+
+    def __init__(self):
+        self.model = CostModel(grows_trees=True)
+
+    def learn(self, candidates):
+        for candidate in candidates:
+            self.model.learn(without_estimate(candidate.features), candidate.latency)
+
+    def predict(self, candidates):
+        return self.model.predict([without_estimate(candidate.features) for candidate in candidates])
+
+
+def without_estimate(features):
+    return features._replace(seconds=np.full_like(features.seconds, 1 / len(features.seconds)))
+
+
+RANDOM, LEARNED, ESTIMATE, TRANSFER = VARIANTS = "Random", "Evolution, XGBoost", "+ estimate", "+ transfer"
+
+
+def start(func, runner, database, trials, seed, hints=()):
+    arguments = func, runner.target, func.name, database, runner, Budget(trials, None), lambda progress: None
+    return loop.Run(*arguments, seed=seed, hints=hints)
+
+
+def tune(func, database, variant, trials, seed, hints=()):
+    """The best record. Each run has a runner of its own, which remembers no other's times."""
+    with open_runner(func, "cpu") as runner:
+        run = start(func, runner, database, trials, seed, hints if variant == TRANSFER else ())
+        if variant == RANDOM:
+            run.search = RandomSearch(run.search.sketches, BuiltInRanker(), Random(seed), None)
+        elif variant == LEARNED:
+            run.search.ranker = LearnedOnly()
+        while run.step():
+            pass
+        run.finish()
+        return run.best()
+
+
+def ablate(title, trials, seeds):
+    """Print a row, and return the distinct records that were made for it."""
+    name, sizes, near = WORKLOADS[title]
+    func, winners, records = workloads.get(name, **sizes), [], {}
+    with Database(None) as database:
+        neighbour = tune(workloads.get(name, **sizes | near), database, ESTIMATE, 2 * trials, seeds)
+        known = hints(database, func, neighbour.target)
+    for seed in range(seeds):
+        for variant in VARIANTS:
+            with Database(None) as database:
+                winners.append(tune(func, database, variant, trials, seed, known).trace)
+                records |= {(r.sketch, str(r.decisions)): r for r in database.records(func, failed=False)}
+    with open_runner(func, "cpu") as runner:
+        times = np.reshape(runner.compare(winners, seconds=RACE_SECONDS), (seeds, len(VARIANTS)))
+    speeds = [f"{np.median(own):.2f} ({own.min():.2f} to {own.max():.2f})" for own in (times.min() / times).T]
+    print_row([title, duration(times.min()), *speeds])
+    return list(records.values())
+
+
+def judge(title, records):
+    """Each record is predicted by a model that learnt from the other folds."""
+    features = [extract(record.schedule.func, record.target) for record in records]
+    latencies, folds = np.array([record.latency for record in records]), np.arange(len(records)) % FOLDS
+    cells = []
+    for learns, grows_trees in ((False, False), (True, False), (True, True)):
+        predicted = np.zeros(len(records))
+        for fold in range(FOLDS):
+            model = CostModel(grows_trees)
+            for number in np.flatnonzero(folds != fold) if learns else ():
+                model.learn(features[number], latencies[number])
+            predicted[folds == fold] = model.predict([features[number] for number in np.flatnonzero(folds == fold)])
+        found = len(np.intersect1d(np.argsort(predicted)[:TOP], np.argsort(latencies)[:TOP]))
+        cells.append(f"{spearmanr(predicted, latencies).statistic:.2f}, {found / min(TOP, len(records)):.1f}")
+    print_row([title, len(records), *cells])
+
+
+def time_rounds(records, size):
+    """Seconds to resume, and the median for a round, with so many records in the database and in the model.
+
+    They are copies of real ones, filed under made-up decisions.
+    """
+    func, target = records[0].workload.func, records[0].target
+    features = [(extract(record.schedule.func, target), record.latency) for record in records]
+    copies = (Trial(r.trace, r.latency, None, r.sketch, [n]) for n, r in zip(range(size), cycle(records)))
+    with Database(None) as database, open_runner(func, target) as runner:
+        database.add(func, target, copies)
+        began = time.perf_counter()
+        run = start(func, runner, database, 10**6, 0)
+        times = [time.perf_counter() - began]
+        run.search.ranker.model.grows_trees = True
+        for sample in islice(cycle(features), size):
+            run.search.ranker.model.learn(*sample)
+        for _ in range(1 + ROUNDS):
+            began = time.perf_counter()
+            run.step()
+            times.append(time.perf_counter() - began)
+    return times[0], statistics.median(times[2:])
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=256)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--rules", default="default")
-    options = parser.parse_args()
-    target = Target("cpu")
-    print(f"{target.model}, {target.arch}, {target.cores} cores; {options.trials} trials, {options.rules} rules.\n")
-    print("| Workload | Guided | Random | Random / guided | By seed |\n| --- | ---: | ---: | ---: | --- |")
-    for title, (name, sizes) in WORKLOADS.items():
-        func = sketchtune.workloads.get(name, **sizes)
-        pairs = [race(func, options.rules, options.trials, seed) for seed in range(options.seeds)]
-        ratios = [sampled / guided for guided, sampled in pairs]
-        times = " | ".join(duration(statistics.median(side)) for side in zip(*pairs))
-        print(
-            f"| {title} | {times} | {statistics.median(ratios):.2f} | {', '.join(f'{r:.2f}' for r in ratios)} |",
-            flush=True,
-        )
+    parser.add_argument("workloads", nargs="*", default=["GMM512", "DEP", "SFM"], help=", ".join(WORKLOADS))
+    parser.add_argument("--trials", type=int, default=40)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--records", type=int, nargs=2, default=[500, 5000])
+    options, target = parser.parse_args(), Target("cpu")
+    print(f"{target.model}, {target.arch}, {target.cores} cores.\n")
+    print(f"Speed after {options.trials} trials, over the row's best: the median of {options.seeds} seeds (range).\n")
+    print_head(["Workload", "Best", *VARIANTS])
+    records = {title: ablate(title, options.trials, options.seeds) for title in options.workloads}
+
+    print(f"\nRank correlation and top-{TOP} recall on records that the model has not seen, in {FOLDS} folds.\n")
+    print_head(["Workload", "Records", "Estimate", "+ Gaussian process", "+ XGBoost"])
+    for title, own in records.items():
+        judge(title, own)
+
+    print(f"\nA round of {options.workloads[0]}: searching, building, timing and storing a batch.\n")
+    print_head(["Records", "Resuming", "A round"])
+    for size in options.records:
+        print_row([size, *map(duration, time_rounds(records[options.workloads[0]], size))])
 
 
 if __name__ == "__main__":

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 DatabaseLike: TypeAlias = "Database | str | os.PathLike[str] | None"
 
 DEFAULT_DATABASE = "sketchtune.db"
-DEFAULT_TIME_LIMIT = 30.0
 
 
 @dataclass(frozen=True)
@@ -65,17 +64,18 @@ def tune(
     cold_cache: bool = False,
     progress: bool = True,
     callback: Callable[[Progress], object] | None = None,
+    cost_model: object = None,
 ) -> TuneResult:
     """Search for a fast kernel, going on from the records in the database.
 
-    It stops after `trials` new measurements or `time_limit` seconds, whichever comes first; given neither, after 30
-    seconds. `callback` is called after each batch, and stops the run by returning False. An `Error` or
+    It stops after `trials` new measurements or `time_limit` seconds, whichever comes first; given neither, when
+    progress does. `callback` is called after each batch, and stops the run by returning False. An `Error` or
     `KeyboardInterrupt` that ends the run carries the best so far as `.result`.
     """
     from sketchtune.report.progress import show_progress
     from sketchtune.tuner.progress import Budget
 
-    budget = Budget(trials, DEFAULT_TIME_LIMIT if trials is None and time_limit is None else time_limit)
+    budget = Budget(trials, time_limit)
     func, target = _buildable(func, target)
     seed = checked_seed(seed)
     if callback is not None and not callable(callback):
@@ -85,15 +85,26 @@ def tune(
     from sketchtune.runner.local import LocalRunner
 
     with LocalRunner(func, target, cold_cache=cold_cache, seed=seed, **options) as runner, _opened(database) as db:
-        from sketchtune.space import design_space
         from sketchtune.tuner.loop import Run
 
-        sketches = design_space(func, target, rules)
         db.add(func, target, [], name)
         with show_progress(progress) as report:
-            run = Run(func, target, name or func.name, db, runner, budget, report)
+            run = Run(
+                func,
+                target,
+                name or func.name,
+                db,
+                runner,
+                budget,
+                report,
+                rules=rules,
+                seed=seed,
+                cost_model=cost_model,
+            )
             try:
-                run.tune(sketches, seed, lambda state: callback is None or callback(state) is not False)
+                while run.step() and (callback is None or callback(run.progress) is not False):
+                    pass
+                run.finish()
                 return _result(run)
             except (Error, KeyboardInterrupt) as stop:
                 stop.result = None  # type: ignore[union-attr]
@@ -146,7 +157,7 @@ def compile(
 
 
 def _result(run: Run) -> TuneResult:
-    record = run.database.best(run.func, run.target)
+    record = run.best()
     if record is None or record.latency is None:
         raise Error(f"no valid kernel was found for {run.name}")
     compiled = run.runner.compiled(record.trace) or compile_func(record.schedule.func, run.target)

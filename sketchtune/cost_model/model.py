@@ -1,82 +1,83 @@
-"""The learned model: a program's time is the sum of its stores', and trees correct the estimate of each."""
+"""The learned model: a program's time is the sum of its stores', and measurements correct the estimate of each."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sketchtune.cost_model.features import Features
+from sketchtune.cost_model.regression import Correction, Samples, boosted_trees, gaussian_process
 
-if TYPE_CHECKING:
-    import xgboost
-
-MIN_SAMPLES = 16  # below this, trees would only learn the noise
-MAX_SAMPLES = 768  # the fastest half of these and the latest; it keeps a round's cost flat as records pile up
-ROUNDS = 40
-# One thread, since OpenMP's others would go on spinning while kernels are timed.
-PARAMETERS = {
-    "max_depth": 5,
-    "eta": 0.25,
-    "lambda": 0.5,
-    "min_child_weight": 0.2,
-    "colsample_bytree": 0.6,
-    "nthread": 1,
-}
-MAX_BIN = 32
+MAX_SAMPLES = 256  # the fastest half of these and the latest; it keeps a round's cost flat as records pile up
+MIN_FOR_TREES = 32  # below this, they would only learn the noise
+REGROW = 24  # new samples after which the trees are grown again
 FAILURE_FACTOR = 2  # a failed candidate counts as this much slower than the slowest that ran
+HINT_WEIGHT = 0.3  # of a sample from another workload
+
+
+class _Sample(NamedTuple):
+    features: Features
+    latency: float | None
+    source: Hashable
 
 
 class CostModel:
-    def __init__(self) -> None:
-        self._samples: list[tuple[Features, float | None]] = []
-        self._booster: xgboost.Booster | None = None
-        self._bias = 0.0  # the mean error of the estimate, in log time
-        self._stale = False
+    """The estimate alone at first, then with a Gaussian process, and with XGBoost too once it `grows_trees`."""
 
-    def learn(self, features: Features, latency: float | None) -> None:
-        """Take a measurement, or None for a failure. The trees are grown again at the next prediction."""
-        self._samples.append((features, latency))
-        self._stale = True
+    def __init__(self, grows_trees: bool = False) -> None:
+        self.grows_trees = grows_trees
+        self._samples: list[_Sample] = []
+        self._process: Correction | None = None
+        self._trees: Correction | None = None
+        self._bias = 0.0  # the mean error of the estimate, in log time
+        self._seen = self._seen_by_process = self._seen_by_trees = 0
+
+    def learn(self, features: Features, latency: float | None, source: Hashable = None) -> None:
+        """Take a measurement, or None for a failure. One of another workload names that as its `source`."""
+        self._samples.append(_Sample(features, latency, source))
+        self._seen += 1
 
     def predict(self, candidates: Sequence[Features]) -> NDArray[np.float64]:
         """Each candidate's time, in seconds."""
-        if self._stale:
-            self._train()
         if not candidates:
             return np.zeros(0)
+        if self._seen > self._seen_by_process:
+            self._train()
         rows, seconds, owner = _stack(candidates)
-        correction = self._booster.inplace_predict(rows, predict_type="margin") if self._booster else 0
-        return np.bincount(owner, seconds * np.exp(correction + self._bias)).astype(np.float64)
+        corrections = [correct(rows) for correct in (self._process, self._trees) if correct] or [np.zeros(len(rows))]
+        return np.bincount(owner, seconds * np.exp(np.mean(corrections, axis=0) + self._bias)).astype(np.float64)
 
     def _train(self) -> None:
-        self._stale = False
-        ran = [latency for _, latency in self._samples if latency]
-        if len(ran) < MIN_SAMPLES:
+        self._seen_by_process = self._seen
+        if not any(sample.latency for sample in self._samples):
             return
-        import xgboost
+        if len(self._samples) > MAX_SAMPLES:
+            earlier, latest = self._samples[: -MAX_SAMPLES // 2], self._samples[-MAX_SAMPLES // 2 :]
+            earlier.sort(key=lambda sample: (sample.source is not None, sample.latency or np.inf))
+            self._samples = earlier[: MAX_SAMPLES // 2] + latest
+        samples = self._weighed()
+        self._process = gaussian_process(samples)
+        if self.grows_trees and self._seen >= max(MIN_FOR_TREES, self._seen_by_trees + REGROW):
+            self._trees, self._seen_by_trees = boosted_trees(samples), self._seen
 
-        latencies = np.array([latency or FAILURE_FACTOR * max(ran) for _, latency in self._samples])
-        latest = np.arange(len(latencies))[-MAX_SAMPLES // 2 :]
-        kept = np.union1d(np.argsort(latencies)[: MAX_SAMPLES // 2], latest)
-        rows, seconds, owner = _stack([self._samples[number][0] for number in kept])
-        measured = np.log(latencies[kept])
-        # Telling good from very good matters; telling bad from very bad does not.
-        weights = np.maximum(min(ran) / latencies[kept], 0.1)
-        self._bias = float(np.average(measured - np.log(np.bincount(owner, seconds)), weights=weights))
-
-        def objective(correction: NDArray[Any], _: object) -> tuple[NDArray[Any], NDArray[Any]]:
-            """The squared error of the log of the sum. Each store takes the blame for its share of the time."""
-            times = seconds * np.exp(correction + self._bias)
-            totals = np.bincount(owner, times)
-            blame = weights[owner] * times / totals[owner]
-            return blame * (np.log(totals) - measured)[owner], blame + 1e-6
-
-        data = xgboost.DMatrix(rows, nthread=1)
-        parameters = {**PARAMETERS, "max_bin": MAX_BIN, "base_score": 0, "disable_default_eval_metric": 1}
-        self._booster = xgboost.train(parameters, data, ROUNDS, obj=objective)
+    def _weighed(self) -> Samples:
+        """Each source's times are brought to the scale of its estimates, so only how they differ is carried over."""
+        features: list[Features] = []
+        times, weights = [], []
+        for source in dict.fromkeys(sample.source for sample in self._samples if sample.latency):
+            own = [sample for sample in self._samples if sample.source == source]
+            slowest = max(sample.latency or 0 for sample in own)
+            latencies = np.array([sample.latency or FAILURE_FACTOR * slowest for sample in own])
+            # Telling good from very good matters; telling bad from very bad does not.
+            weight = np.maximum(latencies.min() / latencies, 0.1)
+            bias = np.average(np.log(latencies / [sample.features.seconds.sum() for sample in own]), weights=weight)
+            if source is None:
+                self._bias = float(bias)
+            features += [sample.features for sample in own]
+            times.append(np.log(latencies) - bias)
+            weights.append(weight * (1 if source is None else HINT_WEIGHT))
+        return Samples(*_stack(features), np.concatenate(times), np.concatenate(weights))
 
 
 def _stack(candidates: Sequence[Features]) -> tuple[NDArray[np.float32], NDArray[np.float64], NDArray[np.intp]]:

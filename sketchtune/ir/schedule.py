@@ -9,6 +9,7 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir.access import reads, writes
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index_map import IndexMap
+from sketchtune.ir.limits import NESTING
 from sketchtune.ir.primitives import caches, finding, inlining, marks, placement, reductions, storage
 from sketchtune.ir.primitives import loops as reshaping
 from sketchtune.ir.primitives.cursor import Cursor, child_blocks, key_of
@@ -78,6 +79,8 @@ class Schedule(Traced):
         at = self._loop(loop)
         if integer(n, "n") < 1 or at.loop.extent == 0 or integer(innermost, "max_innermost_factor") == 0:
             raise at.refusal(f"of {at.loop.extent} iterations has no {n} factors with the last at most {innermost}")
+        if n > NESTING:
+            raise at.refusal(f"cannot become {n} loops, since no more than {NESTING} can be nested")
         tiles = Tiles(at.loop.extent, n, innermost if innermost > 0 else 2 * at.loop.extent, perfect)
         return [ExprRV(factor) for factor in self._decide(tiles, decision)]
 

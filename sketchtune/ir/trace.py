@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from sketchtune.errors import ScheduleError
@@ -71,21 +72,9 @@ class Trace:
 
     def apply_to_schedule(self, sch: Schedule, remove_postproc: bool = False) -> None:
         """Run the primitives on `sch`. If one is refused, `sch` stays as it was."""
-        results: dict[RV, RV] = {}
-
-        def translate(value: Any) -> Any:
-            if isinstance(value, RV) and value not in results:
-                raise ScheduleError(
-                    "the trace uses a loop or block that this replay did not make; is it this program's?"
-                )
-            return results[value] if isinstance(value, RV) else value
-
+        wanted = takewhile(lambda i: not (remove_postproc and i.name == "enter_postproc"), self.instructions)
         with sch.atomically():
-            for instruction in self.instructions:
-                if remove_postproc and instruction.name == "enter_postproc":
-                    break
-                args = {name: map_leaves(translate, value) for name, value in instruction.args.items()}
-                results.update(zip(instruction.outputs, sch.run(instruction.name, args, instruction.decision).outputs))
+            replay(wanted, sch, {})
 
     def as_json(self) -> list[Any]:
         """A list of `[primitive, arguments, result, decision]`; `{"rv": name}` refers to an earlier result."""
@@ -168,6 +157,19 @@ class Trace:
     def _names(self) -> dict[RV, str]:
         outputs = [output for instruction in self.instructions for output in instruction.outputs]
         return {output: f"{_PREFIXES[type(output)]}{number}" for number, output in enumerate(outputs)}
+
+
+def replay(instructions: Iterable[Instruction], sch: Schedule, results: dict[RV, RV]) -> None:
+    """Run a part of a trace on `sch`. `results` holds what the parts before it returned there, and is added to."""
+
+    def translate(value: Any) -> Any:
+        if isinstance(value, RV) and value not in results:
+            raise ScheduleError("the trace uses a loop or block that this replay did not make; is it this program's?")
+        return results[value] if isinstance(value, RV) else value
+
+    for instruction in instructions:
+        args = {name: map_leaves(translate, value) for name, value in instruction.args.items()}
+        results.update(zip(instruction.outputs, sch.run(instruction.name, args, instruction.decision).outputs))
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

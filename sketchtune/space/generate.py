@@ -1,6 +1,8 @@
 """Making sketches: each rule in turn walks the program's blocks, over every sketch so far."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
+from itertools import product
 from random import Random
 
 from sketchtune.errors import Error
@@ -25,24 +27,42 @@ CUSTOM_RULE = "schedule_rule"
 
 def design_space(func: PrimFunc, target: Target | str = "cpu", rules: Rules = "default") -> list[Sketch]:
     """The sketches for a program. `rules` is "default", "classic", or a list of rules and names of rules."""
-    target, start = Target.of(target), Schedule(func, seed=0)
-    blocks, prepared = _visiting_order(Block(start.func.root)), [start]
+    return sketches_within(func, Target.of(target), rules, None)
+
+
+def sketches_within(func: PrimFunc, target: Target, rules: Rules, deadline: float | None) -> list[Sketch]:
+    """As many as can be made by the `time.monotonic()` deadline, and at least one.
+
+    Half way there, only the first sketch goes on. At the deadline it stays as it is: valid, though less well scheduled.
+    """
+    start, began = Schedule(func, seed=0), time.monotonic()
+    blocks = _visiting_order(Block(start.func.root))
     ordinary = [block for block in blocks if CUSTOM_RULE not in block.definition.attrs]
     reductions = sum(stage.is_reduction(block.definition) for block in blocks)
     limit = MAX_SKETCHES if reductions <= 4 else max(MAX_SKETCHES // reductions, MIN_SKETCHES)
-    for block in blocks:
-        if (name := block.definition.attrs.get(CUSTOM_RULE, "None")) != "None":
-            prepared = _apply(registry.named(name, f'block "{block.name}"'), prepared, block, target, limit)
+
+    def has_spent(share: float) -> bool:
+        return deadline is not None and time.monotonic() >= began + share * (deadline - began)
+
+    def through(steps: Iterable[tuple[Rule, Block]], schedules: list[Schedule]) -> list[Schedule]:
+        for rule, block in steps:
+            if has_spent(1):
+                break
+            schedules = _apply(rule, schedules[:1] if has_spent(0.5) else schedules, block, target, limit)
+        return schedules
+
+    names = [(block.definition.attrs.get(CUSTOM_RULE, "None"), block) for block in blocks]
+    custom = [(registry.named(name, f'block "{block.name}"'), block) for name, block in names if name != "None"]
+    prepared = through(custom, [start])
     sketches: dict[str, Sketch] = {}
     for pipeline in registry.pipelines(rules, target):
-        schedules = [sch.copy() for sch in prepared]
-        for rule in pipeline:
-            for block in ordinary:
-                schedules = _apply(rule, schedules, block, target, limit)
+        schedules = through(product(pipeline, ordinary), [sch.copy() for sch in prepared])
         for sch in schedules:
             sketch = Sketch(sch, target, registry.postprocs(target), registry.SCREENS.get(target.kind))
             sketch.weight = 1 / len(schedules)
             sketches.setdefault(sketch.name, sketch)
+        if has_spent(0.5):
+            break
     return list(sketches.values())
 
 

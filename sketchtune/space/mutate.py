@@ -1,27 +1,33 @@
-"""Mutation: one decision of a candidate changes, and replay repairs those after it."""
+"""Making new decisions out of good ones. Replay repairs those that no longer fit."""
 
+from math import log2
 from random import Random
 from typing import Any
 
-from sketchtune.ir.sampling import Locations, Options, Tiles
+from sketchtune.ir.sampling import Choices, Locations, Options, Tiles
 from sketchtune.ir.trace import Trace
 
-# How often each kind of site is picked, site for site. Categorical ones hold the unroll, parallel and register choices.
-WEIGHTS = {Tiles: 1.0, Locations: 0.7, Options: 0.7}
 
-
-def mutate(trace: Trace, rng: Random) -> list[Any]:
-    """A candidate's decisions, with another tile size, compute location, unroll depth or number of parallel jobs."""
+def mutate(trace: Trace, rng: Random, changes: int = 1) -> list[Any]:
+    """A candidate's decisions, with other tile sizes, compute locations or options at so many sites."""
     sites, decisions = trace.sites, trace.decisions
     weights = [_weight(site.choices) for site in sites]
-    if any(weights):
-        (number,) = rng.choices(range(len(sites)), weights)
+    for number in rng.choices(range(len(sites)), weights, k=changes) if any(weights) else ():
         if choices := sites[number].choices:
             decisions[number] = choices.mutate(decisions[number], rng)
     return decisions
 
 
-def _weight(choices: Tiles | Locations | Options | None) -> float:
-    if choices is None or (isinstance(choices, Tiles) and choices.extent == 1):
-        return 0
-    return WEIGHTS[type(choices)]
+def cross(first: Trace, second: Trace, rng: Random) -> list[Any]:
+    """Each decision from one of two candidates of the same sketch."""
+    return [rng.choice(pair) for pair in zip(first.decisions, second.decisions)]
+
+
+def _weight(choices: Choices | None) -> float:
+    """How often a site is picked: by the bits that it decides, so a register tile more often than an unroll depth."""
+    match choices:
+        case Locations(offered):  # whose size is dear
+            return log2(len(offered))
+        case Tiles() | Options():
+            return log2(choices.size)
+    return 0

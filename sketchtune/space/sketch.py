@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from random import Random
 from typing import Any
@@ -13,7 +15,7 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.sampling import Decider
 from sketchtune.ir.schedule import Schedule
-from sketchtune.ir.trace import Trace
+from sketchtune.ir.trace import RV, Instruction, Trace, replay
 from sketchtune.target import Target
 
 Postproc = Callable[[Schedule, Target], None]
@@ -22,6 +24,7 @@ Screen = Callable[[PrimFunc, Trace, Target, Random], Sequence[Any]]
 
 # On a GPU a few percent of random candidates can be launched; this many draws find one all but surely.
 MAX_DRAWS = 1000
+KEPT_STATES = 96  # one before each site, for the dozen or so candidates of a sketch that have offspring at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,8 @@ class Sketch:
         self._example = example
         self._postprocs = postprocs
         self._screen = screen
+        # By the decisions so far: the schedule just before the next site, and what the trace's results are in it.
+        self._states: OrderedDict[str, tuple[Schedule, dict[RV, RV]]] = OrderedDict()
 
     @cached_property
     def name(self) -> str:
@@ -60,7 +65,7 @@ class Sketch:
         kinds = [site.kind for site in self._example.trace.sites]
         if not isinstance(decisions, Sequence) or len(decisions) != len(kinds) or any(d is None for d in decisions):
             raise ScheduleError(f"the sketch has the {len(kinds)} sites {kinds}; give one decision for each")
-        return self._replay(Decider(Random(0), decisions))
+        return self._replay(decisions, Random(0), repair=False)
 
     def sample(self, seed: int | None = None) -> Schedule:
         """A random valid candidate, ready to build."""
@@ -79,22 +84,46 @@ class Sketch:
         """
         if self._screen and not decisions:
             decisions = self._screen(self.func, self._example.trace, self.target, rng)
-        sch = self._replay(Decider(rng, decisions, repair=True))
+        sch = self._replay(decisions, rng, repair=True)
         sch.enter_postproc()
         for postproc in self._postprocs:
             postproc(sch, self.target)
         sch.decider = Decider(Random(rng.getrandbits(64)))
         return sch
 
-    def _replay(self, decider: Decider) -> Schedule:
-        sch = self._start.copy()
+    def _replay(self, decisions: Sequence[Any], rng: Random, repair: bool) -> Schedule:
+        """Start at the first decision that no recent replay shared, so that a mutation costs only what follows it."""
+        (state, results), made = self._start, list[Any]()
+        for decision in decisions[: len(self._parts) - 1]:
+            if (key := repr([*made, decision])) not in self._states:
+                break
+            self._states.move_to_end(key)
+            state, results = self._states[key]
+            made.append(decision)
+        decider = Decider(rng, decisions[len(made) :], repair)
+        for part in self._parts[1 + len(made) :]:
+            state, results = state.copy(), dict(results)
+            idle, state.decider = state.decider, decider
+            replay(part, state, results)
+            state.decider = idle  # copying draws from it, which must not depend on what was kept
+            self._states[repr(state.trace.decisions)] = state, results
+            if len(self._states) > KEPT_STATES:
+                self._states.popitem(last=False)
+        sch = state.copy()
         sch.decider = decider
-        self.trace.apply_to_schedule(sch)
         return sch
 
     @cached_property
-    def _start(self) -> Schedule:
-        return Schedule(self.func, seed=0)
+    def _parts(self) -> list[tuple[Instruction, ...]]:
+        """The trace, cut before each site."""
+        cuts = [n for n, instruction in enumerate(self._example.trace.instructions) if instruction.decision is not None]
+        return [self.trace.instructions[start:end] for start, end in pairwise([0, *cuts, None])]
+
+    @cached_property
+    def _start(self) -> tuple[Schedule, dict[RV, RV]]:
+        sch, results = Schedule(self.func, seed=0), dict[RV, RV]()
+        replay(self._parts[0], sch, results)
+        return sch, results
 
     def __str__(self) -> str:
         return str(self.trace)

@@ -1,39 +1,58 @@
 """The tuning loop: propose, measure, record, learn; then let the finalists race."""
 
+import math
 import time
+import uuid
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from random import Random
 
 from sketchtune import builder
-from sketchtune.cost_model import CostModel
 from sketchtune.database import Database, Record
-from sketchtune.database.record import Trial
+from sketchtune.database.record import Trial, Workload
 from sketchtune.errors import Error
 from sketchtune.ir.flops import flops
 from sketchtune.ir.func import PrimFunc
-from sketchtune.runner.local import LocalRunner
-from sketchtune.space import Sketch
+from sketchtune.runner import Runner
+from sketchtune.space import Rules
+from sketchtune.space.generate import sketches_within
 from sketchtune.target import Target
+from sketchtune.tuner import resume
+from sketchtune.tuner.candidate import BuiltInRanker, Candidate, UsersRanker
 from sketchtune.tuner.progress import Budget, Progress, is_past
-from sketchtune.tuner.resume import resume
-from sketchtune.tuner.search import Candidate, Search
+from sketchtune.tuner.race import race, retime, time_in_turns
+from sketchtune.tuner.search import Search
+from sketchtune.tuner.standings import Standings
 
-BATCH = 16  # enough to keep the builders busy, and few enough that the model learns early
-FIRST_GENERATIONS = 4  # counted, not timed, so that a seed fixes the first batch
-MAX_GENERATIONS = 16
-RESUME_SHARE, FIRST_SEARCH_SHARE = 0.2, 0.4  # of the time, by when even a short run must get on to measuring
-SEARCH_SHARE = 0.5  # of the time that the last batch took to measure: a third of the whole
-FINALISTS = 5
-FINAL_SHARE = 0.04  # of the run's time goes to re-timing them
+BATCH = 8  # enough to keep the builders busy, and few enough that the model learns early
+LEAST_WORK, MOST_WORK = 3, 8  # candidates made for each that is measured: in any case, and if there is idle time
+FIRST_WORK = 16  # more for the first batch, while the workers start
+STORE_INTERVAL = 1.0  # seconds after which a part of a slow batch is stored and reported
+MAX_FAILURES = 32  # in a row from the start: something is wrong that more trials will not mend
+
+# Shares of the time.
+SPACE_SHARE, FIRST_SEARCH_SHARE = 0.25, 0.15  # after these, even a short run must get on to measuring
+SEARCH_SHARE = 0.5  # of what the last batch took to measure: a third of the whole
+POLISH_FROM = 0.75  # of the budget, the search keeps to the leader's neighbours
+FINAL_SHARE = 0.04  # goes to the race
+
 MAX_FINAL_SECONDS = 3.0
-FINAL_GRACE = 0.5  # seconds by which a short run may overstay for that
-MAX_FAILURES = 2 * BATCH  # in a row from the start: something is wrong that more trials will not mend
+FINAL_GRACE = 0.5  # seconds by which a short run may overstay for the race
+
+# With no budget, a run ends when so many trials (if more: half as many as came before) have gained too little.
+PATIENCE = 96
+GAIN = 0.02  # about what contenders can be told apart by
+
+# Importing XGBoost takes as long as a few batches, so it waits until a run has these seconds behind it and ahead.
+TREES_AFTER = 10.0
 
 
 class Run:
-    """One tuning run of one program."""
+    """One tuning run of one program. If others have the same budget, `share` is about how much of it is its own."""
 
     def __init__(
         self,
@@ -41,83 +60,187 @@ class Run:
         target: Target,
         name: str,
         database: Database,
-        runner: LocalRunner,
+        runner: Runner,
         budget: Budget,
         report: Callable[[Progress], None],
+        *,
+        rules: Rules = "default",
+        seed: int | None = None,
+        cost_model: object = None,
+        hints: Sequence[Record] = (),
+        share: float = 1.0,
     ) -> None:
         self.func, self.target, self.name = func, target, name
         self.database, self.runner, self.budget, self.report = database, runner, budget, report
         self.trials = 0
         self.errors: list[str] = []
-        self.leaders: list[Record] = []  # this run's fastest
-        self.latency: float | None = None  # the best of this run's
-        self._flops = flops(func)
+        self._share, self._flops = share, flops(func)
+        self._deadline = budget.deadline(1 - FINAL_SHARE)
+        self._standings = Standings[Record]()
+        self._candidates: dict[Record, Candidate | None] = {}  # of those in the standings
         self._standing = database.best(func, target)
+        self._milestone: tuple[Record | None, int] = None, 0  # the leader and the trials at the last real gain
+        self._spent = self._batch_seconds = 0.0
+        self._database_failed = False
 
-    def tune(self, sketches: Sequence[Sketch], seed: int | None, go_on: Callable[[Progress], bool]) -> None:
-        deadline = self.budget.deadline(1 - FINAL_SHARE)
-        search = Search(sketches, CostModel(), Random(seed), deadline)
-        earlier = (r for r in self.database.scan(self.func, self.target) if r.timing == self.runner.timing)
-        resume(search, earlier, self.budget.deadline(RESUME_SHARE))
-        generations, search_until = FIRST_GENERATIONS, self.budget.deadline(FIRST_SEARCH_SHARE)
-        while count := self._next_batch_size(deadline):
-            batch = search.propose(count, generations, search_until)
-            started = time.monotonic()
-            for candidate, latency in self._measure(batch, deadline):
-                search.learn(candidate, latency)
-            if not batch or not go_on(self.progress):
-                break
-            now = time.monotonic()
-            generations, search_until = MAX_GENERATIONS, now + SEARCH_SHARE * (now - started)
-        self._race()
-        if self.database.best(self.func, self.target) is None:
-            raise Error(self._why_nothing(search.rejections))
+        ranker = BuiltInRanker() if cost_model is None else UsersRanker(cost_model)
+        sketches = sketches_within(func, target, rules, self._within(SPACE_SHARE))
+        self.search = Search(sketches, ranker, Random(seed), self._deadline)
+        resume.resume(self.search, database, func, target, runner.timing)
+        resume.adapt_hints(self.search, hints, self._within(FIRST_SEARCH_SHARE / 2))
+        if isinstance(ranker, BuiltInRanker):
+            self.search.study(resume.lessons(ranker.model, hints, target))
+
+    def step(self, most: int | None = None) -> bool:
+        """Measure one batch, of at most so many candidates, and say whether there is more to try."""
+        if not (size := self._batch_size(most)):
+            return False
+        started = time.monotonic()
+        self._plan()
+        if self.trials:
+            batch = self.search.propose(size, LEAST_WORK * size, started + SEARCH_SHARE * self._batch_seconds)
+        else:  # Counted, not timed, where the time allows, so that a seed fixes the first batch.
+            batch = self.search.propose(size, FIRST_WORK + LEAST_WORK * size, self._within(FIRST_SEARCH_SHARE))
+        proposed = time.monotonic()
+        if batch and self._standing and not self.trials:
+            self._candidates[self._standing] = resume.as_candidate(self._standing, self.search)
+            time_in_turns(self.runner, self._standings, [self._standing], self._deadline)
+        former = self._standings.leader
+        if measured := self._measure(batch):
+            retime(self.runner, self._standings, former, self._deadline)
+            self._learn(measured)
+            self.report(self.progress)
+        self._batch_seconds = time.monotonic() - proposed
+        self._spent += time.monotonic() - started
+        return bool(batch and self._batch_size(None))
+
+    def finish(self) -> None:
+        """Decide which record is the best. It is an `Error` if there is none."""
+        with self._using_database():
+            if len(self.errors) < self.trials:
+                self._race()
+            best = self.database.best(self.func, self.target)
+        if best is None:
+            raise Error(self._why_nothing(self.search.rejections))
+
+    def best(self) -> Record | None:
+        """The database's best. If the database has failed, the best that this run knows of, stored or not."""
+        if not self._database_failed:
+            with suppress(Error):
+                return self.database.best(self.func, self.target)
+        return self._standings.leader or self._standing
+
+    @property
+    def latency(self) -> float | None:
+        """The leader's, at the machine's usual pace."""
+        return self._standings.costs[leader] if (leader := self._standings.leader) else None
 
     @property
     def progress(self) -> Progress:
         counts = self.trials, len(self.errors), self.budget.trials
         return Progress(self.name, *counts, self.budget.elapsed, self.budget.seconds, self.latency, self._flops)
 
-    def _next_batch_size(self, deadline: float | None) -> int:
-        if is_past(deadline) or (len(self.errors) == self.trials >= MAX_FAILURES):
+    def _batch_size(self, most: int | None) -> int:
+        if is_past(self._deadline) or len(self.errors) == self.trials >= MAX_FAILURES or self._done() >= 1:
             return 0
-        return BATCH if self.budget.trials is None else min(BATCH, self.budget.trials - self.trials)
+        left = None if self.budget.trials is None else self.budget.trials - self.trials
+        return min(size for size in (max(BATCH, 2 * self.runner.width), most, left) if size is not None)
 
-    def _measure(self, batch: list[Candidate], deadline: float | None) -> list[tuple[Candidate, float | None]]:
-        """Measure a batch, and store what is done of it however that ends."""
-        trials, results = [], []
+    def _done(self) -> float:
+        """How much is spent of the budget that will end first. With none: of the patience."""
+        trials, seconds = self.budget.trials, self.budget.seconds
+        if trials is None and seconds is None:
+            return (self.trials - self._milestone[1]) / max(PATIENCE, self._milestone[1] / 2)
+        return max(self.trials / trials if trials else 0, self.budget.elapsed / seconds if seconds else 0)
+
+    def _plan(self) -> None:
+        done = self._done()
+        self.search.polish(done >= POLISH_FROM and self.latency is not None)
+        if isinstance(self.search.ranker, BuiltInRanker) and self._spent >= TREES_AFTER:
+            self.search.ranker.model.grows_trees |= self._spent * (1 - done) >= TREES_AFTER * done
+
+    def _within(self, share: float) -> float | None:
+        """The time at which, from now, this share of the run's own time will have passed."""
+        if self._deadline is None or self.budget.seconds is None:
+            return None
+        return min(time.monotonic() + share * self._share * self.budget.seconds, self._deadline)
+
+    def _measure(self, batch: list[Candidate]) -> list[Candidate]:
+        """Measure a batch, and store what is done of it however that ends. Meanwhile the search goes on."""
+        self._standings.start_heat()
+        best = self.latency and self.latency * self._standings.pace
+        idle_work = iter(range(MOST_WORK * len(batch)))
+
+        def meanwhile() -> bool:
+            return next(idle_work, None) is not None and self.search.work()
+
+        measured: list[Candidate] = []
+        pending: dict[Candidate, Trial] = {}
+        due, traces = time.monotonic() + STORE_INTERVAL, [candidate.trace for candidate in batch]
         try:
-            for position, result in self.runner.measure([c.trace for c in batch], best=self.latency, deadline=deadline):
-                candidate = batch[position]
+            for position, result in self.runner.measure(
+                traces, best=best, deadline=self._deadline, meanwhile=meanwhile
+            ):
+                measured.append(candidate := batch[position])
                 origin = candidate.sketch.name, candidate.trace.decisions, candidate.predicted or None
-                trials.append(Trial(candidate.trace, result.latency, result.error, *origin, *stamp(self.runner)))
-                results.append((candidate, result.latency))
-                self.trials += 1
-                if result.latency is None:
-                    self.errors.append(result.error or "")
-                    warn_if_wrong(result.error)
-                else:
-                    self.latency = min(self.latency or result.latency, result.latency)
-                self.report(self.progress)
+                pending[candidate] = Trial(candidate.trace, result.latency, result.error, *origin, *stamp(self.runner))
+                warn_if_wrong(result.error)
+                if time.monotonic() >= due:
+                    self._store(pending)
+                    self.report(self.progress)
+                    due = time.monotonic() + STORE_INTERVAL
         finally:
-            records = self.database.add(self.func, self.target, trials)
-            ran = [record for record in records if record.latency]
-            self.leaders = sorted(self.leaders + ran, key=lambda record: record.latency or 0)[:FINALISTS]
-        return results
+            self._store(pending)
+        return measured
+
+    def _store(self, pending: dict[Candidate, Trial]) -> None:
+        """Move trials into the database and the standings. If the database fails, they still count for `best`."""
+        if not pending:
+            return
+        candidates, trials = list(pending), list(pending.values())
+        pending.clear()
+        records = [self._unstored(trial) for trial in trials]
+        try:
+            with self._using_database():
+                records = self.database.add(self.func, self.target, trials)
+        finally:
+            self.trials += len(records)
+            self.errors += [record.error or "" for record in records if record.latency is None]
+            self._candidates |= dict(zip(records, candidates))
+            self._standings.add({record: record.latency for record in records if record.latency})
+
+    def _unstored(self, trial: Trial) -> Record:
+        workload, now = Workload(self.name, self.func.key, self.func), datetime.now(UTC)
+        return Record(**vars(trial), id=0, uid=uuid.uuid4().hex, workload=workload, target=self.target, created=now)
+
+    @contextmanager
+    def _using_database(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            self._database_failed = True
+            raise
+
+    def _learn(self, measured: list[Candidate]) -> None:
+        """Tell the search of the times with the drift taken out, and see whether there was progress."""
+        costs, leader = self._standings.costs, self._standings.leader
+        self._candidates = {record: self._candidates.get(record) for record in costs}
+        for record, candidate in self._candidates.items():
+            if candidate:
+                candidate.latency = costs[record]
+        self.search.learn(measured)
+        self.search.leader = self._candidates[leader] if leader else None
+        former = self._milestone[0]
+        if leader and costs[leader] < (1 - GAIN) * (costs.get(former, math.inf) if former else math.inf):
+            self._milestone = leader, self.trials
 
     def _race(self) -> None:
-        """Time this run's fastest in turns with the standing best, so that neither luck nor a busier day decides."""
-        if not self.leaders:
-            return
-        # If time runs out, the first ones will have had their turn.
-        finalists = [self.leaders[0], *filter(None, [self._standing]), *self.leaders[1:]]
-        seconds = min(FINAL_SHARE * (self.budget.seconds or self.budget.elapsed), MAX_FINAL_SECONDS)
+        holder = self.database.best(self.func, self.target)  # Another process may have found a better one by now.
+        seconds = min(FINAL_SHARE * self._spent, MAX_FINAL_SECONDS)
         deadline = self.budget.deadline(1 + FINAL_SHARE, grace=FINAL_GRACE)
-        latencies = self.runner.compare([record.trace for record in finalists], seconds=seconds, deadline=deadline)
-        raced = {record.id: latency for record, latency in zip(finalists, latencies) if latency}
-        self.database.add_comparison(self.func, self.target, raced)
-        self.latency = min(raced.values(), default=self.latency)
-        self.report(self.progress)
+        latencies = race(self.runner, self._standings, holder, seconds, deadline)
+        self.database.add_comparison(self.func, self.target, {record.id: t for record, t in latencies.items()})
+        self.report(replace(self.progress, latency=min(latencies.values(), default=self.latency)))
 
     def _why_nothing(self, rejections: Counter[str]) -> str:
         causes: dict[str, list[str]] = {}
@@ -131,7 +254,7 @@ class Run:
         return "\n  ".join([f"no valid kernel was found for {self.name}:", *lines])
 
 
-def stamp(runner: LocalRunner) -> tuple[str, int]:
+def stamp(runner: Runner) -> tuple[str, int]:
     """How a trial was timed, and by which code generator."""
     return runner.timing, builder.VERSION
 

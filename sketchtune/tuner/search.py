@@ -1,132 +1,228 @@
-"""Evolutionary search: mutate the candidates that measured or look best, and let the cost model pick among them."""
+"""Evolutionary search: vary the candidates that measured or look best, and let the cost model pick among them."""
 
-import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 from random import Random
 from typing import Any
 
-from sketchtune.cost_model import CostModel, Features, extract
+import numpy as np
+
+from sketchtune.cost_model.features import distances
 from sketchtune.errors import ScheduleError
-from sketchtune.ir.trace import Trace
 from sketchtune.space import Sketch
-from sketchtune.space.mutate import mutate
+from sketchtune.space.mutate import cross, mutate
+from sketchtune.tuner.candidate import BuiltInRanker, Candidate, Ranker, key_of
 from sketchtune.tuner.progress import is_past
 
-POPULATION = 128  # unmeasured candidates that are kept from round to round
-ELITE = 12  # measured candidates that have offspring
-GENERATION = 16  # candidates made between two rankings
-FRESH_SHARE = 0.2  # of a generation is drawn at random, not mutated
-RANDOM_SHARE = 0.1  # of a batch is picked whatever the model says, so that it learns of its blind spots
+Seed = tuple[Sketch, list[Any]]
+
+POPULATION = 64  # unmeasured candidates that are kept from round to round
+ELITE = 8  # candidates that have offspring, of the measured ones and of the population
+GENERATION = 8  # candidates made between two rankings
+FIRST_DRAWS = 20  # evolution starts from this many random candidates
+ESTIMATED = 96  # candidates made where nothing is measured: about a second's worth
+FRESH_SHARE, CROSS_SHARE = 0.15, 0.15  # of the candidates after those are drawn at random, or have two parents
 MAX_MISSES = 200  # draws in a row that were rejected or known already: the space is taken to be used up
+NEAR_MISSES = 24  # and so many: the leader's neighbourhood is
+NEIGHBOURS = 6  # mutations of a new leader that are made for the very next batch
 CROWDING = 0.03  # so the tenth best of a sketch ties with the best of one that is 30% slower
-
-
-@dataclass(slots=True, eq=False)
-class Candidate:
-    sketch: Sketch
-    trace: Trace
-    features: Features
-    predicted: float = 0.0
-    latency: float | None = None
+GREED = 3  # a sketch whose best looks twice as slow as the best of all is drawn 2^-3 as often
+CURIOSITY = 0.2  # a candidate unlike all that were measured is picked as if it were this much faster
+NEAR = 64.0  # the squared distance of features at which candidates stop being alike: about three changed decisions
+REMEMBERED = 256  # measured candidates that a new one is compared with
 
 
 class Search:
-    def __init__(self, sketches: Sequence[Sketch], model: CostModel, rng: Random, deadline: float | None) -> None:
+    def __init__(self, sketches: Sequence[Sketch], ranker: Ranker, rng: Random, deadline: float | None) -> None:
         self.sketches = sketches
-        self.model = model
+        self.ranker = ranker
         self.rng = rng
         self.deadline = deadline
+        self.leader: Candidate | None = None
+        self._polishing = False  # then only the leader's neighbours are tried, while it has any
         self.rejections: Counter[str] = Counter()  # by the first line of the message
-        self._population: list[Candidate] = []
+        self.population: list[Candidate] = []  # the most promising first, and then those made since the last ranking
         self._elite: list[Candidate] = []
-        self._fresh: list[Candidate] = []
-        self._known: set[str] = set()
-        self._measured: set[bytes] = set()
+        self._seeded: list[Candidate] = []
+        self._lessons: Iterator[object] = iter(())
+        self._spent: set[str] = set()  # the keys of those that were proposed, in this run or before
+        self._known: set[str] = set()  # and of all that were asked for or made
+        self._has_dropped = False
+        self._measured = deque[np.ndarray](maxlen=REMEMBERED)
+        self._drawn: Counter[Sketch] = Counter()
+        self._tried: Counter[Sketch] = Counter()
+        self._promise: dict[Sketch, float] = {}  # the best cost of all over the sketch's best
+        self._work = self._unranked = self._misses = 0
 
     def exclude(self, sketch: str, decisions: list[Any]) -> None:
         """Never propose this candidate, which an earlier run has measured."""
-        self._known.add(_key(sketch, decisions))
+        self._spent.add(key := key_of(sketch, decisions))
+        self._known.add(key)
 
-    def learn(self, candidate: Candidate, latency: float | None) -> None:
-        candidate.latency = latency
-        self.model.learn(candidate.features, latency)
-        self._measured.add(candidate.features.rows.tobytes())
-        if latency is not None:
-            self._elite = _leaders([*self._elite, candidate], lambda c: c.latency or 0, ELITE)
+    def sow(self, seeds: Iterable[Seed]) -> None:
+        """Make these candidates. They go ahead of the others, whatever the model thinks of them."""
+        for sketch, decisions in seeds:
+            if child := self._make(sketch, decisions):
+                child.seeded = True
+                self._seeded.append(child)
 
-    def propose(self, count: int, generations: int, until: float | None) -> list[Candidate]:
-        """Up to `count` candidates never proposed before; none if the space is used up.
+    def study(self, lessons: Iterator[object]) -> None:
+        """Take a step of this iterator with each candidate that is made, so that it holds nothing up."""
+        self._lessons = chain(self._lessons, lessons)
 
-        Evolution goes on for so many generations or `until` that time, but not with empty hands before the deadline.
+    def learn(self, candidates: Sequence[Candidate]) -> None:
+        """Take in their latencies."""
+        self.ranker.learn(candidates)
+        self._measured.extend(candidate.features.centre for candidate in candidates)
+        self._tried.update(candidate.sketch for candidate in candidates)
+        ran = [candidate for candidate in (*self._elite, *candidates) if candidate.latency]
+        self._elite = _leaders(ran, lambda candidate: candidate.latency or 0, ELITE)
+
+    def polish(self, polishing: bool) -> None:
+        """Begin or end a local search around the leader."""
+        if polishing and not self._polishing:
+            self._reconsider()
+        self._polishing = polishing
+
+    def work(self) -> bool:
+        """Try to make one more candidate, and say whether trying again is of any use."""
+        if self._misses < MAX_MISSES:
+            next(self._lessons, None)
+            self._breed()
+        if self._misses == MAX_MISSES and self._has_dropped and len(self.population) < POPULATION // 2:
+            self._reconsider()
+        return self._misses < MAX_MISSES and not is_past(self.deadline)
+
+    def evolve(self, work: int, count: int, until: float | None) -> None:
+        """Go on until `work` candidates were made since the last batch, and `count` are at hand.
+
+        At `until`, one is enough.
         """
-        self._rank()
-        while len(self._population) < count or (generations > 0 and not is_past(until)):
-            generations -= 1
-            offspring = self._breed(until)
-            self._population += offspring
-            self._rank()
-            if not offspring or is_past(until):
+        while (self._work < work or len(self.population) < count) and not (self.population and is_past(until)):
+            if not self.work():
                 break
-        batch = self._pick(count)
-        self._population = [candidate for candidate in self._population if candidate not in batch]
+        self._rank()
+
+    def propose(self, count: int, work: int, until: float | None) -> list[Candidate]:
+        """Up to `count` candidates never proposed before; none if the space is used up."""
+        for _ in range(NEAR_MISSES):
+            if (
+                not self.leader
+                or len(self._neighbours()) >= (count if self._polishing else NEIGHBOURS)
+                or is_past(until)
+            ):
+                break
+            self._make(self.leader.sketch, mutate(self.leader.trace, self.rng), self.leader)
+        self.evolve(work, count, until)
+        batch = self._pick(count) if self.population else []
+        self.population = [candidate for candidate in self.population if candidate not in batch]
+        self._seeded = [candidate for candidate in self._seeded if candidate not in batch]
+        self._spent.update(candidate.key for candidate in batch)
+        self._work = 0
         return batch
 
-    def _breed(self, until: float | None) -> list[Candidate]:
-        offspring: list[Candidate] = []
-        misses = 0
-        while len(offspring) < GENERATION and misses < MAX_MISSES and not is_past(self.deadline):
-            if is_past(until) and (offspring or self._population):
-                break
-            parents = self.rng.choice([self._elite, self._population[:ELITE]]) or self._population[:ELITE]
-            fresh = not parents or self.rng.random() < FRESH_SHARE or len(self._known) < 2 * GENERATION
-            if fresh:
-                child = self._make(draw(self.sketches, self.rng), [])
-            else:
-                parent = parents[int(len(parents) * self.rng.random() ** 2)]  # the better, the likelier
-                child = self._make(parent.sketch, mutate(parent.trace, self.rng))
-            misses = 0 if child else misses + 1
-            if child:
-                offspring.append(child)
-                if fresh:
-                    self._fresh = [*self._fresh[-GENERATION:], child]
-        return offspring
+    def _reconsider(self) -> None:
+        """Let the candidates that fell out of the population be made again."""
+        self._known = self._spent | {candidate.key for candidate in self.population}
+        self._has_dropped, self._misses = False, 0
 
-    def _make(self, sketch: Sketch, decisions: list[Any]) -> Candidate | None:
-        if decisions and _key(sketch.name, decisions) in self._known:
+    def _breed(self) -> None:
+        rng, ranked = self.rng, self.population[: len(self.population) - self._unranked]
+        parents = rng.choice([self._elite, ranked[:ELITE]]) or ranked[:ELITE] or self._elite
+        is_early = self._drawn.total() < FIRST_DRAWS and not (self._elite or self._seeded)
+        if self._polishing and self.leader and self._misses < NEAR_MISSES:
+            child = self._make(self.leader.sketch, mutate(self.leader.trace, rng), self.leader)
+        elif is_early or not parents or rng.random() < FRESH_SHARE:
+            child = self._make(self._draw(), [])
+        else:
+            parent = parents[int(len(parents) * rng.random() ** 2)]  # the better, the likelier
+            mates = [mate for mate in parents if mate.sketch is parent.sketch and mate is not parent]
+            if mates and rng.random() < CROSS_SHARE:
+                child = self._make(parent.sketch, cross(parent.trace, rng.choice(mates).trace, rng))
+            else:
+                child = self._make(parent.sketch, mutate(parent.trace, rng, rng.choice([1, 1, 2])), parent)
+        self._misses = 0 if child else self._misses + 1
+        if self._unranked >= GENERATION:
+            self._rank()
+
+    def _draw(self) -> Sketch:
+        """A sketch, by how well it does. One that was seldom drawn may just have been unlucky."""
+        weights = [s.weight * self._promise.get(s, 1) ** min(self._drawn[s] / 2, GREED) for s in self.sketches]
+        (sketch,) = self.rng.choices(self.sketches, weights)
+        self._drawn[sketch] += 1
+        return sketch
+
+    def _make(self, sketch: Sketch, decisions: list[Any], parent: Candidate | None = None) -> Candidate | None:
+        asked = key_of(sketch.name, decisions)
+        if decisions and asked in self._known:
             return None
         try:
-            sch = sketch.candidate(self.rng, decisions)
+            child = Candidate(sketch, sketch.candidate(self.rng, decisions), parent.key if parent else None)
         except ScheduleError as refusal:
             self.rejections[getattr(refusal, "summary", None) or str(refusal)] += 1
             return None
-        trace = sch.trace
-        is_new = (key := _key(sketch.name, trace.decisions)) not in self._known
-        self._known |= {key, _key(sketch.name, decisions)} if decisions else {key}
-        return Candidate(sketch, trace, extract(sch.func, sketch.target)) if is_new else None
+        is_new = child.key not in self._known
+        self._known |= {child.key, asked} if decisions else {child.key}
+        if not is_new:
+            return None
+        self.population.append(child)
+        self._work += 1
+        self._unranked += 1
+        return child
 
     def _rank(self) -> None:
-        for candidate, predicted in zip(self._population, self.model.predict([c.features for c in self._population])):
-            candidate.predicted = float(predicted)
-        self._population = _leaders(self._population, lambda candidate: candidate.predicted, POPULATION)
+        self._unranked = 0
+        if not self.population:
+            return
+        everyone = [*self.population, *self._elite]
+        costs, best = self.ranker.predict(everyone).tolist(), dict[Sketch, float]()
+        for candidate, cost in zip(everyone, costs):
+            candidate.predicted = cost
+            best[candidate.sketch] = min(cost, best.get(candidate.sketch, cost))
+        self._promise |= {sketch: max(min(costs) / cost, 1e-3) for sketch, cost in best.items()}
+        leaders = _leaders(self.population, lambda candidate: candidate.predicted, POPULATION)
+        self._has_dropped |= len(leaders) < len(self.population)
+        self.population = list(dict.fromkeys([*leaders, *self._seeded]))
+
+    def _neighbours(self) -> list[Candidate]:
+        return [candidate for candidate in self.population if self.leader and candidate.parent == self.leader.key]
 
     def _pick(self, count: int) -> list[Candidate]:
-        """The most promising, and a few at random. Those that look just like a measured one come last."""
-        seen, batch, twins = set(self._measured), list[Candidate](), list[Candidate]()
-        for candidate in self._population:
-            looks = candidate.features.rows.tobytes()
-            (twins if looks in seen else batch).append(candidate)
-            seen.add(looks)
-        batch = (batch + twins)[:count]
-        unpicked = [candidate for candidate in self._fresh if candidate not in batch]
-        wild = self.rng.sample(unpicked, min(len(unpicked), round(RANDOM_SHARE * len(batch))))
-        self._fresh = [candidate for candidate in unpicked if candidate not in wild]
-        return batch[: len(batch) - len(wild)] + wild
+        """The most promising, with a bonus for being unlike those before. Any that looks just like one comes last.
+
+        Some places are kept for seeds, for the leader's neighbours, and for a sketch that the model may misjudge.
+        """
+        population, neighbours = self.population, self._neighbours()
+        costs = np.array([candidate.predicted for candidate in population])
+        centres = np.array([candidate.features.centre for candidate in population])
+        gaps = distances(centres, np.array(self._measured)).min(axis=1) if self._measured else costs * np.inf
+        neglect = np.sqrt([1 + self._tried[candidate.sketch] for candidate in population])
+        reserved = (
+            [neighbours] * count if self._polishing else [self._seeded] * (count // 2) + [neighbours] * (count // 4)
+        )
+        batch: list[Candidate] = []
+        for place in range(min(count, len(population))):
+            scores = costs * (1 - CURIOSITY * (not self._polishing) * -np.expm1(-gaps / NEAR))
+            scores *= neglect if place == count - 1 and not self._polishing else 1
+            favoured = reserved[place] if place < len(reserved) else []
+            chosen = min(
+                (n for n, candidate in enumerate(population) if candidate not in batch),
+                key=lambda n: (gaps[n] == 0, population[n] not in favoured, scores[n]),
+            )
+            batch.append(population[chosen])
+            gaps = np.minimum(gaps, distances(centres, centres[[chosen]])[:, 0])
+        return batch
 
 
-def draw(sketches: Sequence[Sketch], rng: Random) -> Sketch:
-    return rng.choices(sketches, [sketch.weight for sketch in sketches])[0]
+def best_by_estimate(
+    sketches: Sequence[Sketch], rng: Random, deadline: float | None, seeds: Iterable[Seed] = ()
+) -> list[Candidate]:
+    """Candidates by the analytical estimate alone, the best first. There is one, however late, if any is valid."""
+    search = Search(sketches, BuiltInRanker(), rng, None)
+    search.sow(takewhile(lambda _: not (search.population and is_past(deadline)), seeds))
+    search.evolve(ESTIMATED, 1, deadline)
+    return sorted(search.population, key=lambda candidate: candidate.predicted)
 
 
 def _leaders(candidates: Iterable[Candidate], cost: Callable[[Candidate], float], count: int) -> list[Candidate]:
@@ -137,7 +233,3 @@ def _leaders(candidates: Iterable[Candidate], cost: Callable[[Candidate], float]
         handicapped.append((cost(candidate) * (1 + CROWDING * ahead[candidate.sketch]), candidate))
         ahead[candidate.sketch] += 1
     return [candidate for _, candidate in sorted(handicapped, key=lambda pair: pair[0])[:count]]
-
-
-def _key(sketch: str, decisions: list[Any]) -> str:
-    return sketch + json.dumps(decisions)

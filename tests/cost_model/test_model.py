@@ -22,7 +22,7 @@ def test_the_estimate_ranks_vectors_register_tiles_and_threads():
     assert (times[1:] < 0.8 * times[:-1]).all()
 
 
-def test_the_trees_learn_what_the_estimate_misses():
+def test_the_model_learns_what_the_estimate_misses():
     rng, sketches = Random(0), design_space(workloads.get("GMM"), TARGET)
     schedules = [rng.choice(sketches).candidate(rng) for _ in range(160)]
     features = [extract(sch.func, TARGET) for sch in schedules]
@@ -30,7 +30,7 @@ def test_the_trees_learn_what_the_estimate_misses():
     truth = np.array(
         [f.seconds.sum() * (8 if "T.parallel" in s.func.script() else 1) for f, s in zip(features, schedules)]
     )
-    model = CostModel()
+    model = CostModel(grows_trees=True)
 
     def error():
         return np.median(np.abs(np.log(model.predict(features[120:]) / truth[120:])))

@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import sketchtune
 from sketchtune import Database, Error, Schedule, ScheduleError, parse, te, workloads
+from sketchtune.database import DatabaseError
+from sketchtune.tuner import loop
 from tests.programs import inputs_of, matmul, two_stages
 
 REPLAY = """
@@ -14,6 +17,13 @@ import sys, numpy as np, sketchtune
 kernel = sketchtune.compile(sketchtune.parse(sys.argv[1]), database=sys.argv[2])
 ones = kernel(np.ones((48, 32), "float32"), np.ones((32, 40), "float32"))
 print(kernel.origin, ones.min(), ones.max(), "xgboost" in sys.modules)
+"""
+KILLED = """
+import os, sys, sketchtune
+def die(progress):
+    print(progress.trials, flush=True)
+    os.kill(os.getpid(), 9)
+sketchtune.tune(sketchtune.workloads.get("GMM", m=32, n=32, k=32), trials=100, database=sys.argv[1], callback=die)
 """
 
 
@@ -102,11 +112,77 @@ def test_an_interrupt_keeps_what_was_measured_and_carries_the_best():
             kept = len(db.records())
     a, b = inputs_of(func)
     np.testing.assert_array_equal(stop.value.result.kernel(a, b), a @ b)
-    assert kept == stop.value.result.trials == 16
+    assert kept == stop.value.result.trials > 0
 
 
 def test_a_callback_can_stop_the_run():
-    assert tune(matmul(48, 40, 32), trials=100, callback=lambda progress: progress.trials < 20).trials == 32
+    seen = []
+    result = tune(matmul(48, 40, 32), trials=100, callback=lambda now: seen.append(now.trials) or len(seen) < 2)
+    assert 0 < seen[0] < seen[1] == result.trials < 100
+
+
+def test_with_no_budget_a_run_ends_when_progress_does(monkeypatch):
+    monkeypatch.setattr(loop, "PATIENCE", 8)
+    monkeypatch.setattr(loop, "GAIN", 0.99)
+    with Database(None) as db:
+        assert tune(matmul(48, 40, 32), database=db, workers=1).trials == db.count() == 16
+
+
+def test_when_every_candidate_fails_to_build_the_error_says_so():
+    def on_gpu_threads(sch, block, target):
+        if loops := sch.get_loops(block):
+            sch.bind(sch.split(loops[0], sch.sample_tile(loops[0], 2))[0], "threadIdx.x")
+        return [sch]
+
+    with pytest.raises(Error, match=r"\d+ failed with build: .*thread"):
+        tune(two_stages(), trials=10**6, rules=[on_gpu_threads])
+
+
+def test_a_run_that_is_killed_has_stored_all_that_it_reported(tmp_path):
+    done = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "t.db"], capture_output=True, text=True)
+    with Database(tmp_path / "t.db") as db:
+        assert done.returncode == -9 and db.count() == int(done.stdout) > 0, done.stderr
+
+
+@pytest.mark.parametrize("stored", [0, 1])
+def test_when_the_database_fails_the_run_stops_and_carries_the_best_so_far(stored):
+    class Small(Database):
+        def add(self, func, target, trials, name=None):
+            if trials and self.count() >= stored:
+                raise DatabaseError("no room left")
+            return super().add(func, target, trials, name)
+
+    with Small(None) as db, pytest.raises(Error, match="no room left") as stop:
+        tune(func := matmul(16, 16, 8), trials=100, database=db, workers=1)
+    a, b = inputs_of(func)
+    np.testing.assert_array_equal(stop.value.result.kernel(a, b), a @ b)
+    assert stop.value.result.latency > 0
+
+
+def test_a_users_cost_model_decides_what_is_measured_and_hears_the_times():
+    class Partial:
+        def predict(self, schedules):
+            return [-1000.0 * (schedule.trace.decisions == [liked]) for schedule in schedules]
+
+        def update(self, schedules, latencies):
+            heard.extend((schedule.trace.decisions, latency > 0) for schedule, latency in zip(schedules, latencies))
+
+    def split(sch, block, target):
+        if loops := sch.get_loops(block):
+            sch.split(loops[0], [None, sch.sample_categorical([1, 2, 3, 4, 5], [0.2] * 5)])
+        return [sch]
+
+    for liked in (1, 3):
+        heard = []
+        tune(matmul(), trials=1, rules=[split], target="cpu:cores=1", cost_model=Partial())
+        assert heard == [([liked], True)]
+
+
+@pytest.mark.parametrize("answer", [None, [], "fast", float("nan")])
+def test_a_cost_model_that_answers_wrongly_is_told_so(answer):
+    model = SimpleNamespace(predict=lambda schedules: answer, update=lambda schedules, latencies: None)
+    with pytest.raises(Error, match="one finite number for each"):
+        tune(two_stages(), trials=1, cost_model=model)
 
 
 def test_a_hand_written_schedule_becomes_a_record_that_compile_replays(tmp_path):
@@ -145,6 +221,7 @@ def add(X: T.Buffer((32, 32)), Y: T.Buffer((32, 32))):
         ({"time_limit": 0}, "time_limit"),
         ({"target": "tpu"}, "cpu"),
         ({"rules": "x"}, "classic"),
+        ({"cost_model": len}, "predict"),
     ],
 )
 def test_bad_arguments_are_named(options, cause):

@@ -1,0 +1,86 @@
+"""A candidate as the search holds it, and the two kinds of model that can rank candidates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sketchtune.cost_model import CostModel, Features, extract
+from sketchtune.errors import Error
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.trace import Trace
+from sketchtune.space import Sketch
+
+
+@dataclass(eq=False)
+class Candidate:
+    sketch: Sketch
+    schedule: Schedule = field(repr=False)
+    parent: str | None = None  # the key of the candidate that it is a mutation of
+    seeded: bool = False  # its decisions were given, not found
+    predicted: float = 0.0
+    latency: float | None = None
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self.schedule.trace
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.sketch.name, self.trace.decisions)
+
+    @cached_property
+    def features(self) -> Features:
+        return extract(self.schedule.func, self.sketch.target)
+
+
+def key_of(sketch: str, decisions: Sequence[Any]) -> str:
+    return sketch + repr(decisions)
+
+
+class Ranker(Protocol):
+    def learn(self, candidates: Sequence[Candidate]) -> None:
+        """Take in their latencies."""
+
+    def predict(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
+        """A positive cost for each."""
+
+
+class BuiltInRanker:
+    def __init__(self) -> None:
+        self.model = CostModel()
+
+    def learn(self, candidates: Sequence[Candidate]) -> None:
+        for candidate in candidates:
+            self.model.learn(candidate.features, candidate.latency)
+
+    def predict(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
+        return self.model.predict([candidate.features for candidate in candidates])
+
+
+class UsersRanker:
+    """What `cost_model=` was given. It sees copies of the schedules, so that nothing it does can change a candidate."""
+
+    def __init__(self, model: Any) -> None:
+        if isinstance(model, type) or not all(callable(getattr(model, name, None)) for name in ("predict", "update")):
+            raise Error(
+                f"cost_model must be an object with predict(schedules) and update(schedules, latencies), not {model!r}"
+            )
+        self.model = model
+
+    def learn(self, candidates: Sequence[Candidate]) -> None:
+        self.model.update([c.schedule.copy() for c in candidates], [c.latency for c in candidates])
+
+    def predict(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
+        answer = self.model.predict([candidate.schedule.copy() for candidate in candidates])
+        try:
+            costs: NDArray[np.float64] = np.asarray_chkfinite(answer, np.float64).reshape(len(candidates))
+        except (TypeError, ValueError) as error:
+            raise Error(
+                f"cost_model.predict must return one finite number for each of {len(candidates)} schedules ({error})"
+            ) from None
+        # The search compares costs by their ratios, so scores on another scale are moved to between 1 and 2.
+        return costs if costs.min() > 0 else 1 + (costs - costs.min()) / (np.ptp(costs) or 1)
