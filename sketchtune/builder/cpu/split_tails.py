@@ -14,7 +14,7 @@ from math import gcd
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.cpu.size import code_size
 from sketchtune.builder.cpu.tiles import FAILS, HOLDS, Test, assume, is_tile, tests_in, tiles_in
-from sketchtune.builder.tree import branch, map_bodies, with_body
+from sketchtune.builder.tree import branch, guarded, map_bodies, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.access import Facts
 from sketchtune.ir.func import PrimFunc
@@ -47,6 +47,9 @@ def split_tails(func: PrimFunc, target: Target) -> PrimFunc:
         """Split a body by the guards that the `known` loops around it settle. The facts are those of earlier splits."""
         if not budget:
             return body
+        conditions, inside = guarded(body)
+        if conditions:  # they stay outside the copies, where they may be a loop's trip count
+            return branch(conditions, split(inside, known, facts, budget))
         found = [_settled(stmt, known, facts, target) for stmt in body]
         positions = [position for position, guards in enumerate(found) if guards]
         if not positions:
