@@ -11,7 +11,6 @@ from random import Random
 
 import numpy as np
 from scipy.stats import spearmanr
-from sketchtune.tuner.neighbours import hints
 
 from benchmarks.table import print_head, print_row
 from sketchtune import Database, Target, workloads
@@ -21,6 +20,7 @@ from sketchtune.report.text import duration
 from sketchtune.runner import open_runner
 from sketchtune.tuner import loop
 from sketchtune.tuner.candidate import BuiltInRanker
+from sketchtune.tuner.neighbours import hints
 from sketchtune.tuner.progress import Budget
 from sketchtune.tuner.search import Search
 

@@ -1,9 +1,9 @@
 """An auto-scheduler for tensor programs: write what to compute, and get a fast kernel that has been checked."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sketchtune import testing, workloads
-from sketchtune.api import TuneResult, build, compile, measure, tune
+from sketchtune.api import TuneResult, build, compile, measure, tune, tune_many
 from sketchtune.errors import Error, ParseError, ScheduleError
 from sketchtune.ir import te
 from sketchtune.ir.evaluator import evaluate
@@ -14,11 +14,12 @@ from sketchtune.ir.script.parser import parse
 from sketchtune.ir.trace import Trace
 from sketchtune.runner.kernel import Kernel
 from sketchtune.runner.runtime import set_num_threads
-from sketchtune.space import design_space, register_rule
 from sketchtune.target import Target
 
 if TYPE_CHECKING:
+    from sketchtune import testing, workloads
     from sketchtune.database import Database
+    from sketchtune.space import design_space, register_rule
 
 __all__ = [
     "Database",
@@ -43,13 +44,22 @@ __all__ = [
     "te",
     "testing",
     "tune",
+    "tune_many",
     "workloads",
 ]
 
+# These load on first use: a worker process needs none of them, and one that replays a record only the database.
+_LAZY_MODULES = ("testing", "workloads")
+_LAZY_NAMES = {"Database": "database", "design_space": "space", "register_rule": "space"}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "Database":  # SQLAlchemy takes longer to import than all the rest, and workers never need it.
-        from sketchtune.database import Database
-
-        return Database
+    if name in _LAZY_MODULES:
+        return import_module(f"sketchtune.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(import_module(f"sketchtune.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module 'sketchtune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

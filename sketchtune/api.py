@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from sketchtune.builder import Compiled, compile_func
-from sketchtune.builder.cuda.compiled import CudaCompiled
+from sketchtune.builder import compile_func
+from sketchtune.builder.refuse import refuse_unbuildable
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.tracing import checked_seed
-from sketchtune.runner.cuda.kernel import CudaKernel
+from sketchtune.runner import open_runner
 from sketchtune.runner.kernel import Kernel
+from sketchtune.runner.loading import load_kernel
 from sketchtune.target import Target
+from sketchtune.tuner.progress import Budget
+from sketchtune.tuner.tasks import Overview, Task, as_tasks, failure
 
 if TYPE_CHECKING:
     from sketchtune.database import Database, Record
+    from sketchtune.runner.custom import RunKernel
     from sketchtune.space import Rules
-    from sketchtune.tuner.loop import Run
-    from sketchtune.tuner.progress import Progress
 
 DatabaseLike: TypeAlias = "Database | str | os.PathLike[str] | None"
 
@@ -39,11 +43,16 @@ class TuneResult:
     trials: int  # measured in this run, failed ones too
     record: Record = field(repr=False)
 
+    def _repr_html_(self) -> str:
+        from sketchtune.report.notebook import result_html
+
+        return result_html(self)
+
 
 def build(func_or_schedule: PrimFunc | Schedule, target: Target | str = "cpu") -> Kernel:
     """Compile a program just as it is scheduled."""
     sch = _as_schedule(func_or_schedule)
-    return _kernel(sch.original, compile_func(sch.func, Target.of(target)))
+    return load_kernel(sch.original, sch.trace, compile_func(sch.func, target))
 
 
 def tune(
@@ -63,54 +72,94 @@ def tune(
     workers: int | None = None,
     cold_cache: bool = False,
     progress: bool = True,
-    callback: Callable[[Progress], object] | None = None,
-    cost_model: object = None,
+    callback: Callable[[Overview], object] | None = None,
+    cost_model: Any = None,
+    runner: RunKernel | None = None,
+    cluster: Any = None,
 ) -> TuneResult:
-    """Search for a fast kernel, going on from the records in the database.
+    """Search for a fast kernel, going on from the records in the database, and from those of similar programs.
 
     It stops after `trials` new measurements or `time_limit` seconds, whichever comes first; given neither, when
     progress does. `callback` is called after each batch, and stops the run by returning False. An `Error` or
     `KeyboardInterrupt` that ends the run carries the best so far as `.result`.
     """
-    from sketchtune.report.progress import show_progress
-    from sketchtune.tuner.progress import Budget
+    try:
+        return tune_many(
+            [func],
+            names=[name],
+            inputs=[inputs],
+            target=target,
+            trials=trials,
+            time_limit=time_limit,
+            database=database,
+            rules=rules,
+            seed=seed,
+            rtol=rtol,
+            atol=atol,
+            timeout=timeout,
+            workers=workers,
+            cold_cache=cold_cache,
+            progress=progress,
+            callback=callback,
+            cost_model=cost_model,
+            runner=runner,
+            cluster=cluster,
+        )[0]
+    except (Error, KeyboardInterrupt) as stop:
+        (stop.result,) = getattr(stop, "result", None) or [None]  # type: ignore[union-attr]
+        raise
 
-    budget = Budget(trials, time_limit)
-    func, target = _buildable(func, target)
-    seed = checked_seed(seed)
+
+def tune_many(
+    funcs: Iterable[PrimFunc],
+    weights: Iterable[float] | None = None,
+    *,
+    names: Iterable[str | None] | None = None,
+    inputs: Iterable[Mapping[str, Any] | None] | None = None,
+    target: Target | str = "cpu",
+    trials: int | None = None,
+    time_limit: float | None = None,
+    database: DatabaseLike = DEFAULT_DATABASE,
+    rules: Rules = "default",
+    seed: int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    timeout: float | None = None,
+    workers: int | None = None,
+    cold_cache: bool = False,
+    progress: bool = True,
+    callback: Callable[[Overview], object] | None = None,
+    cost_model: Any = None,
+    runner: RunKernel | None = None,
+    cluster: Any = None,
+) -> list[TuneResult]:
+    """Tune several programs on one budget, which goes to where it cuts the sum of weight times latency most.
+
+    Duplicates are tuned once, with their weights added. The results are in the order of `funcs`. If one fails, the
+    others go on; the `Error` at the end has the list as `.result`, with None where there is no kernel.
+    """
+    from sketchtune.report.progress import show_progress
+    from sketchtune.tuner.session import Session
+
+    budget, seed = Budget(trials, time_limit), checked_seed(seed)
+    programs = as_tasks(funcs, weights, names, inputs)
     if callback is not None and not callable(callback):
         raise Error(f"callback must be a function that takes the progress, not {callback!r}")
-    options: dict[str, Any] = {"inputs": inputs, "rtol": rtol, "atol": atol, "timeout": timeout, "workers": workers}
-
-    from sketchtune.runner.local import LocalRunner
-
-    with LocalRunner(func, target, cold_cache=cold_cache, seed=seed, **options) as runner, _opened(database) as db:
-        from sketchtune.tuner.loop import Run
-
-        db.add(func, target, [], name)
-        with show_progress(progress) as report:
-            run = Run(
-                func,
-                target,
-                name or func.name,
-                db,
-                runner,
-                budget,
-                report,
-                rules=rules,
-                seed=seed,
-                cost_model=cost_model,
-            )
-            try:
-                while run.step() and (callback is None or callback(run.progress) is not False):
-                    pass
-                run.finish()
-                return _result(run)
-            except (Error, KeyboardInterrupt) as stop:
-                stop.result = None  # type: ignore[union-attr]
-                with suppress(Error):
-                    stop.result = _result(run)  # type: ignore[union-attr]
-                raise
+    tasks = list(dict.fromkeys(task for _, task in programs))
+    measuring: dict[str, Any] = {"rtol": rtol, "atol": atol, "timeout": timeout, "workers": workers}
+    measuring |= {"cold_cache": cold_cache, "seed": seed, "runner": runner, "cluster": cluster}
+    searching = {"rules": rules, "seed": seed, "cost_model": cost_model}
+    try:
+        with ExitStack() as stack, show_progress(progress) as report:
+            opened = cache(lambda: stack.enter_context(_opened(database)))
+            session = Session(tasks, target, budget, opened, measuring, searching, report)
+            session.tune(lambda overview: callback is None or callback(overview) is not False)
+        if error := failure(tasks):
+            raise error
+    except (Error, KeyboardInterrupt) as stop:
+        stop.result = _results(programs)  # type: ignore[union-attr]
+        raise
+    return [result for result in _results(programs) if result]
 
 
 def measure(
@@ -122,63 +171,62 @@ def measure(
     rtol: float | None = None,
     atol: float | None = None,
     timeout: float | None = None,
+    cold_cache: bool = False,
+    runner: RunKernel | None = None,
+    cluster: Any = None,
 ) -> Record:
     """Check and time one schedule, and store it as a record of the program that it started from."""
     from sketchtune.database.record import Trial
-    from sketchtune.runner.local import LocalRunner
     from sketchtune.tuner.loop import stamp
 
     sch = _as_schedule(func_or_schedule)
-    func, target = _buildable(sch.original, target)
-    with (
-        LocalRunner(func, target, inputs=inputs, rtol=rtol, atol=atol, timeout=timeout) as runner,
-        _opened(database) as db,
-    ):
-        ((_, result),) = runner.measure([sch.trace])
-        trial = Trial(sch.trace, result.latency, result.error, None, None, None, *stamp(runner))
-        return db.add(func, target, [trial])[0]
+    options = {"inputs": inputs, "rtol": rtol, "atol": atol, "timeout": timeout, "cold_cache": cold_cache}
+    with open_runner(sch.original, target, runner=runner, cluster=cluster, **options) as timer, _opened(database) as db:
+        refuse_unbuildable(sch.original, timer.target)
+        ((_, result),) = timer.measure([sch.trace])
+        trial = Trial(sch.trace, result.latency, result.error, None, None, None, *stamp(timer))
+        return db.add(sch.original, timer.target, [trial])[0]
 
 
 def compile(
     func: PrimFunc, *, target: Target | str = "cpu", database: DatabaseLike = DEFAULT_DATABASE, strict: bool = False
 ) -> Kernel:
-    """The kernel of the best record for this program, on this processor at the nearest core count."""
-    func, target = _buildable(func, target)
+    """The kernel of the best record for this program, on this processor at the nearest core count.
+
+    With no record it is a good guess, from similar programs or the estimate, and comes with a warning; or, if `strict`,
+    an `Error`. `kernel.origin` says which. Nothing is written to the database.
+    """
+    func, target = Schedule(func).original, Target.of(target)
+    refuse_unbuildable(func, target)
     with _opened(database) as db:
-        record = db.nearest(func, target)
-        if record is None:
-            others = ", ".join(other.key for other in db.targets(func))
-            raise Error(
-                f"{db} has no working record of {func.name} for {target.key}"
-                + (f", only records for {others}" if others else "")
-                + "; run sketchtune.tune with the same database first"
-            )
-        return _kernel(func, compile_func(record.schedule.func, target), "record")
+        if record := db.nearest(func, target):
+            return load_kernel(func, record.trace, compile_func(record.schedule.func, target), "record")
+        from sketchtune.tuner import fallback
+
+        if strict:
+            raise Error(fallback.what_is_missing(db, func, target))
+        guess = fallback.guess(db, func, target)
+    warnings.warn(guess.notice, stacklevel=2)
+    return load_kernel(func, guess.trace, guess.compiled, guess.origin)
 
 
-def _result(run: Run) -> TuneResult:
-    record = run.best()
-    if record is None or record.latency is None:
-        raise Error(f"no valid kernel was found for {run.name}")
-    compiled = run.runner.compiled(record.trace) or compile_func(record.schedule.func, run.target)
-    return TuneResult(_kernel(run.func, compiled, "record"), record.schedule, record.latency, run.trials, record)
-
-
-def _kernel(func: PrimFunc, compiled: Compiled, origin: str | None = None) -> Kernel:
-    return CudaKernel(func, compiled, origin) if isinstance(compiled, CudaCompiled) else Kernel(func, compiled, origin)
+def _results(programs: Sequence[tuple[PrimFunc, Task]]) -> list[TuneResult | None]:
+    """Duplicates share their code, but each is called by the names of its own parameters."""
+    results: list[TuneResult | None] = []
+    for func, task in programs:
+        if (record := task.best) and record.latency:
+            sch = Schedule(func)
+            record.trace.apply_to_schedule(sch)
+            task.compiled = task.compiled or compile_func(sch.func, record.target)
+            kernel = load_kernel(func, record.trace, task.compiled, "record")
+            results.append(TuneResult(kernel, sch, record.latency, task.trials, record))
+        else:
+            results.append(None)
+    return results
 
 
 def _as_schedule(program: PrimFunc | Schedule) -> Schedule:
     return program if isinstance(program, Schedule) else Schedule(program)
-
-
-def _buildable(func: PrimFunc, target: Target | str) -> tuple[PrimFunc, Target]:
-    """The arguments in their plain form. What no schedule could make buildable is refused before any work starts."""
-    from sketchtune.builder.refuse import refuse_unbuildable
-
-    func, target = Schedule(func).original, Target.of(target)
-    refuse_unbuildable(func, target)
-    return func, target
 
 
 @contextmanager

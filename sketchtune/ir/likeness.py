@@ -8,6 +8,7 @@ from math import log2, prod
 
 from sketchtune.ir import dtypes, stage
 from sketchtune.ir.access import Access, own_accesses, writes
+from sketchtune.ir.constants import LAYOUT_FREE
 from sketchtune.ir.flops import operations
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Var
@@ -25,9 +26,9 @@ def kind(func: PrimFunc) -> str:
     """
     found = stages(func)
     reductions = [definition for definition in found if stage.is_reduction(definition)]
-    traits = [(_arithmetic(d), _slides(d)) for d in reductions] or [min(len(found), 2)]
+    traits = [(_arithmetic(d), _slides(d)) for d in reductions]
     widths = [dtypes.itemsize(buffer.dtype) for buffer in writes(_heaviest(func))]
-    return hashlib.sha256(repr((traits, widths)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((traits, widths, not traits and len(found) > 1)).encode()).hexdigest()[:16]
 
 
 def point(func: PrimFunc) -> list[float]:
@@ -43,7 +44,7 @@ def point(func: PrimFunc) -> list[float]:
         coordinates += [STRUCTURE * _runs_along(access, axes) for axes in (spatial, reduction)]
         coordinates.append(STRUCTURE * log2(_stride(access)))
     coordinates += [0.0] * 4 * (OPERANDS - len(operands))
-    coordinates.append(STRUCTURE * ("layout_free_buffers" in func.attrs))  # packing a constant costs nothing
+    coordinates.append(STRUCTURE * (LAYOUT_FREE in func.attrs))  # packing a constant costs nothing
     return [round(float(coordinate), 2) for coordinate in coordinates]
 
 

@@ -12,8 +12,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sketchtune.report.text import duration, figure, printable
+from sketchtune.tuner.tasks import Overview
 
 if TYPE_CHECKING:
+    from rich.table import Table
+
     from sketchtune.tuner.progress import Progress
 
 BAR_INTERVAL = 0.1  # seconds between redraws: smooth to the eye, and within a notebook's limit on messages
@@ -35,15 +38,17 @@ def show_progress(enabled: bool = True) -> Iterator[Callable[[Progress], None]]:
 
 
 class _Display:
-    """One line that is redrawn, in a terminal or a notebook; elsewhere a new line now and then."""
+    """Redrawn in a terminal or a notebook, and elsewhere a new line now and then. Several workloads get a table."""
 
     def __init__(self) -> None:
         from rich.console import Console
+        from rich.live import Live
 
         console = Console(stderr=True)
         self.live = console.is_jupyter or (sys.stderr.isatty() and not console.is_dumb_terminal)
         self.marks = "#." if console.options.ascii_only else "█░"
         self.width = console.width - 1
+        self.table = Live(console=console, auto_refresh=False, redirect_stdout=False)
         self.latest: Progress | None = None
         self.due = time.monotonic() + (0 if self.live else LINE_INTERVAL)
 
@@ -54,7 +59,11 @@ class _Display:
         self.due = now + (BAR_INTERVAL if self.live else LINE_INTERVAL)
         done = _share_done(progress)
         left = f", {progress.elapsed * (1 - done) / done:.0f} s left" if done else ""
-        if self.live:
+        if self.live and (table := _table(progress, f"{_figures(progress)}{left}")):
+            self.table.update(table)
+            self.table.start()
+            self.table.refresh()
+        elif self.live:
             name, figures = printable(progress.name), _figures(progress) + left
             width = max(0, min(BAR_WIDTH, self.width - len(name) - len(figures) - 2))
             filled = round(done * width)
@@ -63,10 +72,19 @@ class _Display:
             print(f"{printable(progress.name)}: {_figures(progress)}{left}", file=sys.stderr, flush=True)
 
     def finish(self) -> None:
-        if last := self.latest:
-            if self.live:
-                self._draw("")
-            print(f"{printable(last.name)}: {_figures(last)}, in {last.elapsed:.1f} s", file=sys.stderr, flush=True)
+        if not (last := self.latest):
+            return
+        summary = f"{_figures(last)}, in {last.elapsed:.1f} s"
+        if table := _table(last, summary):
+            if self.table.is_started:
+                self.table.update(table)
+                self.table.stop()
+            else:
+                self.table.console.print(table)
+            return
+        if self.live:
+            self._draw("")
+        print(f"{printable(last.name)}: {summary}", file=sys.stderr, flush=True)
 
     def _draw(self, line: str) -> None:
         from rich.cells import set_cell_size
@@ -85,7 +103,39 @@ def _figures(progress: Progress) -> str:
     limit = f"/{progress.max_trials}" if progress.max_trials else ""
     failed = f" ({progress.failures} failed)" if progress.failures else ""
     parts = [f"{progress.trials}{limit} trials{failed}"]
-    parts.append(f"best {duration(progress.latency)}" if progress.latency else "no kernel yet")
+    if len(tasks := _tasks(progress)) > 1:
+        ready = sum(task.latency is not None for task in tasks)
+        parts.append(f"weighted total {duration(progress.latency)}" if progress.latency else f"{ready} with a kernel")
+    else:
+        parts.append(f"best {duration(progress.latency)}" if progress.latency else "no kernel yet")
     if progress.latency and progress.flops:
         parts.append(f"{figure(progress.flops / progress.latency / 1e9)} GFLOP/s")
     return ", ".join(parts)
+
+
+def _tasks(progress: Progress) -> tuple[Progress, ...]:
+    return progress.tasks if isinstance(progress, Overview) else (progress,)
+
+
+def _table(progress: Progress, summary: str) -> Table | None:
+    """A row for each workload, if there are several. The summary is on top, where a short terminal still shows it."""
+    if not isinstance(progress, Overview) or len(progress.tasks) < 2:
+        return None
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    figures = (Column(title, justify="right") for title in ("weight", "trials", "time", "best", "GFLOP/s", "share"))
+    title = Text(f"{progress.name}: {summary}", no_wrap=True, overflow="ignore")
+    table = Table("workload", *figures, title=title, title_justify="left", box=None, pad_edge=False)
+    for task, weight in zip(progress.tasks, progress.weights):
+        latency, total = task.latency, progress.latency
+        table.add_row(
+            Text(printable(task.name)),  # which is never read as markup
+            f"{weight:g}",
+            f"{task.trials}",
+            f"{task.elapsed:.1f} s",
+            duration(latency) if latency else "-",
+            figure(task.flops / latency / 1e9) if latency and task.flops else "-",
+            f"{weight * latency / total:.0%}" if latency and total else "-",
+        )
+    return table

@@ -27,8 +27,10 @@ from sketchtune.space import Sketch
 if TYPE_CHECKING:
     from sketchtune.database import Record
 
-# The rules' own opinion of an option counts too: one that they draw a quarter as often is as far off as a doubling.
-PRIOR = 0.5
+# The rules' opinion of an option counts too, since they know the new sizes. One that they draw half as often is as far
+# off as this many doublings of a number: hardly at all in a faithful copy, and much in a loose one.
+FAITHFUL_PRIOR, LOOSE_PRIOR = 0.1, 1.0
+RUNNER_UP = 0.7  # of the closest sketch's overlap with the record; with less, a second would have too little to go by
 
 Roles = dict[object, str]  # by a block's identity or a loop's variable
 Place = tuple[str, int]  # a loop: its axis, and how many loops of that axis are around it
@@ -40,15 +42,23 @@ def adapt(record: Record, sketches: Sequence[Sketch], rng: Random) -> list[tuple
         lesson = _Lesson(record.workload.func, record.schedule.trace)
     except ScheduleError:
         return []
-    closest = sorted(sketches, key=lambda sketch: -_overlap(lesson.outline, _outline(sketch.func, sketch.trace)))
-    # Inner tiles suit the caches, and outer ones the threads. When the sizes change, only one of them can stay.
-    ways = [(sketch, stretch) for sketch in closest[:2] for stretch in (False, True)][:3]
+    overlap = {sketch: _overlap(lesson.outline, _outline(sketch.func, sketch.trace)) for sketch in sketches}
+    closest = sorted(sketches, key=lambda sketch: -overlap[sketch])
+    closest = [sketch for sketch in closest if overlap[sketch] >= RUNNER_UP * overlap[closest[0]]]
+    ways = [(sketch, loose) for sketch in closest[:2] for loose in (False, True)][:3]
     adapted: list[tuple[Sketch, list[Any]]] = []
-    for sketch, stretch in ways:
+    for sketch, loose in ways:
         with suppress(ScheduleError):
-            decisions = lesson.decide(sketch, stretch, rng) + ([] if stretch else lesson.afterwards)
+            decisions = lesson.decide(sketch, loose, rng) + ([] if loose else lesson.afterwards)
             adapted += [] if (sketch, decisions) in adapted else [(sketch, decisions)]
     return adapted
+
+
+class _Use(NamedTuple):
+    """What is done with a number that was drawn."""
+
+    what: str
+    is_side: bool = False  # of a register tile: the length of a loop that is unrolled or vectorised
 
 
 class _Site(NamedTuple):
@@ -58,7 +68,7 @@ class _Site(NamedTuple):
     args: Mapping[str, Any]
     instruction: Instruction  # as the trace has it
     topic: str  # the axis that is tiled, or the block that is placed
-    uses: list[str]  # what is done with each number that is drawn
+    uses: list[_Use]
 
     def places(self) -> list[Place]:
         """The loops that a compute location counts."""
@@ -74,7 +84,7 @@ class _Lesson:
         self.outline = _outline(func, trace)
         self.tiles: dict[str, list[int]] = {}
         self.locations: dict[str, int | list[Place]] = {}  # `INLINE`, `ROOT`, or the loops around the block
-        self.numbers: list[dict[str, int]] = []  # those that were drawn together, by their use
+        self.numbers: list[dict[_Use, int]] = []  # those that were drawn together, by their use
         noted = _replay(func, trace, self._note, Random(0))
         self.afterwards = trace.decisions[len(noted) :]  # those of the post-processors, which every sketch shares
 
@@ -88,18 +98,19 @@ class _Lesson:
             self.numbers.append(dict(zip(site.uses, (number.value for number in site.instruction.outputs))))
         return decision
 
-    def decide(self, sketch: Sketch, stretch: bool, rng: Random) -> list[Any]:
+    def decide(self, sketch: Sketch, loose: bool, rng: Random) -> list[Any]:
         def answer(site: _Site) -> Any:
             if "loop" in site.args:
-                return self._tile(site, stretch)
-            return self._location(site) if "block" in site.args else self._option(site)
+                return self._tile(site, loose)
+            return self._location(site) if "block" in site.args else self._option(site, loose)
 
         return _replay(sketch.func, sketch.trace, answer, rng)
 
-    def _tile(self, site: _Site, stretch: bool) -> list[int]:
+    def _tile(self, site: _Site, loose: bool) -> list[int]:
         levels, extent = site.args["n"], site.sch.get(site.args["loop"]).extent
         factors = ([1] * levels + self.tiles.get(site.topic, []))[-levels:]
-        if stretch and levels > 1:
+        # Inner tiles suit the caches, and the outermost the threads. When the size changes, only one can stay.
+        if loose and levels > 1:
             factors[1] = -(-extent // (factors[0] * prod(factors[2:])))
         return [0, *factors[1:]]  # No site allows a 0, so the repair fits the inner factors and finds the outermost.
 
@@ -109,15 +120,17 @@ class _Lesson:
             return around
         return max((depth for depth, place in enumerate(site.places()) if place in around), default=ROOT)
 
-    def _option(self, site: _Site) -> int:
+    def _option(self, site: _Site, loose: bool) -> int:
         known = max([{}, *self.numbers], key=lambda numbers: len(numbers.keys() & site.uses))
         options, weights = site.args["candidates"], site.args["probs"]
 
         def distance(position: int) -> float:
             option = dict(zip(site.uses, _as_list(options[position])))
-            # An axis that a tile leaves out has a side of 1. The sum keeps the tile's area where its shape cannot stay.
-            gaps = [_size(option.get(use, 1)) - _size(known.get(use, 1)) for use in option | known] if known else []
-            return sum(map(abs, gaps)) + abs(sum(gaps)) - PRIOR * log(weights[position] + 1e-9)
+            # An axis that a tile leaves out has a side of 1. The sum keeps the area where the shape cannot stay.
+            sides = [_size(option.get(use, 1)) - _size(known.get(use, 1)) for use in option | known if use.is_side]
+            rest = [_size(option[use]) - _size(known[use]) for use in option if use in known and not use.is_side]
+            gap = sum(map(abs, [*sides, sum(sides)])) + sum(map(abs, rest)) / 2 if known else 0
+            return gap - (LOOSE_PRIOR if loose else FAITHFUL_PRIOR) * log(weights[position] + 1e-9)
 
         return min(range(len(options)), key=distance)
 
@@ -133,19 +146,30 @@ def _replay(func: PrimFunc, trace: Trace, decide: Callable[[_Site], Any], rng: R
     """Replay a trace up to its post-processing, asking for each decision. Return them as they were repaired."""
     steps, roles, sch = _steps(trace), _roles(func, trace), _Steered(func)
     sites = (step for step in steps if step.name.startswith("sample_"))
-    uses: dict[object, str] = {}
-    for step in steps:
-        for position, number in enumerate(reversed(_leaves(step))):
-            if isinstance(number, ExprRV):
-                uses.setdefault(number, f"{_describe(step, roles)} {position}")
+    uses = _uses(steps, roles)
 
     def steer(args: Mapping[str, Any]) -> Any:
         site = next(sites)
-        return decide(_Site(sch, args, site, _subject(site, roles), [uses.get(rv, "") for rv in site.outputs]))
+        return decide(_Site(sch, args, site, _subject(site, roles), [uses.get(rv, _Use("")) for rv in site.outputs]))
 
     sch.steer, sch.decider = steer, Decider(rng, repair=True)
     Trace(tuple(steps)).apply_to_schedule(sch)
     return sch.trace.decisions
+
+
+def _uses(steps: list[Instruction], roles: Roles) -> dict[object, _Use]:
+    """The first use of each number."""
+    straight = {step.args["loop"].value for step in steps if step.name in ("unroll", "vectorize")}
+    uses: dict[object, _Use] = {}
+    seen: Counter[_Use] = Counter()
+    for step in steps:
+        made = dict(zip(step.args.get("factors", ()), step.outputs))
+        for position, number in enumerate(reversed(_leaves(step))):
+            if isinstance(number, ExprRV) and number not in uses:
+                use = _Use(f"{_describe(step, roles)} {position}", number in made and made[number].value in straight)
+                seen[use] += 1
+                uses[number] = use._replace(what=f"{use.what} {seen[use]}")
+    return uses
 
 
 def _roles(func: PrimFunc, trace: Trace) -> Roles:
