@@ -1,17 +1,20 @@
-"""The `sketchtune` command."""
+"""The `sketchtune` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
 
 import signal
 import sys
 import warnings
+
+from sketchtune.report.text import printable_lines
 
 INTERRUPTED = 130  # the shell's status for a command ended by Ctrl-C
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    warnings.formatwarning = lambda message, *where, **more: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *where, **more: f"warning: {printable_lines(str(message))}\n"
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        from sketchtune.cli.commands import run
+        from sketchtune.cli.app import run
 
         run()
     except KeyboardInterrupt:

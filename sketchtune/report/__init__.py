@@ -1,1 +1,1 @@
-"""What the user sees: progress and tables. No part below this one prints."""
+"""What the user sees: progress, tables and the HTML report. No part below this one prints."""

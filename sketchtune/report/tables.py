@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
 from sketchtune.report.text import printable
@@ -13,6 +14,7 @@ Row: TypeAlias = Mapping[str, Any]
 
 # A spreadsheet takes a cell that starts with one of these for a formula.
 FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r")
+ALIGNED_ROWS = 1000  # held at a time to size the columns, which never narrow again
 
 
 class Format(StrEnum):
@@ -29,10 +31,10 @@ class Column(NamedTuple):
 
 
 def print_rows(columns: Sequence[Column], rows: Iterable[Row], format: Format) -> None:
-    """Write to standard output. JSON and CSV hold the values as they are, and are written as the rows arrive."""
+    """Write to standard output as the rows arrive. JSON and CSV hold the values as they are."""
     match format:
         case Format.TABLE:
-            _print_table([column for column in columns if column.title], rows)
+            _print_table([column for column in columns if column.title is not None], rows)
         case Format.JSON:
             print("[", end="")
             for position, row in enumerate(rows):
@@ -52,12 +54,19 @@ def _csv_cell(value: object) -> object:
     return value
 
 
+def cell(column: Column, row: Row) -> str:
+    return "-" if row[column.key] is None else printable(column.show(row[column.key]))
+
+
 def _print_table(columns: list[Column], rows: Iterable[Row]) -> None:
     from rich.cells import cell_len
 
-    lines = [[str(column.title) for column in columns]]
-    lines += [["-" if row[c.key] is None else printable(c.show(row[c.key])) for c in columns] for row in rows]
-    widths = [max(map(cell_len, cells)) for cells in zip(*lines)]
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths)]
-        print("  ".join(gap + cell if c.numeric else cell + gap for c, cell, gap in zip(columns, line, gaps)).rstrip())
+    body = ([cell(column, row) for column in columns] for row in rows)
+    lines = chain([[str(column.title) for column in columns]], body)
+    widths = [0] * len(columns)
+    while page := list(islice(lines, ALIGNED_ROWS)):
+        widths = [max(width, *map(cell_len, texts)) for width, texts in zip(widths, zip(*page))]
+        for line in page:
+            gaps = [" " * (width - cell_len(text)) for text, width in zip(line, widths)]
+            padded = (gap + text if c.numeric else text + gap for c, text, gap in zip(columns, line, gaps))
+            print("  ".join(padded).rstrip())

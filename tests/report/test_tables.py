@@ -41,7 +41,17 @@ def test_csv_holds_no_formula(capsys):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "text"), [(8e-8, "80.0 ns"), (9.994e-4, "999 us"), (9.996e-4, "1.00 ms"), (1234.5, "1234 s")]
+    ("seconds", "text"),
+    [(4e-11, "0.0400 ns"), (8e-8, "80.0 ns"), (9.994e-4, "999 us"), (9.996e-4, "1.00 ms"), (1234.5, "1234 s")],
 )
 def test_durations_have_three_digits(seconds, text):
     assert duration(seconds) == text
+
+
+@pytest.mark.parametrize("format", Format)
+def test_rows_are_printed_before_all_have_arrived(capsys, format):
+    def rows():
+        yield from ROWS[:1] * 2000
+        assert capsys.readouterr().out.count("\n") >= 1000
+
+    print_rows(COLUMNS, rows(), format)

@@ -1,0 +1,79 @@
+"""The `db` commands: `merge`, `prune`, `dump` and `load`."""
+
+import sys
+from datetime import datetime
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from sketchtune.api import DEFAULT_DATABASE
+from sketchtune.cli.options import MOMENTS, AnyTarget, AnyWorkloads, Db, Formatted
+from sketchtune.cli.passwords import reveal
+from sketchtune.report.records import PRUNED, subject
+from sketchtune.report.tables import Format, print_rows
+from sketchtune.report.text import printable
+
+STANDARD_STREAM = "-"
+
+
+def merge(
+    context: Context,
+    sources: Annotated[list[str], Argument(help="Paths or URLs. They are only read.", metavar="DATABASE")],
+    db: Db = DEFAULT_DATABASE,
+) -> None:
+    """Add the records that other databases have and this one lacks."""
+    from sketchtune.database import Database
+
+    with Database(db) as database:
+        for source in sources:
+            print(printable(f"added {database.merge(reveal(context, source))} from {source}"))
+
+
+def prune(
+    workloads: AnyWorkloads = None,
+    db: Db = DEFAULT_DATABASE,
+    target: AnyTarget = None,
+    keep: Annotated[int, Option(min=0, help="So many of the fastest stay, for each workload and target.")] = 50,
+    failed: Annotated[bool, Option("--failed", help="Remove only trials that failed.")] = False,
+    before: Annotated[
+        datetime | None, Option(formats=MOMENTS, help="Remove only trials before this day or time.", metavar="DATE")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would be removed.")] = False,
+    format: Formatted = Format.TABLE,
+) -> None:
+    """Remove slow and failed records. The best and the pinned always stay."""
+    from sketchtune.cli import selection
+
+    with selection.existing(db) as database:
+        funcs = selection.funcs(database, workloads)
+        rows = [
+            {**subject(each.workload, each.target), "removed": each.removed, "kept": each.kept}
+            for on in selection.targets(database, target)
+            for each in database.prune(funcs, on, keep=keep, failed_only=failed, before=before, dry_run=dry_run)
+        ]
+    print_rows(PRUNED, rows, format)
+    if dry_run:
+        print("this was a dry run: nothing was removed", file=sys.stderr)
+
+
+def dump(
+    file: Annotated[str, Argument(help="The file to write; standard output if left out.")] = STANDARD_STREAM,
+    db: Db = DEFAULT_DATABASE,
+) -> None:
+    """Write the whole database as JSON Lines."""
+    from sketchtune.cli import selection
+
+    with selection.existing(db) as database:
+        counts = database.dump(sys.stdout if file == STANDARD_STREAM else file)
+    if file != STANDARD_STREAM:
+        print(printable(f"wrote {counts} to {file}"))
+
+
+def load(
+    file: Annotated[str, Argument(help="What `db dump` wrote, or - for standard input.")], db: Db = DEFAULT_DATABASE
+) -> None:
+    """Add the records of a dump: all of them, or none if a line is bad."""
+    from sketchtune.database import Database
+
+    with Database(db) as database:
+        print(printable(f"added {database.load(sys.stdin.buffer if file == STANDARD_STREAM else file)} to {database}"))

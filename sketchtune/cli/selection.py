@@ -1,0 +1,75 @@
+"""Which of a database's records a command line asks for."""
+
+from collections.abc import Callable, Sequence
+
+from sketchtune.cli.spelling import defined, indented, only, stored
+from sketchtune.database import Database, Record, Workload
+from sketchtune.errors import Error
+from sketchtune.ir.func import PrimFunc
+from sketchtune.target import Target
+
+
+def existing(db: str) -> Database:
+    database = Database(db)
+    if not database.exists():
+        raise Error(f"there are no records in {database}; run `sketchtune tune` first, or name a database with --db")
+    return database
+
+
+def funcs(database: Database, spellings: Sequence[str] | None) -> list[PrimFunc] | None:
+    """As the database's methods take them: None for all."""
+    return [workload.func for workload in _workloads(database, spellings)] if spellings else None
+
+
+def targets(database: Database, target: str | None) -> Sequence[Target | None]:
+    """Likewise, one at a time."""
+    return list(dict.fromkeys(on for _, on in pairs(database, None, target))) if target else [None]
+
+
+def pairs(database: Database, spellings: Sequence[str] | None, target: str | None) -> list[tuple[Workload, Target]]:
+    """Each workload with each target on which it has records."""
+    fits = _fitting(target)
+    return [(w, on) for w in _workloads(database, spellings) for on in database.targets(w.func) if fits(on)]
+
+
+def one_record(database: Database, spelling: str | None, target: str | None, id: int | None) -> Record:
+    """The record with this id, or a workload's best. Of several targets, this machine's is meant."""
+    if id is not None:
+        if spelling or target:
+            raise Error("--record says it all; leave out the workload and the target")
+        return database.record(id)
+    found, fits = _workloads(database, [spelling] if spelling else None), _fitting(target)
+    if spelling and len(found) > 1 and (func := defined(spelling)):
+        found = [workload for workload in found if workload.key == func.key] or found
+    working = database.summary((workload := only(found)).func)
+    if len(fitting := [record for record in working if fits(record.target)]) == 1:
+        return fitting[0]
+    if (record := database.nearest(workload.func, "cpu")) and record in fitting:
+        return record
+    choices = indented([f"--record {r.id}  {r.target}  {r.target.model}" for r in working])
+    raise Error(
+        f"{workload.name} has {'several targets' if fitting else 'no working record'}"
+        + (f" for {target}" if target else "")
+        + (f"; choose one of{choices}" if choices else "; `sketchtune records --failed` shows what went wrong")
+    )
+
+
+def _workloads(database: Database, spellings: Sequence[str] | None) -> list[Workload]:
+    if not spellings:
+        return database.workloads()
+    return list({found.key: found for spelling in spellings for found in stored(spelling, database)}.values())
+
+
+def _fitting(spelling: str | None) -> Callable[[Target], bool]:
+    """A test of just what is spelt out. Nothing is read from this machine, since the records may be another's."""
+    if not spelling:
+        return lambda target: True
+    kind, _, options = spelling.partition(":")
+    if kind != "cuda":
+        Target.of(spelling)  # A slip is an error, not an empty list; but reading a GPU's records needs no GPU.
+
+    def fits(target: Target) -> bool:
+        same_kind = (kind == "cuda") == (target.kind == "cuda")
+        return same_kind and str(Target.of(f"{target},{options}")) == str(target)
+
+    return fits

@@ -1,0 +1,93 @@
+"""The commands that start from a program: `tune` and `sketches`."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sketchtune import api, space
+from sketchtune.cli.options import SPELLINGS, Db, Formatted, Target, Workload
+from sketchtune.cli.spelling import resolve
+from sketchtune.errors import Error
+from sketchtune.report.records import BEST, row
+from sketchtune.report.sketches import print_design_space
+from sketchtune.report.tables import Format, print_rows
+
+Rules = Annotated[str, Option(help="The rule set: default or classic.")]
+LayoutFree = Annotated[
+    list[str] | None,
+    Option(help="A constant input, by name or position, whose packing is not timed; may be repeated.", metavar="INPUT"),
+]
+
+
+def tune(
+    workloads: Annotated[list[str], Argument(help=SPELLINGS, metavar="WORKLOAD")],
+    db: Db = api.DEFAULT_DATABASE,
+    target: Target = "cpu",
+    trials: Annotated[int | None, Option(help="Stop after this many new measurements in all.")] = None,
+    time_limit: Annotated[float | None, Option(help="Stop after this many seconds in all.")] = None,
+    weights: Annotated[str | None, Option(help="How often each workload runs, such as 3,1,1.")] = None,
+    name: Annotated[list[str] | None, Option(help="A workload's name in the database; once for each.")] = None,
+    layout_free: LayoutFree = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same first candidates.")] = None,
+    rules: Rules = "default",
+    rtol: Annotated[float | None, Option(help="Relative tolerance of the check.")] = None,
+    atol: Annotated[float | None, Option(help="Absolute tolerance of the check.")] = None,
+    timeout: Annotated[float | None, Option(help="Seconds allowed for one candidate.")] = None,
+    workers: Annotated[int | None, Option(help="Processes that build candidates.")] = None,
+    cluster: Annotated[str | None, Option(help="Measure on this Dask scheduler's workers.", metavar="ADDRESS")] = None,
+    cold_cache: Annotated[bool, Option("--cold-cache", help="Empty the caches before each timed call.")] = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    format: Formatted = Format.TABLE,
+) -> None:
+    """Search for fast kernels, going on from earlier records.
+
+    Several workloads share one budget. With neither --trials nor --time-limit, tuning stops when progress does.
+    """
+    try:
+        results = api.tune_many(
+            [resolve(workload, db, layout_free or ()) for workload in workloads],
+            weights=None if weights is None else _numbers(weights),
+            names=name or None,
+            target=target,
+            trials=trials,
+            time_limit=time_limit,
+            database=db,
+            rules=rules,
+            seed=seed,
+            rtol=rtol,
+            atol=atol,
+            timeout=timeout,
+            workers=workers,
+            cluster=cluster,
+            cold_cache=cold_cache,
+            progress=not quiet,
+        )
+    except (KeyboardInterrupt, Error) as stop:
+        _print_results(getattr(stop, "result", None) or [], format)
+        raise
+    _print_results(results, format)
+
+
+def sketches(
+    workload: Workload,
+    db: Db = api.DEFAULT_DATABASE,
+    target: Target = "cpu",
+    rules: Rules = "default",
+    layout_free: LayoutFree = None,
+    format: Formatted = Format.TABLE,
+) -> None:
+    """Print the design space, sketch by sketch."""
+    print_design_space(space.design_space(resolve(workload, db, layout_free or ()), target, rules), format)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise Error(f"cannot read the weights {text!r}; write a number for each workload, as in 3,1,1") from None
+
+
+def _print_results(results: Sequence[api.TuneResult | None], format: Format) -> None:
+    if rows := [row(result.record) for result in results if result]:
+        print_rows(BEST, rows, format)

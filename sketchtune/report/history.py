@@ -1,0 +1,115 @@
+"""What the trials of one workload and target add up to, in memory that does not grow with their number."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice, pairwise
+from math import inf
+from random import Random
+from statistics import median_low
+from typing import Generic, NamedTuple, TypeVar
+
+from sketchtune.database import Measurement
+
+POINTS = 400  # in a chart: more would only cover each other
+POINTS_OF_A_SKETCH = 60
+MOST_SKETCHES = 512  # twice what the built-in rules can make
+MOST_CAUSES = 8  # twice what the runner tells apart
+OTHER = "other"
+LEAST_GAIN = 0.995  # a smaller step in the best time is under a pixel
+
+WINDOW = 1024  # trials over which the usual time between batches is taken
+PAUSE_FACTOR = 4  # times the usual: batches differ by less, and starting a run takes longer
+LONGEST_BATCH = 600.0  # seconds: ten candidates that each run into the default timeout
+
+Item = TypeVar("Item")
+
+
+class Sample(Generic[Item]):
+    """An even choice among the items added, the same every time."""
+
+    def __init__(self, size: int) -> None:
+        self.items: list[Item] = []
+        self.count = 0
+        self._size, self._rng = size, Random(0)
+
+    def add(self, item: Item) -> None:
+        self.count += 1
+        if self.count <= self._size:
+            self.items.append(item)
+        elif (place := int(self._rng.random() * self.count)) < self._size:
+            self.items[place] = item
+
+
+class Point(NamedTuple):
+    number: int  # of the trial, from 1
+    seconds: float  # of tuning until then
+    latency: float
+    predicted: float | None
+
+
+class Spread(Sample[float]):
+    """The latencies of one sketch."""
+
+    best = inf
+
+
+class History:
+    """Of measurements given oldest first. Times in another mode than `timing` are only counted."""
+
+    def __init__(self, measurements: Iterable[Measurement], timing: str | None) -> None:
+        self.trials = 0
+        self.seconds = 0.0
+        self.points: Sample[Point] = Sample(POINTS)
+        self.gains: list[Point] = []
+        self.sketches: dict[str, Spread] = {}
+        self.failures: Counter[str] = Counter()
+        self.first_errors: dict[str, str] = {}
+        for measurement, step in _with_steps(measurements):
+            self.trials += 1
+            self.seconds += step
+            if measurement.latency is None:
+                self._add_failure(measurement.error or OTHER)
+            elif measurement.timing == timing:
+                self._add_point(
+                    Point(self.trials, self.seconds, measurement.latency, measurement.predicted), measurement.sketch
+                )
+
+    @property
+    def otherwise_timed(self) -> int:
+        return self.trials - self.failures.total() - self.points.count
+
+    def _add_point(self, point: Point, sketch: str | None) -> None:
+        self.points.add(point)
+        if not self.gains or point.latency < LEAST_GAIN * self.gains[-1].latency:
+            self.gains.append(point)
+        name = sketch or "by hand"
+        if name not in self.sketches and len(self.sketches) >= MOST_SKETCHES:
+            name = OTHER
+        spread = self.sketches.get(name) or self.sketches.setdefault(name, Spread(POINTS_OF_A_SKETCH))
+        spread.add(point.latency)
+        spread.best = min(spread.best, point.latency)
+
+    def _add_failure(self, error: str) -> None:
+        cause, _, detail = error.partition(":")
+        if not detail or (cause not in self.failures and len(self.failures) >= MOST_CAUSES):
+            cause, detail = OTHER, error
+        self.failures[cause] += 1
+        self.first_errors.setdefault(cause, detail.strip())
+
+
+def _with_steps(measurements: Iterable[Measurement]) -> Iterator[tuple[Measurement, float]]:
+    """Each measurement, with the seconds of tuning since the one before.
+
+    A record knows only when its batch was stored, so the records of a batch share its time. One that is the first, or
+    comes after a pause, is taken to have lasted as long as those around it.
+    """
+    remaining, previous, usual = iter(measurements), -inf, 0.0
+    while window := list(islice(remaining, WINDOW)):
+        batches = [list(batch) for _, batch in groupby(window, lambda measurement: measurement.created)]
+        moments = [batch[0].created.timestamp() for batch in batches]
+        gaps = [abs(b - a) for a, b in pairwise([previous, *moments])]
+        usual = median_low([gap for gap in gaps if 0 < gap <= LONGEST_BATCH] or [usual])
+        for batch, gap in zip(batches, gaps):
+            step = (gap if gap <= PAUSE_FACTOR * usual else usual) / len(batch)
+            yield from ((measurement, step) for measurement in batch)
+        previous = moments[-1]

@@ -1,0 +1,43 @@
+import pickle
+from datetime import UTC, datetime
+from statistics import mean
+
+import pytest
+
+from sketchtune.database import Measurement
+from sketchtune.report import charts
+from sketchtune.report.history import History
+
+
+def trial(second=0, latency=1.0, error=None, sketch="a", predicted=None, timing="warm"):
+    return Measurement(0, datetime.fromtimestamp(second, UTC), latency, error, sketch, predicted, timing)
+
+
+@pytest.mark.parametrize("pause", [20, 86400, -86400])
+def test_a_pause_between_runs_is_not_tuning_time(pause):
+    batches = [100_000 + second for second in (0, 2, 4, 4 + pause, 6 + pause, 8 + pause)]
+    assert History((trial(second) for second in batches for _ in range(16)), "warm").seconds == 12
+
+
+def test_only_times_of_one_mode_compete():
+    history = History([trial(latency=4), trial(latency=1, timing="cold"), trial(latency=5), trial(latency=2)], "warm")
+    assert [(point.number, point.latency) for point in history.gains] == [(1, 4), (4, 2)]
+    assert (history.otherwise_timed, history.sketches["a"].best) == (1, 2)
+
+
+def test_memory_does_not_grow_with_the_trials_and_the_sample_is_even():
+    def history(count):
+        passed = (trial(n, 2 - n / count, sketch=f"s{n % 3}") for n in range(count))
+        failed = (trial(count, None, f"cause {n}: why") for n in range(count))
+        return History((each for part in (passed, failed) for each in part), "warm")
+
+    few, many = history(2_000), history(20_000)
+    assert len(pickle.dumps(many)) < 1.1 * len(pickle.dumps(few))
+    assert mean(point.number for point in many.points.items) == pytest.approx(10_000, rel=0.1)
+    assert many.failures.total() == 20_000
+
+
+@pytest.mark.parametrize(("predict", "expected"), [(lambda t: t**3, 1), (lambda t: 1 / t, -1), (lambda t: 1, None)])
+def test_the_correlation_is_of_ranks(predict, expected):
+    history = History([trial(latency=t, predicted=predict(t)) for t in range(1, 11)], "warm")
+    assert charts.rank_correlation(history) == pytest.approx(expected)
