@@ -23,8 +23,9 @@ from sketchtune.target import Target
 NESTING = 64  # of JSON: four times what an attribute may have, and far from Python's limit of recursion
 REASON = 300  # characters of a message that may quote a damaged value
 
-Fields: TypeAlias = Mapping[Any, Any]
+Fields: TypeAlias = Mapping[str, Any]
 Item = TypeVar("Item")
+_NESTED = frozenset([list, dict])
 
 
 def _text(value: object) -> bool:
@@ -51,8 +52,7 @@ def _optional(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
 def _shallow(value: object) -> bool:
     level: list[Any] = [value]
     for _ in range(NESTING):
-        contents = (item.values() if type(item) is dict else item for item in level)
-        level = [inner for content in contents for inner in content if type(inner) in (list, dict)]
+        level = [x for item in level for x in (item.values() if type(item) is dict else item) if type(x) in _NESTED]
         if not level:
             return True
     return False
@@ -86,10 +86,12 @@ JSON_COLUMNS = ("description", "point", "decisions", "trace")
 
 def checked(fields: Fields, *names: str) -> dict[str, Any]:
     """These fields, if each holds what it may. One that is missing counts as None."""
+    found = {}
     for name in names:
-        if not VALID[name](fields.get(name)):
-            raise ValueError(f"its {name} " + (f"cannot be {brief(fields[name])}" if name in fields else "is missing"))
-    return {name: fields.get(name) for name in names}
+        found[name] = value = fields.get(name)
+        if not VALID[name](value):
+            raise ValueError(f"its {name} " + (f"cannot be {brief(value)}" if name in fields else "is missing"))
+    return found
 
 
 def unpacked(row: Fields) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A sequence that may be too long for memory."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Any, Self
@@ -16,7 +16,6 @@ class Spool:
     """JSON data that is written once, and then read back in pages."""
 
     def __init__(self) -> None:
-        self.count = 0
         self._file = SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
 
     def __enter__(self) -> Self:
@@ -31,11 +30,6 @@ class Spool:
             self._file.write(f"{json.dumps(item)}\n".encode())
         except OSError as error:
             raise _no_room(error) from None
-        self.count += 1
-
-    def extend(self, items: Iterable[object]) -> None:
-        for item in items:
-            self.append(item)
 
     def pages(self) -> Iterator[list[Any]]:
         try:

@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 import sqlalchemy as sa
 
 from sketchtune.database import schema
-from sketchtune.database.spool import Spool
+from sketchtune.database.spool import PAGE, Spool
 from sketchtune.errors import DatabaseError
 
 # Seconds to wait for another process's transaction. A run's take milliseconds; a large merge may take minutes.
 LOCK_TIMEOUT = 600
 
 Query: TypeAlias = sa.Select[Any]
-Row: TypeAlias = sa.RowMapping
+Row: TypeAlias = dict[str, Any]
 
 
 class Storage(ABC):
@@ -56,7 +56,9 @@ class Storage(ABC):
         if not self.holds_tables():
             return []
         with self.reading() as connection:
-            return list(connection.execute(query).mappings())
+            result = connection.execute(query)
+            names = list(result.keys())
+            return [dict(zip(names, row)) for row in result.all()]
 
     def stream(self, columns: Query, ids: Query, expected: int | None = None) -> Iterator[Row]:
         """The rows that `ids` selects, in its order. The database works on the `expected` first ones alone if it can.
@@ -67,13 +69,16 @@ class Storage(ABC):
         if not self.holds_tables():
             return
         for part in [ids] if expected is None else [ids.limit(expected), ids.offset(expected)]:
-            with Spool() as spool:
+            with Spool() as pages:
+                count = 0
                 with self.reading() as connection:
-                    spool.extend(connection.scalars(part, execution_options={"stream_results": True}))
-                for page in spool.pages():
+                    for page in connection.scalars(part, execution_options={"yield_per": PAGE}).partitions():
+                        pages.append(page)
+                        count += len(page)
+                for page in pages:
                     found = {row["id"]: row for row in self.rows(columns.where(ids.selected_columns[0].in_(page)))}
                     yield from (found[id] for id in page if id in found)
-                if spool.count < (expected or 0):
+                if count < (expected or 0):
                     return
 
     def compact(self) -> None:  # noqa: B027

@@ -37,7 +37,7 @@ def test_every_field_survives_reopening(db, location):
 
 
 def test_records_are_filtered(db, monkeypatch):
-    monkeypatch.setattr("sketchtune.database.spool.PAGE", 2)
+    monkeypatch.setattr("sketchtune.database.storage.PAGE", 2)
     first, second = add(db, 1.0, 2.0, 3.0, sketch=TEXT), add(db, 4.0, 5.0, target=OTHER, timing="cold")
     third = add(db, None, func=double(32), error="timeout: 100% over")
     assert db.records() == db.records([FUNC, double(32)]) == first + second + third
@@ -52,7 +52,7 @@ def test_records_are_filtered(db, monkeypatch):
 
 
 def test_records_are_sorted_by_their_latest_time(db, monkeypatch):
-    monkeypatch.setattr("sketchtune.database.spool.PAGE", 2)
+    monkeypatch.setattr("sketchtune.database.storage.PAGE", 2)
     failed, slow, lucky, fast, tied = add(db, None, 3.0, 1.0, 2.0, 2.0)
     db.add_comparison(FUNC, CPU, {lucky.id: 2.5})
     assert db.records(order="latency") == [fast, tied, lucky, slow, failed]
@@ -228,28 +228,27 @@ def test_the_migrations_make_the_schema(location):
         assert compare_metadata(context, schema.metadata) == []
 
 
-WRITER = """
-import sys
+WRITERS = """
+import multiprocessing, sys
 from sketchtune import Database, Schedule, workloads
 from sketchtune.database import Trial
 
-func = workloads.get("NRM")
-with Database(sys.argv[1]) as db:
-    print(flush=True)
-    sys.stdin.read()
-    for batch in range(5):
-        (record, _) = db.add(func, "cpu", [Trial(Schedule(func).trace, 1.0)] * 2)
-        db.add_comparison(func, "cpu", {record.id: db.best(func, "cpu").latency})
-assert "alembic" not in sys.modules
+def write(_):
+    with Database(sys.argv[1]) as db:
+        start.wait()
+        for batch in range(3):
+            (record, _) = db.add(func, "cpu", [Trial(Schedule(func).trace, 1.0)] * 2)
+            db.add_comparison(func, "cpu", {record.id: db.best(func, "cpu").latency})
+    assert "alembic" not in sys.modules
+
+func, forking = workloads.get("NRM"), multiprocessing.get_context("fork")
+start = forking.Barrier(4)
+Database(sys.argv[1]).close()  # so that the driver is imported once
+with forking.Pool(4) as pool:
+    pool.map(write, range(4), chunksize=1)
 """
 
 
-def test_processes_share_one_new_database_and_none_imports_alembic(location):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, location], **pipes) for _ in range(3)]
-    for writer in writers:
-        writer.stdout.readline()
-    for writer in writers:
-        writer.stdin.close()
-    assert [writer.wait() for writer in writers] == [0] * 3
-    assert len(read(location)) == 30
+def test_four_processes_share_one_new_database_and_none_imports_alembic(location):
+    subprocess.run([sys.executable, "-c", WRITERS, location], check=True, timeout=120)
+    assert len(read(location)) == 4 * 3 * 2

@@ -34,7 +34,8 @@ def source():
 
 
 @pytest.mark.parametrize("how", ["merge", "load"])
-def test_everything_arrives_and_a_second_time_adds_nothing(db, source, how, tmp_path):
+def test_everything_arrives_and_a_second_time_adds_nothing(db, source, how, tmp_path, monkeypatch):
+    monkeypatch.setattr("sketchtune.database.spool.PAGE", 2)
     assert str(source.dump(tmp_path / "all.jsonl")) == "2 workloads, 5 records, 2 comparisons, 1 pin"
     for counts in [(2, 5, 2, 1), (0, 0, 0, 0)]:
         assert (db.merge(source) if how == "merge" else db.load(tmp_path / "all.jsonl")) == counts

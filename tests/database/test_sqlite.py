@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import signal
 import sqlite3
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -135,3 +138,27 @@ def test_pruning_makes_the_file_smaller(path):
         before = path.stat().st_size
         db.prune()
     assert path.stat().st_size < before / 3
+
+
+KILLED_IN_AN_UPGRADE = """
+import signal, sys
+import sqlalchemy as sa
+from sketchtune import Database
+
+@sa.event.listens_for(sa.Engine, "before_cursor_execute")
+def before(connection, cursor, statement, *rest):
+    cursor.execute("PRAGMA cache_size = 1")  # so that changes reach the file before the commit
+    if statement.startswith("UPDATE workloads"):
+        signal.raise_signal(signal.SIGKILL)
+
+Database(sys.argv[1])
+"""
+
+
+def test_an_upgrade_that_is_killed_half_way_is_rolled_back(path):
+    shutil.copy(FORMATS / "0001.db", path)
+    assert subprocess.run([sys.executable, "-c", KILLED_IN_AN_UPGRADE, path]).returncode == -signal.SIGKILL
+    assert path.read_bytes() != (FORMATS / "0001.db").read_bytes()
+    with Database(path) as db:
+        assert (len(db.records()), db.summary()[0].id) == (6, 2)
+    assert os.listdir(path.parent) == [path.name]
