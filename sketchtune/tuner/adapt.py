@@ -107,7 +107,7 @@ class _Lesson:
         return _replay(sketch.func, sketch.trace, answer, rng)
 
     def _tile(self, site: _Site, loose: bool) -> list[int]:
-        levels, extent = site.args["n"], site.sch.get(site.args["loop"]).extent
+        levels, extent = len(site.instruction.outputs), site.sch.get(site.args["loop"]).extent
         factors = ([1] * levels + self.tiles.get(site.topic, []))[-levels:]
         # Inner tiles suit the caches, and the outermost the threads. When the size changes, only one can stay.
         if loose and levels > 1:
