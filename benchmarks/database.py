@@ -71,6 +71,8 @@ def fill(location, records):
         SELECT uid, 1, 1, created, TRUE FROM records WHERE id > {TRIALS} AND id % 100 = 1 AND latency > 0""",
     )
     sql(location, "INSERT INTO finalists SELECT c.id, r.id, latency FROM comparisons c JOIN records r USING (uid)")
+    if not isinstance(location, Path):
+        sql(location, "ANALYZE")  # as the server soon would by itself
 
 
 def calls(title, locations):

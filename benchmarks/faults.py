@@ -27,7 +27,7 @@ from tests.database.samples import FORMATS
 from tests.database.server import Server, programs
 
 FUNC = sketchtune.workloads.get("GMM", m=48, n=48, k=48)
-START_SECONDS = 3.0  # about what a run takes to start and store its first batch
+START_SECONDS = 5.0  # enough for a run to start and store its first batches
 BATCH_SECONDS = 1.0
 COMMIT_SECONDS, UPGRADE_SECONDS = 0.003, 0.03  # each is shorter than the transaction that the kill is to land in
 OLD_RECORDS = 50_000  # in the database to upgrade, so that SQLite starts to write before it commits
@@ -35,9 +35,10 @@ WORKER_SECONDS = 5.0  # for orphans to notice, on a busy machine
 PATIENCE = 120.0
 
 TUNER = """
-import sys
+import sys, warnings
 import sketchtune
 
+warnings.filterwarnings("ignore", "timings are noisy")
 func = sketchtune.workloads.get("GMM", m=48, n=48, k=48)
 report = lambda progress: print(progress.trials, flush=True)
 sketchtune.tune(func, database=sys.argv[1], trials=int(sys.argv[2]), progress=False, callback=report)
@@ -225,7 +226,7 @@ def main():
         print()
         print_head(["Fault", "Outcome"])
         if "crowd" in options.only:
-            print_row(["four processes, one new file", crowd(Path(folder, "crowd.db"), 4, 96)])
+            print_row(["four processes, one new file", crowd(Path(folder, "crowd.db"), 4, 48)])
         if "disk" in options.only:
             print_row(["full disk", fill_the_disk(Path(folder, "full.db"))])
         if "server" in options.only:

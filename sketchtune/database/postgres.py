@@ -29,9 +29,10 @@ class Postgres(Storage):
         super().__init__(name, engine)
 
     def _begin(self, connection: sa.Connection, write: bool) -> None:
+        # The planner takes small tables for large ones, and would compile a query of 1 ms for 100 ms.
+        connection.exec_driver_sql(f"SET LOCAL jit = off; SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'")
         # Writers take turns, as in SQLite. So two cannot both make the same workload, and ids commit in their order.
         if write:
-            connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'")
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
 
     def _failure(self, verb: str, cause: BaseException | None) -> DatabaseError:
