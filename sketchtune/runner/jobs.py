@@ -23,9 +23,9 @@ from sketchtune.target import Target
 
 SAMPLE_SECONDS = 0.0005  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
 TRIAL_SECONDS = 0.006  # for a contender: its median is then within a few percent, and the leaders are timed again
-TURN_SECONDS = 0.015  # for a leader, each time
+TURN_SECONDS = 0.01  # for a leader, each time
 FEWEST_SAMPLES = 3  # the fewest whose median ignores an outlier
-AMPLE_SECONDS = 0.02  # of running, which average the noise even in fewer samples
+AMPLE_SECONDS = 0.01  # of running, which average the noise even in fewer samples
 
 # Cold caches and sleeping threads add little to a call of this length, so the one that was checked counts as a sample.
 WARM_CALL = 0.005
