@@ -149,18 +149,20 @@ def test_a_bad_option_is_named(option):
 
 # It has no `__main__` guard.
 USER = f"""
+import signal
 from sketchtune import workloads
 from sketchtune.builder import compile_func
 from sketchtune.ir.script.parser import parse
 from sketchtune.ir.trace import Trace
 from sketchtune.runner.local import LocalRunner
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 runner = LocalRunner(workloads.get("GMM", m=32, n=32, k=32), "cpu")
 list(runner.measure([Trace()]))
 hangs = compile_func(parse({HANGS!r}))
 try:
     print(flush=True)
-    runner._run("trial", Trace(), hangs, 600, None, deadline=None)
+    runner._run("trial", Trace(), hangs, 20, None, deadline=None)
 except KeyboardInterrupt:
     print(runner.compare([Trace()], seconds=0)[0] > 0, flush=True)
 """
