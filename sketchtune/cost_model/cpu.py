@@ -1,13 +1,14 @@
 """What decides a store's time on a CPU: its vector and register use, its traffic at each cache, and its threads."""
 
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from math import prod
 
 from sketchtune.cost_model import guards
 from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import ops
-from sketchtune.ir.index import Digit, Index, Var
+from sketchtune.ir.index import Atom, Digit, Index, Var, ravel
 from sketchtune.ir.primitives.cursor import child_blocks
 from sketchtune.ir.stage import PAIRWISE
 from sketchtune.ir.stmt import Block, For
@@ -32,6 +33,7 @@ BYTES_PER_CYCLE = (64, 24, 8)  # into L1, L2 and L3
 EXPOSED = (1 / 8, 1 / 6, 1 / 2)  # the share of that time which arithmetic does not hide
 USABLE = (0.9, 0.7, 1)  # the share of each cache that data can fill and still stay
 ROW_START_BYTES = 128  # what could have come in while the prefetcher finds a new row
+SHARED_ROW_CYCLES = 50  # for the lines at which two threads' parts of a row meet
 WAKE_SECONDS = 1e-6
 
 
@@ -89,6 +91,8 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     total_cycles = max(compute + exposed, stalls + compute / 4)
     if len(prints) == 1 and 1 < tile < len(loops) and len(child_blocks(loops[tile].body)) > 1:
         total_cycles = compute / 2  # an init, which only sets the registers of the tile that follows
+    elif threads > 1 and store.allocated_at[0] == len(loops):
+        total_cycles += SHARED_ROW_CYCLES * threads * _shared_rows(store, written)
     seconds = total_cycles / threads / HERTZ + WAKE_SECONDS * (parallel > 1)
 
     row: list[float] = [instances, len(store.operations), math, conditions, digits, _guards(store), len(loops)]
@@ -111,11 +115,24 @@ def _active(store: PlacedStore, tile: int) -> float:
     parallel = {loop.var for loop in store.loops if loop.kind == "parallel"}
     active = 1.0
     for fact in store.accesses[0].facts:
-        # Threads get the leading digit of their loop in order, so only the last gains from its tail.
-        leading = [a for a, step in fact.terms if step < 0 and not (isinstance(a, Digit) and a.modulus)]
-        if not any(atom.vars & parallel for atom in leading):
+        # Only the last thread gains from the tail of the loop that they share.
+        if not any(step < 0 and _is_leading(atom, parallel) for atom, step in fact.terms):
             active *= 1 - (1 - guards.share(fact)) * (1 - CUT_SHARE * bool(fact.vars & {*store.vars[:tile]}))
     return max(active, 1 / max(store.instances, 1))
+
+
+def _shared_rows(store: PlacedStore, written: Footprint) -> float:
+    """Into how many stretches the threads cut what each of them writes."""
+    parallel = {loop.var for loop in store.loops if loop.kind == "parallel"}
+    access = store.accesses[0]
+    terms = ravel(access.indices, access.buffer.shape).terms
+    rows = [abs(step) * (atom.hi + 1) for atom, step in terms if _is_leading(atom, parallel)]
+    return written.elements[-1] / max(rows, default=written.elements[-1])
+
+
+def _is_leading(atom: Atom, parallel: AbstractSet[Var]) -> bool:
+    """Whether it is the digit of a parallel loop that threads get stretches of."""
+    return not (atom.vars.isdisjoint(parallel) or (isinstance(atom, Digit) and atom.modulus))
 
 
 def _access(footprint: Footprint, loops: Sequence[For], tile: int, run: int) -> list[float]:

@@ -100,7 +100,7 @@ def conflicting(found: Sequence[Access], band: Sequence[Var]) -> list[Var]:
     found = [access for access in found if not all(_disjoint(access, store) for store in stores)] or found
     shared, first = shared_loops(found), found[0]
     facts = tuple(fact for fact in first.facts if all(fact in access.facts for access in found))
-    if all(access.indices == first.indices for access in found):
+    if all(_moves_alike(access, first, len(shared)) for access in found):
         indices, inner = first.indices, list(dict.fromkeys(var for access in found for var in access.loops))
     else:
         box = touched(found, set(shared))
@@ -108,6 +108,16 @@ def conflicting(found: Sequence[Access], band: Sequence[Var]) -> list[Var]:
         indices, inner = tuple(start + var.index for start, var in zip(box.starts, offsets)), [*shared, *offsets]
     apart = told_apart(indices, facts, inner)
     return [var for var in band if var.extent > 1 and var not in apart]
+
+
+def _moves_alike(access: Access, other: Access, shared: int) -> bool:
+    """Whether two accesses have the same indices but for the names of their own loops, as an init and its update do."""
+    if access.indices == other.indices:
+        return True
+    own, theirs = ([v for v in a.loops[shared:] if any(v in i.vars for i in a.indices)] for a in (access, other))
+    if [var.extent for var in own] != [var.extent for var in theirs]:
+        return False
+    return Rewrite({old: new.index for old, new in zip(own, theirs)}).indices(access.indices) == other.indices
 
 
 def _disjoint(a: Access, b: Access) -> bool:

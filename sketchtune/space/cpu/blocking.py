@@ -27,9 +27,11 @@ from sketchtune.target import Target
 BYTES_PER_CYCLE = (384, 32)
 USABLE = (0.8, 0.6)
 STREAM_GAIN = 8  # a panel that is read in order from L3 hides this much better than rows do
+MOST_FROM_L3 = 13  # bytes a cycle
 COPIED_PER_CYCLE = 12  # bytes; nothing hides a copy
 ROW_START_BYTES = 96  # the lines that a row of a block shares with its neighbours, or has the prefetcher waste
 JOB_CYCLES = 100  # to find a block and enter its loops
+SHARED_ROW_CYCLES = 50  # for the lines at the ends of a row's part, which go back and forth between two cores
 FORK_CYCLES = 3000  # to start and join the threads once more
 RESUME_CYCLES = 100  # to wait for the sums that a tile left for an earlier block of terms
 
@@ -40,6 +42,14 @@ class Plan(NamedTuple):
     cycles: float
     tile: Tile
     block: dict[Var, int]  # its side along each axis, in tiles
+
+
+class _Memory(NamedTuple):
+    """What one block costs in traffic."""
+
+    exposed: float  # the cycles that arithmetic does not hide
+    least: float  # the cycles that it would take with no arithmetic
+    fits: bool  # whether L2 holds what its strips share
 
 
 class Blocking:
@@ -59,6 +69,7 @@ class Blocking:
         self.target, self.packed, self.copied = target, packed, copied
         operands, spatial = microkernels.operands_of(definition), microkernels.long_axes(definition, False)
         output = microkernels.output_of(definition)
+        self.position = patterns.offset(output)
         self.accesses = [(access, list(patterns.used_vars(access))) for access in (output, *operands)]
         broadcast = [used for _, used in self.accesses if vector not in used]
         self.columns = [v for v in spatial if v is vector or (broadcast and not any(v in used for used in broadcast))]
@@ -79,47 +90,57 @@ class Blocking:
             for rows in row_cuts:
                 block = terms | columns | rows
                 sides = {var: min(count * tile.get(var, 1), var.extent) for var, count in block.items()}
-                jobs = phases * prod(-(-var.extent // sides[var]) for var in (*columns, *rows))
-                passes = prod(-(-var.extent // sides[var]) for var in terms)
-                tiles = prod(columns.values()) * prod(rows.values())
-                share = prod(sides[var] / var.extent for var in (*columns, *rows))
-                stalls, fits = self._stalls(tile, sides, prod(rows.values()), tiles)
-                cycles = self.peak_cycles * share / efficiency + passes * (stalls + JOB_CYCLES)
-                cycles += RESUME_CYCLES * tiles * passes * cuts_terms
-                found.append(Plan(-(-jobs // cores) * cycles, tile, block))
-                if jobs >= ENOUGH_JOBS * cores and (fits or not self.copied):
+                blocks = {var: -(-var.extent // side) for var, side in sides.items()}
+                jobs = phases * prod(blocks[var] for var in (*columns, *rows))
+                passes, strips = prod(blocks[var] for var in terms), prod(rows.values())
+                tiles = strips * prod(columns.values())
+                busy = self.peak_cycles * prod(sides[var] / var.extent for var in (*columns, *rows)) / efficiency
+                memory = self._memory(tile, sides, strips, tiles)
+                cycles = max(busy + passes * memory.exposed, passes * memory.least)
+                cycles += passes * (JOB_CYCLES + RESUME_CYCLES * tiles * cuts_terms)
+                found.append(Plan(-(-jobs // cores) * cycles + self._sharing_cycles(blocks, phases), tile, block))
+                if jobs >= ENOUGH_JOBS * cores and (memory.fits or not self.copied):
                     break
             # Where nothing is copied, the rows run in the same order however they are cut.
             yield from sorted(found, key=lambda plan: plan.cycles)[: 2 if self.copied else 1]
 
     def copying_cycles(self, buffer: Buffer) -> float:
         """The cycles for all threads together to fill a buffer ahead of the blocks."""
-        size = prod(buffer.shape) * dtypes.itemsize(buffer.dtype)
-        return size * (1 / COPIED_PER_CYCLE + 3 / BYTES_PER_CYCLE[1]) / self.target.cores + FORK_CYCLES
+        return _bytes(buffer) * (1 / COPIED_PER_CYCLE + 3 / BYTES_PER_CYCLE[1]) / self.target.cores + FORK_CYCLES
 
-    def _stalls(self, tile: Tile, block: dict[Var, int], strips: int, tiles: int) -> tuple[float, bool]:
-        """The cycles that one block waits for memory, and whether L2 holds what its strips share."""
+    def _sharing_cycles(self, blocks: Mapping[Var, int], phases: int) -> float:
+        """What a thread loses if it shares the rows of the output with others."""
+        cut = [var for var in self.columns if blocks[var] > 1]
+        if not cut or phases * prod(blocks[var] for var in self.batch) % self.target.cores == 0:
+            return 0
+        step = self.position.coefficient
+        return SHARED_ROW_CYCLES * prod(var.extent for var in self.rows if abs(step(var)) > abs(step(cut[0])))
+
+    def _memory(self, tile: Tile, block: dict[Var, int], strips: int, tiles: int) -> _Memory:
         strip = block | {var: tile.get(var, 1) for var in (*self.batch, *self.rows)}
         one = strip | {var: tile.get(var, 1) for var in self.columns}
-        held, moved, from_l3 = [0, 0, 0], [0, 0, 0], [0.0, 0.0, 0.0]
-        copying = waiting = 0  # the bytes of the copies, and those that lie in L2 until their strip comes
-        for number, (access, _) in enumerate(self.accesses):
-            sizes = [self._size(number, sides) for sides in (one, strip, block)]
-            in_order = access.buffer in self.packed or access.buffer in self.copied
-            for level, (size, rows) in enumerate(sizes):
-                held[level] += size
-                cost = (size + ROW_START_BYTES * rows * (not in_order)) * (1 + access.write)
-                moved[level] += cost
-                is_stream = access.buffer in self.packed and sizes[2][0] <= self.target.l3_bytes / 4
-                from_l3[level] += cost / STREAM_GAIN if is_stream else cost
-            if access.buffer in self.copied:
-                copying += sizes[2][0] + ROW_START_BYTES * sizes[2][1]
-                waiting += sizes[2][0] - sizes[1][0]
+        sizes = [[self._size(n, sides) for sides in (one, strip, block)] for n in range(len(self.accesses))]
+        buffers = [access.buffer for access, _ in self.accesses]
+        copies = [own for buffer, own in zip(buffers, sizes) if buffer in self.copied]
+        per_tile, per_strip = (sum(own[level][0] for own in sizes) for level in (0, 1))
+        waiting = sum(own[2][0] - own[1][0] for own in copies)  # in L2, until their strip comes
+
+        # What a cache cannot hold for a strip comes in anew for each strip, or even for each tile.
         l1, l2 = USABLE[0] * self.target.l1_bytes, USABLE[1] * self.target.l2_bytes
-        fits = held[1] + waiting <= l2
-        into_l1 = moved[2] if held[1] <= l1 else moved[1] * strips if held[0] <= l1 else moved[0] * tiles
-        into_l2 = from_l3[2] if fits else from_l3[1] * strips if held[0] <= l2 else from_l3[0] * tiles
-        return into_l1 / BYTES_PER_CYCLE[0] + into_l2 / BYTES_PER_CYCLE[1] + copying / COPIED_PER_CYCLE, fits
+        in_l1 = (per_tile <= l1) + (per_strip <= l1)
+        in_l2 = (per_tile <= l2) + (per_strip + waiting <= l2)
+        exposed = sum(size + ROW_START_BYTES * rows for _, _, (size, rows) in copies) / COPIED_PER_CYCLE
+        from_l3 = 0
+        for number, (buffer, own) in enumerate(zip(buffers, sizes)):
+            start = 0 if buffer in self.packed or buffer in self.copied else ROW_START_BYTES
+            moved = [(size + start * rows) * times for (size, rows), times in zip(own, (tiles, strips, 1))]
+            times = 1 if number else 2  # what is written must also go back
+            exposed += times * moved[in_l1] / BYTES_PER_CYCLE[0]
+            if _bytes(buffer) > l2 / 4 or in_l2 < 2:
+                is_stream = buffer in self.packed and own[2][0] <= self.target.l3_bytes / 4
+                exposed += times * moved[in_l2] / BYTES_PER_CYCLE[1] / (STREAM_GAIN if is_stream else 1)
+                from_l3 += moved[in_l2]
+        return _Memory(exposed, from_l3 / MOST_FROM_L3, in_l2 == 2)
 
     def _size(self, number: int, sides: Mapping[Var, int]) -> tuple[int, int]:
         """The bytes that an access touches, and in how many separate rows."""
@@ -129,6 +150,10 @@ class Blocking:
             cut = max((dim for dim, side in enumerate(box) if side < access.buffer.shape[dim]), default=0)
             self._sizes[key] = prod(box) * dtypes.itemsize(access.buffer.dtype), prod(box[:cut])
         return self._sizes[key]
+
+
+def _bytes(buffer: Buffer) -> int:
+    return prod(buffer.shape) * dtypes.itemsize(buffer.dtype)
 
 
 def _cuts(axes: Sequence[Var], tile: Tile, cores: int) -> Iterator[dict[Var, int]]:
