@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
 from math import prod
+from typing import NamedTuple
 
-from sketchtune.cost_model import guards
 from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
-from sketchtune.ir import ops
+from sketchtune.ir import guards, ops
 from sketchtune.ir.index import Atom, Digit, Index, Var, ravel
 from sketchtune.ir.primitives.cursor import child_blocks
 from sketchtune.ir.stage import PAIRWISE
@@ -26,6 +26,9 @@ LOOP_CYCLES = 0.5  # of each iteration that is not unrolled away
 ENTRY_CYCLES = 2  # of entering the innermost such loop, and of each test on the way there
 HIDDEN_CYCLES = 1 / 16  # of a load or store that arithmetic hides
 TRANSPOSED_MOVES = 0.75  # for each element, where lowering loads four columns at once
+COLUMN_CYCLES = 0.8  # of each load down a column; they all fall into the same bank of L1
+OPERAND_REGISTERS = 2
+MAX_UNROLLED = 128  # vector statements, as in lowering
 PAIRWISE_CYCLES = 25  # of a whole loop whose terms are added up as a tree
 EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the interior
 CUT_SHARE = 0.25  # of the time of the part that a guard cuts off a tile is still spent
@@ -37,77 +40,124 @@ SHARED_ROW_CYCLES = 50  # for the lines at which two threads' parts of a row mee
 WAKE_SECONDS = 1e-6
 
 
+class _Tile(NamedTuple):
+    """The innermost loops, which become straight-line code, and the run of those around them that accumulate."""
+
+    end: int  # the level at which each ends
+    run_end: int
+    size: int
+    run_length: int
+    lanes: int  # of its vector loop
+    vectors: int
+    registers: int  # that its results fill
+    fits: bool  # in the registers, beside the operands
+
+    @property
+    def in_registers(self) -> bool:
+        """Whether its results stay there for the whole run."""
+        return self.fits and self.run_length > 1
+
+    @property
+    def steps(self) -> float:
+        """How often the statement is written out."""
+        return self.size * self.vectors / self.lanes
+
+
 def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     """A store's features, and an estimate of its time."""
     loops, instances = store.loops, max(store.instances, 1)
     prints = [Footprint(a, store.vars, level, LINE_BYTES) for a, level in zip(store.accesses, store.allocated_at)]
     prints[1:] = sorted(prints[1:], key=lambda footprint: -footprint.elements[-1])
-    written, width = prints[0], target.vector_bytes // prints[0].itemsize
+    width = target.vector_bytes // prints[0].itemsize
+    tile = _tile(store, prints[0], width, target)
 
-    # The tile is the innermost loops that become straight-line code; the run, those around it that accumulate.
-    vector = loops[0].extent if loops and loops[0].kind == "vectorized" else 1
-    tile = _unrolled(loops, store.auto_unroll)
-    tile_size, vectors = _product(loops[:tile]), -(-vector // width)
-    run = next((level for level in range(tile, len(loops)) if written.strides[level]), len(loops))
-    run_length = _product(loops[tile:run])
-    registers = -(-written.elements[tile] * vectors // vector)
-
-    moves = [_moves(footprint, tile, vector, vectors) for footprint in prints]
+    moves = [_moves(footprint, tile) for footprint in prints]
     math = sum(OPERATIONS.get(name, 0) for name in store.operations)
     fused = min(store.operations.count("mul"), store.operations.count("add"))
-    work = (len(store.operations) - fused + math) * tile_size * vectors / vector
+    work = (len(store.operations) - fused + math) * tile.steps
     conditions = len({fact for access in store.accesses for fact in access.facts}.difference(store.accesses[0].facts))
-    digits = sum(_is_irregular(a.indices, store.vars[: tile + 1]) for a in store.accesses)
-    in_registers = registers < target.vector_registers and run_length > 1
-    chain = LATENCY * tile_size / written.elements[tile] if run_length > 1 or tile_size > written.elements[tile] else 0
-    scalar = (EDGE_SHARE * conditions + 2 * digits) * tile_size / vector
-    memory = sum(moves[1:]) + (0 if in_registers else 2 * moves[0])
-    cycles = max((work + scalar) / PORTS, memory / PORTS, chain) + HIDDEN_CYCLES * memory + LOOP_CYCLES
-    if tile < len(loops):
-        tests = sum(not fact.vars.isdisjoint(store.vars[tile:run]) for fact in store.accesses[0].facts)
-        cycles += ENTRY_CYCLES * (1 + tests / 4) / loops[tile].extent + in_registers * moves[0] / run_length
-    if loops and PAIRWISE in loops[0].attrs:
-        cycles = PAIRWISE_CYCLES * tile_size / loops[0].extent
-    active = _active(store, tile)
-    compute = active * cycles * instances / tile_size
+    digits = sum(_is_irregular(a.indices, store.vars[: tile.end + 1]) for a in store.accesses)
+    cycles = _cycles(store, tile, prints, work + (EDGE_SHARE * conditions + 2 * digits) * tile.size / tile.lanes, moves)
+    active = _active(store, tile.end)
+    compute = active * cycles * instances / tile.size
 
     parallel = prod(loop.extent for loop in loops if loop.kind == "parallel")
     threads = parallel / -(-parallel // target.cores) if parallel else 1
-    cached = [prints[1:] if in_registers and level <= run else prints for level in range(len(loops) + 1)]
-    working_set = [sum(footprint.claimed[level] for footprint in some) for level, some in enumerate(cached)]
-    in_lines = [sum(footprint.bytes[level] for footprint in some) for level, some in enumerate(cached)]
-    # Only L1 picks a line's set by its address within the page alone.
-    caches = (working_set, target.l1_bytes), (in_lines, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
-    levels = [max(sum(size <= usable * room for size in sizes) - 1, 0) for (sizes, room), usable in zip(caches, USABLE)]
-    traffic = [[_traffic(footprint, loops, max(level, tile)) for level in levels] for footprint in prints]
-    traffic[0] = [_traffic(written, loops, max(level, run - 1 if in_registers else tile)) for level in levels]
+    working_set, traffic = _cache_traffic(loops, tile, prints, threads, target)
     totals = [sum(column) + column[0] for column in zip(*traffic)]  # what is written must also go back
-    # What a thread's cache holds stays there from call to call.
-    waits = [
-        active * total / rate * (sizes[-1] > room * threads)
-        for total, rate, (sizes, room) in zip(totals, BYTES_PER_CYCLE, caches)
-    ]
-    stalls, exposed = sum(waits), sum(wait * share for wait, share in zip(waits, EXPOSED))
-    total_cycles = max(compute + exposed, stalls + compute / 4)
-    if len(prints) == 1 and 1 < tile < len(loops) and len(child_blocks(loops[tile].body)) > 1:
+    waits = [active * total / rate for total, rate in zip(totals, BYTES_PER_CYCLE)]
+    total_cycles = max(compute + sum(wait * share for wait, share in zip(waits, EXPOSED)), sum(waits) + compute / 4)
+    if len(prints) == 1 and 1 < tile.end < len(loops) and len(child_blocks(loops[tile.end].body)) > 1:
         total_cycles = compute / 2  # an init, which only sets the registers of the tile that follows
     elif threads > 1 and store.allocated_at[0] == len(loops):
-        total_cycles += SHARED_ROW_CYCLES * threads * _shared_rows(store, written)
+        total_cycles += SHARED_ROW_CYCLES * threads * _shared_rows(store, prints[0])
     seconds = total_cycles / threads / HERTZ + WAKE_SECONDS * (parallel > 1)
 
+    levels = tile.end, tile.run_end, tile.run_end + 1
     row: list[float] = [instances, len(store.operations), math, conditions, digits, _guards(store), len(loops)]
-    row += [vector, 16 * vector / (vectors * width), tile_size, store.auto_unroll, registers, run_length, cycles]
-    row += [parallel, 16 * threads, 256 * compute / instances, 16 * stalls / compute, 16 * sum(moves) / (work + 1)]
-    row += [loops[level].extent if level < len(loops) else 0 for level in (tile, run, run + 1)]
-    row += [working_set[level] for level in (tile, run, min(run + 1, len(loops)))]
-    row += [256 * active, *(256 * total / instances for total in totals)]
-    for number in range(ACCESSES):
-        described = _access(prints[number], loops, tile, run) if number < len(prints) else [0.0] * 8
-        own = (
-            [moves[number], *(256 * t / instances for t in traffic[number][:2])] if number < len(prints) else [0.0] * 3
-        )
-        row += described + own
-    return row, seconds
+    row += [tile.lanes, 16 * tile.lanes / (tile.vectors * width), tile.size, store.auto_unroll, tile.registers]
+    row += [tile.run_length, cycles, parallel, 16 * threads, 256 * active, 256 * compute / instances]
+    row += [16 * sum(waits) / compute, 16 * sum(moves) / (work + 1), *(256 * total / instances for total in totals)]
+    row += [loops[level].extent if level < len(loops) else 0 for level in levels]
+    row += [working_set[min(level, len(loops))] for level in levels]
+    described = [
+        [*_access(footprint, loops, tile.end, tile.run_end), own, *(256 * t / instances for t in into[:2])]
+        for footprint, own, into in zip(prints[:ACCESSES], moves, traffic)
+    ]
+    described += [[0.0] * len(described[0])] * (ACCESSES - len(described))
+    return row + [number for numbers in described for number in numbers], seconds
+
+
+def _tile(store: PlacedStore, written: Footprint, width: int, target: Target) -> _Tile:
+    loops = store.loops
+    lanes = loops[0].extent if loops and loops[0].kind == "vectorized" else 1
+    vectors = -(-lanes // width)
+    end = _unrolled(loops, min(store.auto_unroll, MAX_UNROLLED // vectors))
+    run_end = next((level for level in range(end, len(loops)) if written.strides[level]), len(loops))
+    run_length, registers = _product(loops[end:run_end]), -(-written.elements[end] * vectors // lanes)
+    fits = registers + OPERAND_REGISTERS <= target.vector_registers
+    return _Tile(end, run_end, _product(loops[:end]), run_length, lanes, vectors, registers, fits)
+
+
+def _cycles(store: PlacedStore, tile: _Tile, prints: Sequence[Footprint], work: float, moves: Sequence[float]) -> float:
+    """The time of one tile, with all its data in L1."""
+    loops, terms = store.loops, tile.size / prints[0].elements[tile.end]
+    if loops and PAIRWISE in loops[0].attrs:
+        return PAIRWISE_CYCLES * tile.size / loops[0].extent
+    # Sums that the registers cannot hold go to memory and back after each term.
+    memory = sum(moves[1:]) + (0 if tile.in_registers else 2 * moves[0] * (1 if tile.fits else terms))
+    chain = LATENCY * terms if tile.run_length > 1 or terms > 1 else 0
+    column = max((own for own, each in zip(moves[1:], prints[1:]) if _is_column(each, tile)), default=0)
+    cycles = max(work / PORTS, memory / PORTS, chain, COLUMN_CYCLES * column) + HIDDEN_CYCLES * memory + LOOP_CYCLES
+    if tile.end < len(loops):
+        tests = sum(not fact.vars.isdisjoint(store.vars[tile.end : tile.run_end]) for fact in store.accesses[0].facts)
+        cycles += ENTRY_CYCLES * (1 + tests / 4) / loops[tile.end].extent
+    return cycles + tile.in_registers * moves[0] / tile.run_length
+
+
+def _is_column(footprint: Footprint, tile: _Tile) -> bool:
+    """Whether a tile broadcasts elements that are whole lines apart."""
+    strides = [stride * footprint.itemsize for stride in footprint.strides[: tile.end] if stride]
+    return tile.lanes > 1 and footprint.elements[1] == 1 and bool(strides) and strides[0] % LINE_BYTES == 0
+
+
+def _cache_traffic(
+    loops: Sequence[For], tile: _Tile, prints: Sequence[Footprint], threads: float, target: Target
+) -> tuple[list[int], list[list[float]]]:
+    """The room in L1 that each level needs, and for each access the bytes that come into each cache."""
+    cached = [prints[tile.in_registers and level <= tile.run_end :] for level in range(len(loops) + 1)]
+    # Only L1 picks a line's set by its place in the page alone.
+    in_sets = [sum(footprint.claimed[level] for footprint in some) for level, some in enumerate(cached)]
+    in_lines = [sum(footprint.bytes[level] for footprint in some) for level, some in enumerate(cached)]
+    caches = (in_sets, target.l1_bytes), (in_lines, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
+    traffic: list[list[float]] = [[] for _ in prints]
+    for (sizes, room), usable in zip(caches, USABLE):
+        level = max(sum(size <= usable * room for size in sizes) - 1, tile.end)
+        is_resident = sizes[-1] <= room * threads  # from call to call
+        for footprint, own in zip(prints, traffic):
+            held = max(level, tile.run_end - 1) if footprint is prints[0] and tile.in_registers else level
+            own.append(0 if is_resident else _traffic(footprint, loops, held))
+    return in_sets, traffic
 
 
 def _active(store: PlacedStore, tile: int) -> float:
@@ -152,19 +202,20 @@ def _unrolled(loops: Sequence[For], steps: int) -> int:
     return count
 
 
-def _moves(footprint: Footprint, tile: int, vector: int, vectors: int) -> float:
+def _moves(footprint: Footprint, tile: _Tile) -> float:
     """The loads or stores for one tile. Lanes that are not side by side in memory move one by one."""
-    if vector > 1 and footprint.strides[0] == 1:
-        return footprint.elements[tile] * vectors / vector
-    if vector > 1 and footprint.elements[1] > 1 and footprint.strides[1:2] == [1]:
-        return footprint.elements[tile] * TRANSPOSED_MOVES
-    return footprint.elements[tile] * (2 if vector > 1 and footprint.elements[1] > 1 else 1)
+    elements = footprint.elements[tile.end]
+    if tile.lanes == 1 or footprint.elements[1] == 1:
+        return elements
+    if footprint.strides[0] == 1:
+        return elements * tile.vectors / tile.lanes
+    return elements * (TRANSPOSED_MOVES if footprint.strides[1:2] == [1] else 2)
 
 
 def _traffic(footprint: Footprint, loops: Sequence[For], level: int) -> float:
     """The bytes that come into a cache which holds the innermost `level` loops' data, and so the next one's reuse."""
     level = min(level + 1, len(loops))
-    rows = footprint.elements[level] / footprint.runs[level]
+    rows = footprint.elements[level] / footprint.runs[min(level, footprint.followed)]
     return (footprint.bytes[level] + ROW_START_BYTES * rows) * _product(loops[level:])
 
 

@@ -9,6 +9,8 @@ from sketchtune.ir.index import Digit, Index, Var
 
 # A line's place in its page picks its cache set, so rows whose pitch is a large power of two crowd into few sets.
 PAGE_BYTES = 4096
+# A prefetcher follows this many rows at once. Rows that are less than half a page apart count as one.
+MAX_STREAMS = 16
 
 
 class Footprint:
@@ -38,9 +40,12 @@ class Footprint:
         self.runs: list[int] = []  # per level, the elements in a row
         self.bytes: list[int] = []  # per level, in whole cache lines
         self.claimed: list[int] = []  # per level, the size of a cache that could hold them
-        for elements, box in zip(self.elements, boxes):
+        self.followed = len(loops)  # the last level whose rows a prefetcher can follow as they grow longer
+        for level, (elements, box) in enumerate(zip(self.elements, boxes)):
             run, pitch = _rows(box, stored)
             rows, row_bytes = max(elements // run, 1), -(-run * self.itemsize // line_bytes) * line_bytes
+            if rows > MAX_STREAMS and 2 * pitch * self.itemsize >= PAGE_BYTES:
+                self.followed = min(self.followed, level)
             self.runs.append(run)
             self.bytes.append(rows * row_bytes)
             self.claimed.append(rows * max(row_bytes, gcd(pitch * self.itemsize, PAGE_BYTES)))

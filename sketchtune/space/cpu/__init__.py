@@ -16,7 +16,7 @@ _HARDWARE = [
     registers.tile_for_registers,
     lanes.reduce_in_lanes,
     caches.tile_for_caches,
-    classic.parallel_vectorize_unroll,
+    loops.leave_word,
     location.without_much_recomputation,
 ]
 

@@ -30,10 +30,11 @@ STREAM_GAIN = 8  # a panel that is read in order from L3 hides this much better 
 MOST_FROM_L3 = 13  # bytes a cycle
 COPIED_PER_CYCLE = 12  # bytes; nothing hides a copy
 ROW_START_BYTES = 96  # the lines that a row of a block shares with its neighbours, or has the prefetcher waste
+MAX_STREAMS, FAR_BYTES = 16, 2048  # a prefetcher follows so many rows at once, if they are at least so far apart
 JOB_CYCLES = 100  # to find a block and enter its loops
 SHARED_ROW_CYCLES = 50  # for the lines at the ends of a row's part, which go back and forth between two cores
 FORK_CYCLES = 3000  # to start and join the threads once more
-RESUME_CYCLES = 100  # to wait for the sums that a tile left for an earlier block of terms
+RESUME_CYCLES = (12, 100)  # to fetch the sums that a tile left for earlier terms, from L1 and from further away
 
 ENOUGH_JOBS = 8  # for each core: more cannot make the shares much more even
 
@@ -97,7 +98,8 @@ class Blocking:
                 busy = self.peak_cycles * prod(sides[var] / var.extent for var in (*columns, *rows)) / efficiency
                 memory = self._memory(tile, sides, strips, tiles)
                 cycles = max(busy + passes * memory.exposed, passes * memory.least)
-                cycles += passes * (JOB_CYCLES + RESUME_CYCLES * tiles * cuts_terms)
+                is_near = self._size(0, sides)[0] <= self.target.l1_bytes / 2
+                cycles += passes * (JOB_CYCLES + RESUME_CYCLES[not is_near] * tiles * cuts_terms)
                 found.append(Plan(-(-jobs // cores) * cycles + self._sharing_cycles(blocks, phases), tile, block))
                 if jobs >= ENOUGH_JOBS * cores and (memory.fits or not self.copied):
                     break
@@ -133,7 +135,10 @@ class Blocking:
         from_l3 = 0
         for number, (buffer, own) in enumerate(zip(buffers, sizes)):
             start = 0 if buffer in self.packed or buffer in self.copied else ROW_START_BYTES
-            moved = [(size + start * rows) * times for (size, rows), times in zip(own, (tiles, strips, 1))]
+            # Of too many rows at once, a prefetcher follows none: each tile starts them anew.
+            is_lost = own[0][1] > MAX_STREAMS and _bytes(buffer) >= FAR_BYTES * prod(buffer.shape[:-1])
+            starts = [size * own[0][1] // own[0][0] if is_lost else rows for size, rows in own]
+            moved = [(size + start * n) * times for (size, _), n, times in zip(own, starts, (tiles, strips, 1))]
             times = 1 if number else 2  # what is written must also go back
             exposed += times * moved[in_l1] / BYTES_PER_CYCLE[0]
             if _bytes(buffer) > l2 / 4 or in_l2 < 2:

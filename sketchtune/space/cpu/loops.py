@@ -1,23 +1,41 @@
-"""Post-processors that turn the root block's annotations into vector and parallel loops."""
+"""The root block's annotations, and the post-processors that turn them into vector and parallel loops."""
 
 from math import prod
 
+from sketchtune.ir import stage
 from sketchtune.ir.access import accesses
 from sketchtune.ir.primitives.cursor import child_blocks
 from sketchtune.ir.primitives.finding import loop_role
 from sketchtune.ir.sampling import divisors
 from sketchtune.ir.schedule import Schedule
-from sketchtune.ir.stmt import For, Stmt
+from sketchtune.ir.stmt import Block, For, Stmt, walk
+from sketchtune.ir.trace import BlockRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
+from sketchtune.space.cpu import classic
 from sketchtune.space.cpu.classic import PARALLEL, VECTORIZE
-from sketchtune.space.postprocess import blocks, outer_loops, take
+from sketchtune.space.postprocess import UNROLL, blocks, outer_loops, take
 from sketchtune.target import Target
 
 # A nest of fewer statement instances is over before a second thread would have started.
 MIN_PARALLEL_INSTANCES = 8192
 # One of this many takes long enough, even at a vector each cycle, that one thread is never the faster way.
 MAX_SERIAL_INSTANCES = 1 << 20
+
+TILE_ROWS = 16  # unrolling this many steps lets a cheap consumer take a tile's sums straight from the registers
+
+
+def leave_word(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
+    """The classic annotations on the root, but with no site for unrolling if every reduction has its register tile."""
+    found = [stmt.definition for stmt in walk(sch.func.root.body) if isinstance(stmt, Block)]
+    reductions = [definition for definition in found if stage.is_reduction(definition)]
+    if not reductions or not all(patterns.TILED in definition.attrs for definition in reductions):
+        return classic.parallel_vectorize_unroll(sch, block, target)
+    if patterns.is_root(sch.cursor(block)):
+        sch.annotate(block, PARALLEL, classic.JOBS_PER_CORE * target.cores)
+        sch.annotate(block, VECTORIZE, classic.MAX_VECTOR)
+        sch.annotate(block, UNROLL, TILE_ROWS)
+    return [sch]
 
 
 def vectorize(sch: Schedule, target: Target) -> None:

@@ -19,9 +19,12 @@ from sketchtune.target import Target
 PORTS = 2
 LATENCY = 4.5
 HIDDEN_CYCLES = 1 / 16  # of a load that arithmetic hides: a slot to issue it, and a chance to miss
+COLUMN_CYCLES = 0.8  # of a load from each of rows that are whole lines apart; they fall into the same bank of L1
+LINE_BYTES = 64
 STEP_CYCLES = 0.25  # of the inner loop's own instructions
 TILE_CYCLES = 8  # to work out a tile's addresses, and to enter and leave its loops
 
+SLIDING_REGISTERS = 2  # for an operand that a window slides over: LLVM gathers the uses of each of its loads
 MAX_TILES = 8  # on offer; past these, tiles are clearly worse
 GREED = 24  # a choice is drawn in proportion to its speed to this power: one that is 3% slower, half as often
 MAX_WINDOW = 7  # the widest that is written out
@@ -45,6 +48,11 @@ def ranked_tiles(
         (access, patterns.used_vars(access), panels.panel_dim(definition, access, vector, constants) is not None)
         for access in operands_of(definition)
     ]
+    in_columns = [
+        access
+        for access, used, _ in operands
+        if vector not in used and access.buffer not in constants and _has_whole_lines(access.buffer)
+    ]
     output, points, terms = output_of(definition), patterns.size(definition), patterns.size(definition, True)
 
     @cache
@@ -54,7 +62,9 @@ def ranked_tiles(
         steps = tile.get(window, 1) if window else 1
         sums = prod(tile.values()) // tile[vector] * -(-tile[vector] // width)
         loads = sum(_moves(access, tile, vector, width, packed) for access, _, packed in operands)
-        step = max(sums / PORTS, loads / PORTS, LATENCY * steps) + HIDDEN_CYCLES * loads + STEP_CYCLES
+        column = max((_moves(access, tile, vector, width, False) for access in in_columns), default=0)
+        step = max(sums / PORTS, loads / PORTS, COLUMN_CYCLES * column, LATENCY * steps)
+        step += HIDDEN_CYCLES * loads + STEP_CYCLES
         return step * terms / steps + _moves(output, tile, vector, width, False) + TILE_CYCLES
 
     def efficiency(tile: Tile) -> float:
@@ -131,6 +141,8 @@ def _held(used: frozenset[Var], tile: Tile, window: Var | None, width: int) -> i
     """The registers that an operand needs: for all that it loads inside the first loop which uses that again."""
     loops = [var for var, side in tile.items() if side > 1]
     again = next((depth for depth, var in enumerate(loops) if var not in used), len(loops))
+    if window in loops and again == len(loops):
+        return SLIDING_REGISTERS
     if window in loops:
         again = min(again, loops.index(window) - 1)
     return _vectors(tile, used.intersection(loops[again + 1 :]), width)
@@ -149,6 +161,10 @@ def _moves(access: Access, tile: Tile, vector: Var, width: int, packed: bool) ->
         if step == 1 or packed:
             return rows * vectors
     return rows * tile[vector] * 2  # each lane is moved, and then inserted or extracted
+
+
+def _has_whole_lines(buffer: Buffer) -> bool:
+    return prod(buffer.shape[-1:]) * dtypes.itemsize(buffer.dtype) % LINE_BYTES == 0
 
 
 def _hiding(access: Access, vector: Var) -> list[Atom]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from math import prod
 from typing import NamedTuple
 
-from sketchtune.ir import ops, stage
+from sketchtune.ir import guards, ops, stage
 from sketchtune.ir.access import writes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Var
@@ -22,6 +22,7 @@ GOOD_ENOUGH = 0.85  # of the peak: if the natural axis comes this close, no othe
 MIN_SHARE = 0.5  # a way to vectorise that looks half as good as another is not offered
 MAX_SLOWDOWN = 1.25  # nor is a sketch or a plan that looks this much slower than the best, which the model may miss by
 MAX_SLOWDOWN_OF_CUT_TERMS = 1.01  # summing in several blocks is worth a sketch only where the caches call for it
+MIN_ACTIVE = 0.01  # skipping terms takes time too
 PLANS_PER_TILE = 4
 MAX_PLANS = 16
 
@@ -68,6 +69,8 @@ def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
     definition, periods = phases.one_phase(sch.get(block).definition)
     free, operands = panels.constant_buffers(sch.func), microkernels.operands_of(definition)
     pads = {writes(pad.definition)[0] for pad in padding.pads(sch, block)}
+    tests = {fact for access in operands for fact in access.facts} if _has_zeros(definition) else set()
+    active = max(prod(map(guards.share, tests)), MIN_ACTIVE)
 
     def planned(vector: Var, tiles: list[tuple[float, Tile]], padded: set[Buffer], cuts_terms: bool) -> _Way:
         """The `padded` buffers are made for each block, and the other pads once."""
@@ -76,14 +79,16 @@ def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
         ahead, plans = sum(map(blocking.copying_cycles, pads - padded)), list[Plan]()
         for efficiency, tile in tiles:
             found = blocking.plans(_unrolled(definition, tile), efficiency, cuts_terms, prod(periods.values()))
-            plans += [plan._replace(cycles=plan.cycles + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
+            plans += [plan._replace(cycles=plan.cycles * active + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
         return _Way(sch, definition, periods, tiles[0][0], blocking, cuts_terms, _fastest(plans, MAX_PLANS))
 
     for vector, tiles in _vector_axes(definition, free, target).items():
         ways = [planned(vector, tiles, padded, False) for padded in ([pads, set()] if pads else [pads])]
         yield (whole := min(ways, key=lambda way: way.cycles))
         # One vector's worth of an operand over the whole reduction should leave room in L1 for the others.
-        if patterns.size(definition, True) * target.vector_bytes > target.l1_bytes // 4:
+        is_long = patterns.size(definition, True) * target.vector_bytes > target.l1_bytes // 4
+        # Sums that are resumed stay in registers only across a loop that skips none of their terms.
+        if is_long and not _is_tested(definition, whole.blocking.terms[-1]):
             cut = planned(vector, tiles, pads.intersection(whole.blocking.copied), True)
             if cut.plans and cut.cycles <= MAX_SLOWDOWN_OF_CUT_TERMS * whole.cycles:
                 yield cut
@@ -103,10 +108,20 @@ def _vector_axes(definition: Definition, free: set[Buffer], target: Target) -> d
     return {var: tiles for var, tiles in rated.items() if var in (spatial[0], best)}
 
 
+def _has_zeros(definition: Definition) -> bool:
+    """Whether the indices alone make some terms 0."""
+    found = stage.zero_factor(definition)
+    return found is not None and MEMORY not in ops.variables(found[0])
+
+
 def _tests_lanes(way: _Way) -> bool:
     """Whether a condition differs from lane to lane, and so can only be a mask."""
     *_, vector = way.plans[0].tile
-    return any(vector in fact.vars for access in patterns.inputs(way.definition) for fact in access.facts)
+    return _is_tested(way.definition, vector)
+
+
+def _is_tested(definition: Definition, var: Var) -> bool:
+    return any(var in fact.vars for access in patterns.inputs(definition) for fact in access.facts)
 
 
 def _fastest(plans: Iterable[Plan], count: int) -> list[Plan]:
@@ -168,8 +183,7 @@ def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
     sch.vectorize(vector_loop)
     # Unrolled any further, the copies of a tile would share loads, and spill them.
     sch.annotate(tiles[terms[0]], "pragma_auto_unroll_max_step", 0)
-    zero = stage.zero_factor(sch.get(block).definition)
-    if zero and MEMORY not in ops.variables(zero[0]) and (way.periods or not _tests_lanes(way)):
+    if _has_zeros(definition) and (way.periods or not _tests_lanes(way)):
         sch.skip_zero_terms(block)
 
 
