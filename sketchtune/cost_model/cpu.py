@@ -83,7 +83,7 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
 
     parallel = prod(loop.extent for loop in loops if loop.kind == "parallel")
     threads = parallel / -(-parallel // target.cores) if parallel else 1
-    working_set, traffic = _cache_traffic(loops, tile, prints, threads, target)
+    working_set, traffic = _cache_traffic(loops, tile, prints, active, threads, target)
     totals = [sum(column) + column[0] for column in zip(*traffic)]  # what is written must also go back
     waits = [active * total / rate for total, rate in zip(totals, BYTES_PER_CYCLE)]
     total_cycles = max(compute + sum(wait * share for wait, share in zip(waits, EXPOSED)), sum(waits) + compute / 4)
@@ -142,7 +142,7 @@ def _is_column(footprint: Footprint, tile: _Tile) -> bool:
 
 
 def _cache_traffic(
-    loops: Sequence[For], tile: _Tile, prints: Sequence[Footprint], threads: float, target: Target
+    loops: Sequence[For], tile: _Tile, prints: Sequence[Footprint], active: float, threads: float, target: Target
 ) -> tuple[list[int], list[list[float]]]:
     """The room in L1 that each level needs, and for each access the bytes that come into each cache."""
     cached = [prints[tile.in_registers and level <= tile.run_end :] for level in range(len(loops) + 1)]
@@ -152,7 +152,7 @@ def _cache_traffic(
     caches = (in_sets, target.l1_bytes), (in_lines, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
     traffic: list[list[float]] = [[] for _ in prints]
     for (sizes, room), usable in zip(caches, USABLE):
-        level = max(sum(size <= usable * room for size in sizes) - 1, tile.end)
+        level = max(sum(size * active <= usable * room for size in sizes) - 1, tile.end)
         is_resident = sizes[-1] <= room * threads  # from call to call
         for footprint, own in zip(prints, traffic):
             held = max(level, tile.run_end - 1) if footprint is prints[0] and tile.in_registers else level

@@ -7,9 +7,12 @@ import pytest
 import sketchtune
 from sketchtune import Target, design_space, te, workloads
 from sketchtune.builder import compile_func
+from sketchtune.builder.cpu.keep_in_registers import REGISTER
+from sketchtune.builder.cpu.lower import lower
 from sketchtune.ir.access import accesses
 from sketchtune.ir.constants import prepared
-from sketchtune.ir.stmt import For, walk
+from sketchtune.ir.stage import reducer
+from sketchtune.ir.stmt import For, Store, walk
 from sketchtune.target import host_archs
 from tests.programs import assert_computes, extents, inputs_of, matmul
 
@@ -123,3 +126,20 @@ def test_an_operand_that_is_broadcast_from_a_column_is_packed_too():
     sch = tiled(func, target())[0].candidate(Random(0), [0, 0, 0])
     assert {buffer.name for buffer in sch.func.root.allocs} == {"A_global", "B_global"}
     assert_computes(sch, lambda a, b: a.T @ b)
+
+
+def test_all_phases_of_a_transposed_convolution_run_in_parallel():
+    func = workloads.get("T2D", ci=64, co=96).with_attr("layout_free_buffers", [1])
+    for sketch in tiled(func, target(cores=16)):
+        nest = sketch.candidate(Random(0), [0] * (len(sketch.sites) + 1)).func.root.body[-1]
+        assert nest.kind == "parallel" and nest.extent >= 16
+
+
+def test_sums_stay_in_registers_while_terms_on_the_padding_are_skipped():
+    func = workloads.get("C2D_NCHW", h=7, w=7, ci=512, co=32).with_attr("layout_free_buffers", [1])
+    skipping = [sketch for sketch in tiled(func, target(cores=1)) if "skip_zero_terms" in str(sketch)]
+    assert skipping
+    for sketch in skipping:
+        lowered = lower(sketch.sample(0).func, target(cores=1))
+        sums = [stmt for stmt in walk(lowered.root.body) if isinstance(stmt, Store) and reducer(stmt)]
+        assert {store.buffer.scope for store in sums} == {REGISTER}

@@ -56,7 +56,8 @@ class _Memory(NamedTuple):
 class Blocking:
     """The blocks of a reduction that is vectorised along one axis.
 
-    `packed` operands are read in order, and `copied` ones are first copied, for each block anew.
+    `packed` operands are read in order, and `copied` ones are first copied, for each block anew. Each of the `phases`
+    has jobs of its own, and reads its own part of the operands that have no zeros.
     """
 
     def __init__(
@@ -65,9 +66,10 @@ class Blocking:
         vector: Var,
         packed: Collection[Buffer],
         copied: Collection[Buffer],
+        phases: int,
         target: Target,
     ) -> None:
-        self.target, self.packed, self.copied = target, packed, copied
+        self.target, self.packed, self.copied, self.phases = target, packed, copied, phases
         operands, spatial = microkernels.operands_of(definition), microkernels.long_axes(definition, False)
         output = microkernels.output_of(definition)
         self.position = patterns.offset(output)
@@ -81,8 +83,8 @@ class Blocking:
         self.peak_cycles = patterns.size(definition) / microkernels.lanes(definition, target) / microkernels.PORTS
         self._sizes: dict[tuple[int, ...], tuple[int, int]] = {}
 
-    def plans(self, tile: Tile, efficiency: float, cuts_terms: bool, phases: int) -> Iterator[Plan]:
-        """Blocks that hold all the terms of the reduction, or a part. Each of the `phases` has jobs of its own."""
+    def plans(self, tile: Tile, efficiency: float, cuts_terms: bool) -> Iterator[Plan]:
+        """Blocks that hold all the terms of the reduction, or a part."""
         cores = self.target.cores
         whole, *parts = _cuts(self.terms, tile, 1)
         row_cuts = list(_cuts([*self.batch, *self.rows], tile, cores))
@@ -92,7 +94,7 @@ class Blocking:
                 block = terms | columns | rows
                 sides = {var: min(count * tile.get(var, 1), var.extent) for var, count in block.items()}
                 blocks = {var: -(-var.extent // side) for var, side in sides.items()}
-                jobs = phases * prod(blocks[var] for var in (*columns, *rows))
+                jobs = self.phases * prod(blocks[var] for var in (*columns, *rows))
                 passes, strips = prod(blocks[var] for var in terms), prod(rows.values())
                 tiles = strips * prod(columns.values())
                 busy = self.peak_cycles * prod(sides[var] / var.extent for var in (*columns, *rows)) / efficiency
@@ -100,7 +102,7 @@ class Blocking:
                 cycles = max(busy + passes * memory.exposed, passes * memory.least)
                 is_near = self._size(0, sides)[0] <= self.target.l1_bytes / 2
                 cycles += passes * (JOB_CYCLES + RESUME_CYCLES[not is_near] * tiles * cuts_terms)
-                found.append(Plan(-(-jobs // cores) * cycles + self._sharing_cycles(blocks, phases), tile, block))
+                found.append(Plan(-(-jobs // cores) * cycles + self._sharing_cycles(blocks), tile, block))
                 if jobs >= ENOUGH_JOBS * cores and (memory.fits or not self.copied):
                     break
             # Where nothing is copied, the rows run in the same order however they are cut.
@@ -110,10 +112,10 @@ class Blocking:
         """The cycles for all threads together to fill a buffer ahead of the blocks."""
         return _bytes(buffer) * (1 / COPIED_PER_CYCLE + 3 / BYTES_PER_CYCLE[1]) / self.target.cores + FORK_CYCLES
 
-    def _sharing_cycles(self, blocks: Mapping[Var, int], phases: int) -> float:
+    def _sharing_cycles(self, blocks: Mapping[Var, int]) -> float:
         """What a thread loses if it shares the rows of the output with others."""
         cut = [var for var in self.columns if blocks[var] > 1]
-        if not cut or phases * prod(blocks[var] for var in self.batch) % self.target.cores == 0:
+        if not cut or self.phases * prod(blocks[var] for var in self.batch) % self.target.cores == 0:
             return 0
         step = self.position.coefficient
         return SHARED_ROW_CYCLES * prod(var.extent for var in self.rows if abs(step(var)) > abs(step(cut[0])))
@@ -153,7 +155,8 @@ class Blocking:
         if (key := (number, *[sides.get(var, 1) for var in used])) not in self._sizes:
             box = patterns.box(access, sides)
             cut = max((dim for dim, side in enumerate(box) if side < access.buffer.shape[dim]), default=0)
-            self._sizes[key] = prod(box) * dtypes.itemsize(access.buffer.dtype), prod(box[:cut])
+            elements = prod(box) if access.write or access.facts else -(-prod(box) // self.phases)
+            self._sizes[key] = elements * dtypes.itemsize(access.buffer.dtype), prod(box[:cut])
         return self._sizes[key]
 
 

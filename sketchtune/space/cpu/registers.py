@@ -75,11 +75,11 @@ def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
     def planned(vector: Var, tiles: list[tuple[float, Tile]], padded: set[Buffer], cuts_terms: bool) -> _Way:
         """The `padded` buffers are made for each block, and the other pads once."""
         packed = {a.buffer for a in operands if panels.panel_dim(definition, a, vector, free) is not None}
-        blocking = Blocking(definition, vector, packed, (packed - free) | padded, target)
+        blocking = Blocking(definition, vector, packed, (packed - free) | padded, prod(periods.values()), target)
         ahead, plans = sum(map(blocking.copying_cycles, pads - padded)), list[Plan]()
         for efficiency, tile in tiles:
-            found = blocking.plans(_unrolled(definition, tile), efficiency, cuts_terms, prod(periods.values()))
-            plans += [plan._replace(cycles=plan.cycles * active + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
+            found = blocking.plans(_unrolled(definition, tile), efficiency / active, cuts_terms)
+            plans += [plan._replace(cycles=plan.cycles + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
         return _Way(sch, definition, periods, tiles[0][0], blocking, cuts_terms, _fastest(plans, MAX_PLANS))
 
     for vector, tiles in _vector_axes(definition, free, target).items():
