@@ -27,7 +27,7 @@ COMMANDS = (
 def fill(path: Path, count: int) -> None:
     """Copies of one record with an empty trace, in batches of 16, at random speeds."""
     with Database(path) as database:
-        database.add(workloads.get("GMM"), "cpu", [Trial(Trace(), 1e-3, None, "sketch", [], 1e-3)])
+        database.add(workloads.get("GMM"), "cpu", [Trial(Trace(), 1e-3, None, "sketch", [], 1e-3, spent=0.06)])
     with closing(sqlite3.connect(path)) as connection, connection:
         columns = {name: name for _, name, *_ in connection.execute("PRAGMA table_info(records)")}
         columns |= {"id": "NULL", "uid": "'copy' || n", "created": "created + n / 16", "sketch": "'s' || (n % 20)"}

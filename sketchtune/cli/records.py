@@ -23,6 +23,13 @@ class Order(StrEnum):
     LATENCY = "latency"
 
 
+class Cause(StrEnum):
+    BUILD = "build"
+    TIMEOUT = "timeout"
+    CRASH = "crash"
+    MISMATCH = "mismatch"
+
+
 class Timing(StrEnum):
     WARM = "warm"
     COLD = "cold"
@@ -49,7 +56,7 @@ def records(
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     failed: Annotated[bool | None, Option("--failed/--passed", help="Only trials that failed, or only others.")] = None,
-    cause: Annotated[str | None, Option(help="Only such failures: build, timeout, crash or mismatch.")] = None,
+    cause: Annotated[Cause | None, Option(help="Only such failures.")] = None,
     sketch: Annotated[str | None, Option(help="Only the candidates of this sketch.")] = None,
     timing: Annotated[Timing | None, Option(help="Only trials that were timed in this way.")] = None,
     since: Annotated[

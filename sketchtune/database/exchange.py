@@ -33,6 +33,7 @@ KINDS = {
         "timing",
         "codegen",
         "predicted",
+        "spent",
         "sketch",
         "decisions",
         "trace",

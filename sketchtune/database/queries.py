@@ -36,7 +36,7 @@ RECORDS: Query = sa.select(
     _PINNED.label("pinned"),
 )
 MEASUREMENTS: Query = sa.select(
-    *records.c["id", "created", "error", "sketch", "predicted", "timing"], _LATEST.label("latency")
+    *records.c["id", "created", "error", "sketch", "predicted", "timing", "spent"], _LATEST.label("latency")
 )
 ORDERS: dict[Order, tuple[sa.ColumnElement[Any], ...]] = {
     "id": (records.c.id,),

@@ -75,6 +75,7 @@ VALID: dict[str, Callable[[Any], bool]] = {
     "latency": _optional(_seconds),
     "latencies": lambda value: isinstance(value, dict) and all(_word(u) and _seconds(t) for u, t in value.items()),
     "predicted": _optional(_number),
+    "spent": _optional(_between(0, 1e11)),
     "codegen": lambda value: type(value) is int and 0 <= value < 1 << 31,
     "description": lambda value: isinstance(value, dict) and _shallow(value),
     "point": lambda value: isinstance(value, list) and all(map(_number, value)),

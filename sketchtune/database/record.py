@@ -44,6 +44,7 @@ class Trial:
     predicted: float | None = None
     timing: str = "warm"  # how it was timed; only latencies of one mode compete
     codegen: int = 0  # the version of the code generator
+    spent: float | None = None  # seconds of its run since the trial before: searching, building and timing
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -92,6 +93,7 @@ class Measurement(NamedTuple):
     sketch: str | None
     predicted: float | None
     timing: str
+    spent: float | None
 
 
 class Counts(NamedTuple):

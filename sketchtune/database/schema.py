@@ -83,6 +83,7 @@ records = Table(
     Column("created", Double, nullable=False),  # seconds since 1970
     Column("latency", Double),  # as first measured
     Column("settled", Boolean, nullable=False, default=False),  # a comparison has been held since
+    Column("spent", Double),  # seconds of tuning
     Column("error", Text),
     Column("timing", String, nullable=False),
     Column("codegen", Integer, nullable=False),

@@ -61,7 +61,7 @@ def _chart(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Argum
 
 @_chart
 def progress(axes: Axes, history: History, flops: int) -> None:
-    """The best speed so far against tuning time; or against the trial's number, if all were stored at one moment."""
+    """The best speed so far against tuning time; or against the trial's number, if the records hold no such time."""
     if not history.gains:
         return
     work, unit = _work(flops)

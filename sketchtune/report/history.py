@@ -1,11 +1,9 @@
 """What the trials of one workload and target add up to, in memory that does not grow with their number."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import groupby, islice, pairwise
+from collections.abc import Iterable
 from math import inf
 from random import Random
-from statistics import median_low
 from typing import Generic, NamedTuple, TypeVar
 
 from sketchtune.database import Measurement
@@ -16,10 +14,6 @@ MOST_SKETCHES = 512  # twice what the built-in rules can make
 MOST_CAUSES = 8  # twice what the runner tells apart
 OTHER = "other"
 LEAST_GAIN = 0.995  # a smaller step in the best time is under a pixel
-
-WINDOW = 1024  # trials over which the usual time between batches is taken
-PAUSE_FACTOR = 4  # times the usual: batches differ by less, and starting a run takes longer
-LONGEST_BATCH = 600.0  # seconds: ten candidates that each run into the default timeout
 
 Item = TypeVar("Item")
 
@@ -64,9 +58,9 @@ class History:
         self.sketches: dict[str, Spread] = {}
         self.failures: Counter[str] = Counter()
         self.first_errors: dict[str, str] = {}
-        for measurement, step in _with_steps(measurements):
+        for measurement in measurements:
             self.trials += 1
-            self.seconds += step
+            self.seconds += measurement.spent or 0
             if measurement.latency is None:
                 self._add_failure(measurement.error or OTHER)
             elif measurement.timing == timing:
@@ -95,21 +89,3 @@ class History:
             cause, detail = OTHER, error
         self.failures[cause] += 1
         self.first_errors.setdefault(cause, detail.strip())
-
-
-def _with_steps(measurements: Iterable[Measurement]) -> Iterator[tuple[Measurement, float]]:
-    """Each measurement, with the seconds of tuning since the one before.
-
-    A record knows only when its batch was stored, so the records of a batch share its time. One that is the first, or
-    comes after a pause, is taken to have lasted as long as those around it.
-    """
-    remaining, previous, usual = iter(measurements), -inf, 0.0
-    while window := list(islice(remaining, WINDOW)):
-        batches = [list(batch) for _, batch in groupby(window, lambda measurement: measurement.created)]
-        moments = [batch[0].created.timestamp() for batch in batches]
-        gaps = [abs(b - a) for a, b in pairwise([previous, *moments])]
-        usual = median_low([gap for gap in gaps if 0 < gap <= LONGEST_BATCH] or [usual])
-        for batch, gap in zip(batches, gaps):
-            step = (gap if gap <= PAUSE_FACTOR * usual else usual) / len(batch)
-            yield from ((measurement, step) for measurement in batch)
-        previous = moments[-1]

@@ -37,6 +37,7 @@ RECORDS = (
     Column("decisions", None),
     Column("predicted", None),
     Column("timing", None),
+    Column("spent", None),
     Column("pinned", None),
     Column("created", "created", lambda text: f"{datetime.fromisoformat(text).astimezone():%Y-%m-%d %H:%M}"),
     Column("error", "error", lambda text: text if len(text) <= ERROR_WIDTH else f"{text[: ERROR_WIDTH - 4]} ..."),
@@ -44,7 +45,7 @@ RECORDS = (
 
 
 def row(record: Record) -> Row:
-    fields = "id", "latency", "gflops", "sketch", "decisions", "predicted", "timing", "pinned", "error"
+    fields = "id", "latency", "gflops", "sketch", "decisions", "predicted", "timing", "spent", "pinned", "error"
     return {
         **subject(record.workload, record.target),
         **{field: getattr(record, field) for field in fields},

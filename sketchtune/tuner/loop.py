@@ -70,6 +70,7 @@ class Run:
         hints: Sequence[Record] = (),
         share: float = 1.0,
     ) -> None:
+        started = time.monotonic()
         self.func, self.target, self.name = func, target, name
         self.database, self.runner, self.budget, self.report = database, runner, budget, report
         self.trials = 0
@@ -90,6 +91,8 @@ class Run:
         resume.adapt_hints(self.search, hints, self._within(FIRST_SEARCH_SHARE / 2))
         if isinstance(ranker, BuiltInRanker):
             self.search.study(resume.lessons(ranker.model, hints, target))
+        # How much of `_spent` the records have been charged with. The first one pays for setting up too.
+        self._charged = started - time.monotonic()
 
     def step(self, most: int | None = None) -> bool:
         """Measure one batch, of at most so many candidates, and say whether there is more to try."""
@@ -106,7 +109,7 @@ class Run:
             self._candidates[self._standing] = resume.as_candidate(self._standing, self.search)
             time_in_turns(self.runner, self._standings, [self._standing], self._deadline)
         former = self._standings.leader
-        if measured := self._measure(batch):
+        if measured := self._measure(batch, started):
             retime(self.runner, self._standings, former, self._deadline)
             self._learn(measured)
             self.report(self.progress)
@@ -165,7 +168,7 @@ class Run:
             return None
         return min(time.monotonic() + share * self._share * self.budget.seconds, self._deadline)
 
-    def _measure(self, batch: list[Candidate]) -> list[Candidate]:
+    def _measure(self, batch: list[Candidate], started: float) -> list[Candidate]:
         """Measure a batch, and store what is done of it however that ends. Meanwhile the search goes on."""
         self._standings.start_heat()
         best = self.latency and self.latency * self._standings.pace
@@ -183,7 +186,9 @@ class Run:
             ):
                 measured.append(candidate := batch[position])
                 origin = candidate.sketch.name, candidate.trace.decisions, candidate.predicted or None
-                pending[candidate] = Trial(candidate.trace, result.latency, result.error, *origin, *stamp(self.runner))
+                charged, self._charged = self._charged, self._spent + time.monotonic() - started
+                how = *stamp(self.runner), self._charged - charged
+                pending[candidate] = Trial(candidate.trace, result.latency, result.error, *origin, *how)
                 warn_if_wrong(result.error)
                 if time.monotonic() >= due:
                     self._store(pending)

@@ -21,7 +21,9 @@ def test_several_workloads_share_a_budget_and_are_listed_in_order(cli):
         "--cold-cache",
         "--db=own.db",
     )
+    started = time.monotonic()
     rows = json.loads(cli("tune", "ops.py:double", SMALL, *options, "-q", "--format=json"))
+    assert 0 < sum(record.spent for record in Database("own.db").records()) < time.monotonic() - started
     marked = [func.with_attr("layout_free_buffers", [0]) for func in (DOUBLE, GMM)]
     assert [(row["workload"], row["key"]) for row in rows] == [("=x", marked[0].key), ("y", marked[1].key)]
     assert [record.timing for record in Database("own.db").records()] == ["cold"] * 20

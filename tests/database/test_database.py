@@ -22,7 +22,14 @@ TEXT = "='); DROP TABLE records; -- <b>\"\0\\0 \udc80\uffff0000 %s :x \U0001f600
 
 
 def test_every_field_survives_reopening(db, location):
-    fields = {"sketch": TEXT, "decisions": [[4, 16], 2], "predicted": 0.5, "timing": "cold", "codegen": 3}
+    fields = {
+        "sketch": TEXT,
+        "decisions": [[4, 16], 2],
+        "predicted": 0.5,
+        "timing": "cold",
+        "codegen": 3,
+        "spent": 0.25,
+    }
     trials = [Trial(split(4).trace, 1e-3, **fields), Trial(split(8).trace, None, f"crash: {TEXT}")]
     added = db.add(FUNC, CPU, trials, name=TEXT)
     good, bad = read(location)
@@ -32,7 +39,7 @@ def test_every_field_survives_reopening(db, location):
     assert abs(good.created - added[0].created).total_seconds() < 1e-3
     assert (bad.latency, bad.gflops, bad.error) == (None, None, f"crash: {TEXT}")
     assert good.schedule.func == split(4).func != bad.schedule.func
-    assert next(db.measurements()) == (good.id, good.created, 1e-3, None, TEXT, 0.5, "cold")
+    assert next(db.measurements()) == (good.id, good.created, 1e-3, None, TEXT, 0.5, "cold", 0.25)
     assert (list(db.tried(FUNC, CPU, "cold")), list(db.tried(FUNC, CPU, "warm"))) == ([(TEXT, [[4, 16], 2])], [])
 
 

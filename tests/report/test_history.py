@@ -9,14 +9,12 @@ from sketchtune.report import charts
 from sketchtune.report.history import History
 
 
-def trial(second=0, latency=1.0, error=None, sketch="a", predicted=None, timing="warm"):
-    return Measurement(0, datetime.fromtimestamp(second, UTC), latency, error, sketch, predicted, timing)
+def trial(second=0, latency=1.0, error=None, sketch="a", predicted=None, timing="warm", spent=None):
+    return Measurement(0, datetime.fromtimestamp(second, UTC), latency, error, sketch, predicted, timing, spent)
 
 
-@pytest.mark.parametrize("pause", [20, 86400, -86400])
-def test_a_pause_between_runs_is_not_tuning_time(pause):
-    batches = [100_000 + second for second in (0, 2, 4, 4 + pause, 6 + pause, 8 + pause)]
-    assert History((trial(second) for second in batches for _ in range(16)), "warm").seconds == 12
+def test_a_pause_between_runs_is_not_tuning_time():
+    assert History([trial(0, spent=2), trial(1, None, "crash: x", spent=1), trial(86400, spent=4)], "warm").seconds == 7
 
 
 def test_only_times_of_one_mode_compete():

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from alembic import op
-from sqlalchemy import Boolean, Column, String, Text, false, text
+from sqlalchemy import Boolean, Column, Double, String, Text, false, text
 
 from sketchtune.database.record import DAMAGE
 from sketchtune.ir import likeness
@@ -22,6 +22,7 @@ def upgrade() -> None:
             WHERE c.workload_id = records.workload_id AND c.target_id = records.target_id ORDER BY c.id DESC LIMIT 1)"""
     )
     op.create_index("records_to_settle", "records", ["workload_id", "target_id", "settled", "latency"])
+    op.add_column("records", Column("spent", Double))
 
     op.add_column("comparisons", Column("superseded", Boolean, nullable=False, server_default=false()))
     op.execute(
