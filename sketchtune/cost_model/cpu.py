@@ -27,7 +27,8 @@ ENTRY_CYCLES = 2  # of entering the innermost such loop, and of each test on the
 HIDDEN_CYCLES = 1 / 16  # of a load or store that arithmetic hides
 TRANSPOSED_MOVES = 0.75  # for each element, where lowering loads four columns at once
 COLUMN_CYCLES = 0.8  # of each load down a column; they all fall into the same bank of L1
-OPERAND_REGISTERS = 2
+RESUME_CYCLES = 100  # of waiting for a tile's earlier sums, which no arithmetic can hide
+OPERAND_REGISTERS = 2  # the least that a multiply-add needs beside its sums
 MAX_UNROLLED = 128  # vector statements, as in lowering
 PAIRWISE_CYCLES = 25  # of a whole loop whose terms are added up as a tree
 EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the interior
@@ -78,6 +79,7 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     conditions = len({fact for access in store.accesses for fact in access.facts}.difference(store.accesses[0].facts))
     digits = sum(_is_irregular(a.indices, store.vars[: tile.end + 1]) for a in store.accesses)
     cycles = _cycles(store, tile, prints, work + (EDGE_SHARE * conditions + 2 * digits) * tile.size / tile.lanes, moves)
+    cycles += RESUME_CYCLES * _resumes_from_afar(store, tile, prints[0], target) / tile.run_length
     active = _active(store, tile.end)
     compute = active * cycles * instances / tile.size
 
@@ -133,6 +135,12 @@ def _cycles(store: PlacedStore, tile: _Tile, prints: Sequence[Footprint], work: 
         tests = sum(not fact.vars.isdisjoint(store.vars[tile.end : tile.run_end]) for fact in store.accesses[0].facts)
         cycles += ENTRY_CYCLES * (1 + tests / 4) / loops[tile.end].extent
     return cycles + tile.in_registers * moves[0] / tile.run_length
+
+
+def _resumes_from_afar(store: PlacedStore, tile: _Tile, written: Footprint, target: Target) -> bool:
+    """Whether a tile starts from sums that an earlier block of terms left, and that have since left L1."""
+    outer = range(tile.run_end, store.allocated_at[0] if tile.in_registers else 0)
+    return any(not written.strides[level] and written.bytes[level] > target.l1_bytes / 2 for level in outer)
 
 
 def _is_column(footprint: Footprint, tile: _Tile) -> bool:
