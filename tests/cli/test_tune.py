@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -49,11 +50,16 @@ def test_an_interrupt_keeps_the_records_shows_the_best_and_exits_130(tmp_path, n
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "sketchtune", "tune", SMALL, "--time-limit=60", "--format=json"]
     db = Database(tmp_path / "sketchtune.db")
-    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
-        while process.poll() is None and not db.best(GMM):
-            time.sleep(0.2)
-        process.send_signal(number)
-        out, err = process.communicate()
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits it as ignored.
+    with subprocess.Popen(command, cwd=tmp_path, preexec_fn=heed, **pipes) as process:
+        try:
+            deadline = time.monotonic() + 60
+            while process.poll() is None and not db.best(GMM) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            process.send_signal(number)
+            out, err = process.communicate(timeout=60)
+        finally:
+            process.kill()
     assert json.loads(out)[0]["id"] == db.best(GMM).id
     assert process.returncode == 130
     assert "GMM" in err and "Traceback" not in err
