@@ -6,7 +6,7 @@ Databases store both, so a change here needs a migration that computes them agai
 import hashlib
 from math import log2, prod
 
-from sketchtune.ir import dtypes, stage
+from sketchtune.ir import dtypes, ops, stage
 from sketchtune.ir.access import Access, own_accesses, writes
 from sketchtune.ir.constants import LAYOUT_FREE
 from sketchtune.ir.flops import operations
@@ -24,9 +24,9 @@ def kind(func: PrimFunc) -> str:
 
     Element-wise stages count only in a program without reductions, so a matmul is of one kind with or without a ReLU.
     """
-    found = stages(func)
+    found = _stages(func)
     reductions = [definition for definition in found if stage.is_reduction(definition)]
-    traits = [(_arithmetic(d), _slides(d)) for d in reductions]
+    traits = [(_arithmetic(d), len(_operands(d)) > 1, _slides(d)) for d in reductions]
     widths = [dtypes.itemsize(buffer.dtype) for buffer in writes(_heaviest(func))]
     return hashlib.sha256(repr((traits, widths, not traits and len(found) > 1)).encode()).hexdigest()[:16]
 
@@ -35,9 +35,14 @@ def point(func: PrimFunc) -> list[float]:
     """Coordinates, as many for every program. Among programs of a kind, those nearby want similar schedules."""
     main = _heaviest(func)
     spatial, reduction = ([axis.var for axis in main.axes if axis.reduce == reduce] for reduce in (False, True))
-    operands = [access for access in own_accesses(main) if access.buffer not in writes(main)][:OPERANDS]
+    operands = _operands(main)[:OPERANDS]
     coordinates = [*_innermost(spatial, SPATIAL_AXES), *_innermost(reduction, REDUCTION_AXES)]
-    coordinates += [_doublings(spatial), _doublings(reduction), STRUCTURE * log2(1 + len(stages(func))), len(main.axes)]
+    coordinates += [
+        _doublings(spatial),
+        _doublings(reduction),
+        STRUCTURE * log2(1 + len(_stages(func))),
+        len(main.axes),
+    ]
     for access in operands:
         used = {var for index in access.indices for var in index.vars}
         coordinates.append(_doublings([var for var in spatial if var not in used]))  # its reuse
@@ -48,7 +53,7 @@ def point(func: PrimFunc) -> list[float]:
     return [round(float(coordinate), 2) for coordinate in coordinates]
 
 
-def stages(func: PrimFunc) -> list[Definition]:
+def _stages(func: PrimFunc) -> list[Definition]:
     """The blocks below the root, in program order."""
     return [stmt.definition for stmt in walk(func.root.body) if isinstance(stmt, Block)]
 
@@ -59,12 +64,17 @@ def _heaviest(func: PrimFunc) -> Definition:
     def weight(definition: Definition) -> tuple[bool, int]:
         return stage.is_reduction(definition), prod(axis.var.extent for axis in definition.axes)
 
-    return max(stages(func), key=weight, default=func.root)
+    return max(_stages(func), key=weight, default=func.root)
 
 
 def _arithmetic(definition: Definition) -> list[str]:
     used = {name for stmt in walk(definition.body) if isinstance(stmt, Store) for name in operations(stmt.value)}
-    return sorted(used - {"cast"})
+    return sorted(used & {*ops.ARITHMETIC, *ops.MATH})
+
+
+def _operands(definition: Definition) -> list[Access]:
+    loads = (access for access in own_accesses(definition) if access.buffer not in writes(definition))
+    return list({(access.buffer, access.indices): access for access in loads}.values())
 
 
 def _slides(definition: Definition) -> bool:

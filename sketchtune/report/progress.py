@@ -124,7 +124,7 @@ def _table(progress: Progress, summary: str) -> Table | None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    figures = (Column(title, justify="right") for title in ("weight", "trials", "time", "best", "GFLOP/s", "share"))
+    figures = (Column(title, justify="right") for title in ("weight", "trials", "spent", "best", "GFLOP/s", "share"))
     title = Text(f"{progress.name}: {summary}", no_wrap=True, overflow="ignore")
     table = Table("workload", *figures, title=title, title_justify="left", box=None, pad_edge=False)
     for task, weight in zip(progress.tasks, progress.weights):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_OPEN = 6
 MIN_STAY = 4.0  # seconds that a task keeps once it is opened again, which takes most of one
 LAST_OPENING = 0.95  # of the time; the rest is for the final races
+FIRST_ROUND = 0.8  # of the time, by when each task should have had a batch; it leaves room for slow ones
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Session:
         if budget.trials is not None:
             limits.append(math.ceil((budget.trials - trials) / waiting))
         if budget.seconds is not None and trials and waiting > 1:
-            affordable = (LAST_OPENING * budget.seconds - budget.elapsed) * trials / budget.elapsed
+            affordable = (FIRST_ROUND * budget.seconds - budget.elapsed) * trials / budget.elapsed
             limits.append(max(1, int(affordable / waiting)))
         return min(limits, default=None)
 
@@ -130,7 +131,8 @@ class Session:
                 task.latency = task.best.latency if task.best else None
                 if not task.best:
                     task.error = Error("the run ended before its turn; raise time_limit or trials")
-        self.report(self._overview)
+        if self._measured_on:  # A run that was refused before it began has no progress to show.
+            self.report(self._overview)
 
     @contextmanager
     def _attending(self, task: Task) -> Iterator[None]:

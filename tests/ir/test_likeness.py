@@ -9,7 +9,8 @@ def test_a_kind_is_blind_to_sizes_batches_and_element_wise_stages():
     assert (
         kind(matmul()) == kind(matmul(64, 1, 9, relu=True)) == kind(workloads.get("GMM")) == kind(workloads.get("TBG"))
     )
-    assert kind(workloads.get("C2D")) == kind(workloads.get("CBR"))
+    assert kind(workloads.get("C2D")) == kind(workloads.get("CBR")) == kind(workloads.get("T2D"))
+    assert kind(workloads.get("NRM")) != kind(matmul())
     assert len({kind(f) for f in (matmul(), workloads.get("C2D"), workloads.get("SFM"), row_sums(), two_stages())}) == 5
 
 

@@ -33,12 +33,12 @@ def test_duplicates_are_merged_and_results_come_in_order_with_one_table(capsys):
     product, sums, seen = matmul(24, 20, 16), row_sums(), []
     renamed = parse(product.script().replace("A[", "X[").replace("A:", "X:"))
     options = {"weights": [2, 1, 3], "names": ["[red]mm", "sums", None], "progress": True, "callback": seen.append}
-    first, second, third = tune_many([product, sums, renamed], trials=6, **options)
+    first, second, third = tune_many([product, sums, renamed], trials=4, **options)
     a, b = inputs_of(product)
     np.testing.assert_array_equal(first.kernel(A=a, B=b), a @ b)
     np.testing.assert_array_equal(third.kernel(X=a, B=b), a @ b)
     np.testing.assert_array_equal(second.kernel(x := inputs_of(sums)[0]), x.sum(1))
-    assert first.record == third.record and first.trials + second.trials == 6
+    assert first.record == third.record and first.trials + second.trials == 4
     assert seen[-1].latency == pytest.approx(5 * seen[-1].tasks[0].latency + seen[-1].tasks[1].latency)
     rows = [line.split()[:3] for line in capsys.readouterr().err.splitlines()[-2:]]
     assert rows == [["[red]mm", "5", str(first.trials)], ["sums", "1", str(second.trials)]]
@@ -56,9 +56,12 @@ def test_few_tasks_are_open_at_a_time_and_one_that_was_put_aside_goes_on(monkeyp
 
     monkeypatch.setattr(session, "open_runner", counting)
     monkeypatch.setattr(session, "MAX_OPEN", 2)
+    monkeypatch.setattr("sketchtune.tuner.loop.BATCH", 2)
     with Database(None) as db:
-        results = tune_many([matmul(n, 8, 8) for n in (12, 6, 4)], weights=[1e6, 1, 1], trials=25, database=db)
-        assert [result.trials for result in results] == [len(db.records(r.kernel.func)) for r in results] == [9, 8, 8]
+        results = tune_many(
+            [matmul(n, 8, 8) for n in (12, 6, 4)], weights=[1e6, 1, 1], trials=7, workers=1, database=db
+        )
+        assert [result.trials for result in results] == [len(db.records(r.kernel.func)) for r in results] == [3, 2, 2]
     assert counts == [1, 2, 2, 2] and not runners
 
 

@@ -12,6 +12,8 @@ from sketchtune.tuner import fallback
 from sketchtune.tuner.neighbours import SHORTLIST, hints, nearest
 from tests.programs import inputs_of, matmul, row_sums
 
+pytestmark = pytest.mark.usefixtures("brief")
+
 HERE = Target("cpu")
 ELSEWHERE = Target("cpu", model="another")
 IMPORTS = """
@@ -19,6 +21,12 @@ import sys, sketchtune
 kernel = sketchtune.compile(sketchtune.parse(sys.argv[1]), database=sys.argv[2])
 print(kernel.origin, *{"alembic", "sklearn", "xgboost"} & sys.modules.keys())
 """
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    for stage in ("ESTIMATING", "RACING"):
+        monkeypatch.setattr(fallback, stage, 0.05)
 
 
 def store(db, func, target=HERE, name=None, latencies=(1e-3,)):
