@@ -8,6 +8,7 @@ from the end of the first batch on: searching, learning, records and Dask. A wor
 
 import argparse
 import time
+from unittest.mock import patch
 
 import psutil
 from distributed import Client
@@ -26,7 +27,8 @@ def costs(func, client, scheduler, trials):
     def mark(progress):
         marks.append((progress.trials, time.process_time(), sum(scheduler.cpu_times()[:2])))
 
-    with sketchtune.Database(None) as db:
+    # A coordinator that waits makes more candidates than it must. One that has all the workers it can feed never waits.
+    with sketchtune.Database(None) as db, patch("sketchtune.tuner.loop.MOST_WORK", 0):
         sketchtune.tune(func, trials=trials, cluster=client, database=db, seed=0, progress=False, callback=mark)
         records, best = db.records(func), db.best(func, "cpu").latency
     done, coordinating, scheduling = (last - first for first, last in zip(marks[0], marks[-1]))

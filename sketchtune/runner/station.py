@@ -9,6 +9,8 @@ from __future__ import annotations
 import pickle
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from sketchtune import builder
@@ -52,12 +54,12 @@ class Station:
         if (own := describe(wanted, None)[0]) != hardware:
             raise Error(f"it is {own}, and the others are {hardware}")
         self._runner = LocalRunner(func, hardware.target, **vars(options))
-        self._in_use = threading.Lock()  # a task that was given up may still be running
+        self._lock = threading.Lock()  # a task that was given up may still be running
 
     def measure(self, traces: bytes, seconds_left: float | None, best: float | None) -> Results:
         deadline, results = _deadline(seconds_left), []
         unpickled: list[Trace] = pickle.loads(traces)
-        with self._in_use:
+        with self._in_use():
             for position, result in self._runner.measure(unpickled, best=best, deadline=deadline):
                 leads = result.latency is not None and (best is None or result.latency < best)
                 best = result.latency if leads else best
@@ -67,12 +69,22 @@ class Station:
     def compare(self, traces: bytes, seconds_left: float | None, seconds: float) -> Results:
         deadline = _deadline(seconds_left)
         unpickled: list[Trace] = pickle.loads(traces)
-        with self._in_use:
+        with self._in_use():
             latencies = self._runner.compare(unpickled, seconds=seconds, deadline=deadline)
             return [
                 (position, Measurement(latency, None, self._runner.noise.level), self._runner.compiled(trace))
                 for position, (trace, latency) in enumerate(zip(unpickled, latencies))
             ]
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                # It gets no more work, and the traceback would keep it and its processes alive until a collection.
+                self._runner.close()
+                raise
 
 
 def _deadline(seconds_left: float | None) -> float | None:
