@@ -55,7 +55,8 @@ class LearnedOnly(BuiltInRanker):
     """The same features and learners, XGBoost from the start, but every store is estimated to take the same time."""
 
     def __init__(self):
-        self.model = CostModel(grows_trees=True)
+        super().__init__()
+        self.model.grows_trees = True
 
     def learn(self, candidates):
         for candidate in candidates:
@@ -152,8 +153,8 @@ def time_rounds(records, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["GMM512", "DEP", "SFM"], help=", ".join(WORKLOADS))
-    parser.add_argument("--trials", type=int, default=40)
+    parser.add_argument("workloads", nargs="*", default=["GMM512", "C2D", "DEP"], help=", ".join(WORKLOADS))
+    parser.add_argument("--trials", type=int, default=24)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--records", type=int, nargs=2, default=[500, 5000])
     options, target = parser.parse_args(), Target("cpu")

@@ -1,6 +1,6 @@
 """A candidate as the cost model sees it: one row of numbers, and one rough time, for each store."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,22 +21,11 @@ class Features(NamedTuple):
     rows: NDArray[np.float32]  # on a log scale
     seconds: NDArray[np.float64]  # what an analytical model expects of each store
 
-    @property
-    def centre(self) -> NDArray[Any]:
-        """One row for the whole program, to which each store adds by its share of the time."""
-        centre: NDArray[Any] = np.einsum("s,sf->f", self.seconds / self.seconds.sum(), self.rows)
-        return centre
-
 
 def extract(func: PrimFunc, target: Target) -> Features:
     """The features of a scheduled program, without the work on constants that is done ahead. Nothing is lowered."""
     ahead = prepared(func) if target.kind == "cpu" else ()
-    described = [_DESCRIBERS[target.kind](store, target) for store in stores(func) if store.nest not in ahead]
+    timed = [store for store in stores(func) if store.instances and store.nest not in ahead]
+    described = [_DESCRIBERS[target.kind](store, target) for store in timed]
     rows, seconds = zip(*described) if described else ([[0.0]], [0.0])
     return Features(np.log2(1 + np.array(rows, np.float64)).astype(np.float32), np.array(seconds) + MIN_SECONDS)
-
-
-def distances(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """The squared distance from each of some rows to each of others."""
-    squares: NDArray[Any] = np.einsum("abf,abf->ab", gaps := first[:, None] - second, gaps)
-    return squares

@@ -14,8 +14,8 @@ from threadpoolctl import ThreadpoolController
 Array: TypeAlias = NDArray[Any]
 Correction: TypeAlias = Callable[[Array], Array]  # from the stores' rows to the logarithms of their factors
 
-REACH = 12.0  # the distance of features over which errors are alike
-NOISE = 0.02  # the variance of a timing over that of the estimate's error
+REACH = 24.0  # the distance of features over which errors are alike; 6 and 12 ranked unseen tiles worse
+NOISE = 0.15  # the variance of a timing over that of the estimate's error
 MAX_ROWS = 512  # the stores with the largest shares of their programs' time; the work grows with the square
 
 ROUNDS = 40
@@ -57,7 +57,7 @@ def gaussian_process(samples: Samples) -> Correction:
         return alike
 
     with _blas().limit(limits=1):
-        covariance = shares @ likeness(known) @ shares.T + np.diag(NOISE / weights**2)
+        covariance = shares @ likeness(known) @ shares.T + np.diag(NOISE / weights)
         pulls = np.linalg.solve(covariance, log_times - np.log(totals)) @ shares
 
     def correct(others: Array) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from math import comb, isqrt, log, prod
+from math import comb, isqrt, log, prod, sqrt
 from random import Random
 from typing import Any, TypeAlias
 
@@ -128,7 +128,8 @@ class Options:
         return [self.size - 1] if type(position) is int else []
 
     def mutate(self, position: int, rng: Random) -> int:
-        weights = [0 if other == position else weight for other, weight in enumerate(self.weights)]
+        """Another position. The weights count for less than in a draw, so that the unlikely are reached too."""
+        weights = [0 if other == position else sqrt(weight) for other, weight in enumerate(self.weights)]
         return rng.choices(range(self.size), weights)[0] if any(weights) else position
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from sketchtune.ir.trace import Trace
 def mutate(trace: Trace, rng: Random, changes: int = 1) -> list[Any]:
     """A candidate's decisions, with other tile sizes, compute locations or options at so many sites."""
     sites, decisions = trace.sites, trace.decisions
-    weights = [_weight(site.choices) for site in sites]
+    weights = [bits(site.choices) for site in sites]
     for number in rng.choices(range(len(sites)), weights, k=changes) if any(weights) else ():
         if choices := sites[number].choices:
             decisions[number] = choices.mutate(decisions[number], rng)
@@ -23,8 +23,8 @@ def cross(first: Trace, second: Trace, rng: Random) -> list[Any]:
     return [rng.choice(pair) for pair in zip(first.decisions, second.decisions)]
 
 
-def _weight(choices: Choices | None) -> float:
-    """How often a site is picked: by the bits that it decides, so a register tile more often than an unroll depth."""
+def bits(choices: Choices | None) -> float:
+    """How much a site decides: more for a register tile than for an unroll depth."""
     match choices:
         case Locations(offered):  # whose size is dear
             return log2(len(offered))

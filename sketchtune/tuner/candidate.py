@@ -1,6 +1,6 @@
 """A candidate as the search holds it, and the two kinds of model that can rank candidates."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,6 +13,11 @@ from sketchtune.errors import Error
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.trace import Trace
 from sketchtune.space import Sketch
+from sketchtune.space.mutate import bits
+
+# The more there is to decide, the better evolution finds the estimate's blind spots: the best-looking classic
+# convolutions run at half their estimated speed. So until a sketch has been measured, each bit adds this share.
+CURSE = 0.008
 
 
 @dataclass(eq=False)
@@ -36,6 +41,16 @@ class Candidate:
     def features(self) -> Features:
         return extract(self.schedule.func, self.sketch.target)
 
+    @cached_property
+    def looks(self) -> Hashable:
+        """Candidates that the estimate cannot tell apart mostly differ in decisions that change no machine code."""
+        return self.sketch, self.features.seconds.tobytes()
+
+    @cached_property
+    def traits(self) -> dict[Hashable, float]:
+        """Its decisions, each with the bits that it settles."""
+        return {(self.sketch, n, repr(site.decision)): bits(site.choices) for n, site in enumerate(self.trace.sites)}
+
 
 def key_of(sketch: str, decisions: Sequence[Any]) -> str:
     return sketch + repr(decisions)
@@ -52,13 +67,16 @@ class Ranker(Protocol):
 class BuiltInRanker:
     def __init__(self) -> None:
         self.model = CostModel()
+        self._measured: set[Sketch] = set()
 
     def learn(self, candidates: Sequence[Candidate]) -> None:
         for candidate in candidates:
             self.model.learn(candidate.features, candidate.latency)
+            self._measured.add(candidate.sketch)
 
     def predict(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
-        return self.model.predict([candidate.features for candidate in candidates])
+        doubts = [1 if c.sketch in self._measured else 1 + CURSE * sum(c.traits.values()) for c in candidates]
+        return self.model.predict([candidate.features for candidate in candidates]) * np.array(doubts, np.float64)
 
 
 class UsersRanker:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from random import Random
+from typing import NamedTuple
 
 from sketchtune import builder
 from sketchtune.database import Database, Record
@@ -29,8 +30,8 @@ from sketchtune.tuner.search import Search
 from sketchtune.tuner.standings import Standings
 
 BATCH = 8  # enough to keep the builders busy, and few enough that the model learns early
-LEAST_WORK, MOST_WORK = 3, 8  # candidates made for each that is measured: in any case, and if there is idle time
-FIRST_WORK = 16  # more for the first batch, while the workers start
+LEAST_WORK, MOST_WORK = 2, 6  # attempts at a candidate for each that is measured: in any case, and in idle time
+FIRST_WORK = 24  # more for the first batch, while the workers start
 STORE_INTERVAL = 1.0  # seconds after which a part of a slow batch is stored and reported
 MAX_FAILURES = 32  # in a row from the start: something is wrong that more trials will not mend
 
@@ -49,6 +50,14 @@ GAIN = 0.02  # about what contenders can be told apart by
 
 # Importing XGBoost takes as long as a few batches, so it waits until a run has these seconds behind it and ahead.
 TREES_AFTER = 10.0
+
+
+class _Milestone(NamedTuple):
+    """The last real gain."""
+
+    leader: Record | None
+    cost: float
+    trials: int
 
 
 class Run:
@@ -79,8 +88,9 @@ class Run:
         self._deadline = budget.deadline(1 - FINAL_SHARE)
         self._standings = Standings[Record]()
         self._candidates: dict[Record, Candidate | None] = {}  # of those in the standings
+        self._originals: dict[float, Record] = {}  # by their first latency
         self._standing = database.best(func, target)
-        self._milestone: tuple[Record | None, int] = None, 0  # the leader and the trials at the last real gain
+        self._milestone = _Milestone(None, math.inf, 0)
         self._spent = self._batch_seconds = 0.0
         self._database_failed = False
 
@@ -153,7 +163,7 @@ class Run:
         """How much is spent of the budget that will end first. With none: of the patience."""
         trials, seconds = self.budget.trials, self.budget.seconds
         if trials is None and seconds is None:
-            return (self.trials - self._milestone[1]) / max(PATIENCE, self._milestone[1] / 2)
+            return (self.trials - self._milestone.trials) / max(PATIENCE, self._milestone.trials / 2)
         return max(self.trials / trials if trials else 0, self.budget.elapsed / seconds if seconds else 0)
 
     def _plan(self) -> None:
@@ -211,8 +221,11 @@ class Run:
         finally:
             self.trials += len(records)
             self.errors += [record.error or "" for record in records if record.latency is None]
-            self._candidates |= dict(zip(records, candidates))
-            self._standings.add({record: record.latency for record in records if record.latency})
+            for record, candidate in zip(records, candidates):
+                self._candidates[record], candidate.latency = candidate, record.latency
+                if record.latency:  # The runner gives a time that it has given before to the same machine code.
+                    self._originals.setdefault(record.latency, record)
+            self._standings.add({r: r.latency for r in records if r.latency and self._originals[r.latency] is r})
 
     def _unstored(self, trial: Trial) -> Record:
         workload, now = Workload(self.name, self.func.key, self.func), datetime.now(UTC)
@@ -229,15 +242,18 @@ class Run:
     def _learn(self, measured: list[Candidate]) -> None:
         """Tell the search of the times with the drift taken out, and see whether there was progress."""
         costs, leader = self._standings.costs, self._standings.leader
+        for new in measured:
+            new.latency = new.latency and costs.get(self._originals[new.latency], new.latency)
+        self._originals = {first: record for first, record in self._originals.items() if record in costs}
         self._candidates = {record: self._candidates.get(record) for record in costs}
         for record, candidate in self._candidates.items():
             if candidate:
                 candidate.latency = costs[record]
         self.search.learn(measured)
         self.search.leader = self._candidates[leader] if leader else None
-        former = self._milestone[0]
-        if leader and costs[leader] < (1 - GAIN) * (costs.get(former, math.inf) if former else math.inf):
-            self._milestone = leader, self.trials
+        former, cost, _ = self._milestone
+        if leader and costs[leader] < (1 - GAIN) * (costs.get(former, cost) if former else cost):
+            self._milestone = _Milestone(leader, costs[leader], self.trials)
 
     def _race(self) -> None:
         holder = self.database.best(self.func, self.target)  # Another process may have found a better one by now.

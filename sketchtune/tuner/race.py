@@ -11,8 +11,7 @@ from sketchtune.runner import Runner
 from sketchtune.tuner.progress import is_past
 from sketchtune.tuner.standings import Standings
 
-CHALLENGERS = 2  # after each batch; with the leader, they cost about a tenth of its time
-FINALISTS = 5
+CONTENDERS = 5  # in a heat; a turn costs a fifth of a trial, which has to be built
 FEWEST_TURNS = 3  # the fewest whose median ignores an outlier
 
 
@@ -32,10 +31,13 @@ def time_in_turns(
 
 
 def retime(runner: Runner, standings: Standings[Record], former: Record | None, deadline: float | None) -> None:
-    """After a batch: the `former` leader's time shows the drift, and then the challengers' show who was just lucky."""
-    time_in_turns(runner, standings, [former] if former else [], deadline)
-    challengers = [record for record in standings.contenders(1 + CHALLENGERS) if record != former]
-    time_in_turns(runner, standings, challengers[:CHALLENGERS], deadline)
+    """After a batch, the `former` leader's time shows the drift. Then a heat of the contenders shows who had luck."""
+    yardstick = [former] if former else []
+    time_in_turns(runner, standings, yardstick, deadline)
+    field = list(dict.fromkeys([*standings.contenders(CONTENDERS), *yardstick]))
+    if len(field) > 1 and not is_past(deadline):
+        standings.start_heat()
+        time_in_turns(runner, standings, field, deadline)
 
 
 def race(
@@ -46,14 +48,14 @@ def race(
     The winner's is what it took in this race, and the others' are to scale.
     """
     end, turns = time.monotonic() + seconds, defaultdict[Record, list[float]](list)
-    finalists = field = list(dict.fromkeys(filter(None, [holder, *standings.contenders(FINALISTS)])))
+    finalists = field = list(dict.fromkeys(filter(None, [holder, *standings.contenders(CONTENDERS)])))
     for turn in count(1):
         standings.start_heat()
         for record, latency in time_in_turns(runner, standings, field, deadline).items():
             turns[record].append(latency)
         if turn == 1 and holder not in standings.costs and is_past(deadline):
             return {}  # A result without the holder would outrank it.
-        field = standings.contenders(FINALISTS)
+        field = standings.contenders(CONTENDERS)
         finalists = finalists + field
         if not field or is_past(deadline) or (turn >= FEWEST_TURNS and time.monotonic() >= end):
             break

@@ -1,14 +1,12 @@
 """Evolutionary search: vary the candidates that measured or look best, and let the cost model pick among them."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, takewhile
+from math import sqrt
 from random import Random
 from typing import Any
 
-import numpy as np
-
-from sketchtune.cost_model.features import distances
 from sketchtune.errors import ScheduleError
 from sketchtune.space import Sketch
 from sketchtune.space.mutate import cross, mutate
@@ -28,9 +26,9 @@ NEAR_MISSES = 24  # and so many: the leader's neighbourhood is
 NEIGHBOURS = 6  # mutations of a new leader that are made for the very next batch
 CROWDING = 0.03  # so the tenth best of a sketch ties with the best of one that is 30% slower
 GREED = 3  # a sketch whose best looks twice as slow as the best of all is drawn 2^-3 as often
-CURIOSITY = 0.2  # a candidate unlike all that were measured is picked as if it were this much faster
-NEAR = 64.0  # the squared distance of features at which candidates stop being alike: about three changed decisions
-REMEMBERED = 256  # measured candidates that a new one is compared with
+CURIOSITY = 0.3  # a candidate with none but untried decisions is picked as if it took this much less time
+NEIGHBOUR_FACTOR = 1.3  # where the leader's neighbours are favoured, as if they were this much faster
+TWIN_FACTOR = 1.4  # one that looks just like a measured one, as if it took this much longer
 
 
 class Search:
@@ -40,7 +38,7 @@ class Search:
         self.rng = rng
         self.deadline = deadline
         self.leader: Candidate | None = None
-        self._polishing = False  # then only the leader's neighbours are tried, while it has any
+        self._polishing = False  # then the search keeps to the leader's neighbours, while it has good ones
         self.rejections: Counter[str] = Counter()  # by the first line of the message
         self.population: list[Candidate] = []  # the most promising first, and then those made since the last ranking
         self._elite: list[Candidate] = []
@@ -49,9 +47,9 @@ class Search:
         self._spent: set[str] = set()  # the keys of those that were proposed, in this run or before
         self._known: set[str] = set()  # and of all that were asked for or made
         self._has_dropped = False
-        self._measured = deque[np.ndarray](maxlen=REMEMBERED)
+        self._tried: Counter[Hashable] = Counter()  # the sketches, looks and traits of the measured candidates
         self._drawn: Counter[Sketch] = Counter()
-        self._tried: Counter[Sketch] = Counter()
+        self._repeats: Counter[Sketch] = Counter()  # draws that gave nothing new
         self._promise: dict[Sketch, float] = {}  # the best cost of all over the sketch's best
         self._work = self._unranked = self._misses = 0
 
@@ -74,8 +72,8 @@ class Search:
     def learn(self, candidates: Sequence[Candidate]) -> None:
         """Take in their latencies."""
         self.ranker.learn(candidates)
-        self._measured.extend(candidate.features.centre for candidate in candidates)
-        self._tried.update(candidate.sketch for candidate in candidates)
+        for candidate in candidates:
+            self._tried.update(_marks(candidate))
         ran = [candidate for candidate in (*self._elite, *candidates) if candidate.latency]
         self._elite = _leaders(ran, lambda candidate: candidate.latency or 0, ELITE)
 
@@ -95,7 +93,7 @@ class Search:
         return self._misses < MAX_MISSES and not is_past(self.deadline)
 
     def evolve(self, work: int, count: int, until: float | None) -> None:
-        """Go on until `work` candidates were made since the last batch, and `count` are at hand.
+        """Go on until there were `work` replays since the last batch, and `count` candidates are at hand.
 
         At `until`, one is enough.
         """
@@ -106,16 +104,13 @@ class Search:
 
     def propose(self, count: int, work: int, until: float | None) -> list[Candidate]:
         """Up to `count` candidates never proposed before; none if the space is used up."""
+        wanted = count if self._polishing else NEIGHBOURS
         for _ in range(NEAR_MISSES):
-            if (
-                not self.leader
-                or len(self._neighbours()) >= (count if self._polishing else NEIGHBOURS)
-                or is_past(until)
-            ):
+            if not self.leader or len(self._neighbours()) >= wanted or is_past(until):
                 break
             self._make(self.leader.sketch, mutate(self.leader.trace, self.rng), self.leader)
         self.evolve(work, count, until)
-        batch = self._pick(count) if self.population else []
+        batch = self._pick(count)
         self.population = [candidate for candidate in self.population if candidate not in batch]
         self._seeded = [candidate for candidate in self._seeded if candidate not in batch]
         self._spent.update(candidate.key for candidate in batch)
@@ -134,7 +129,7 @@ class Search:
         if self._polishing and self.leader and self._misses < NEAR_MISSES:
             child = self._make(self.leader.sketch, mutate(self.leader.trace, rng), self.leader)
         elif is_early or not parents or rng.random() < FRESH_SHARE:
-            child = self._make(self._draw(), [])
+            child = self._draw()
         else:
             parent = parents[int(len(parents) * rng.random() ** 2)]  # the better, the likelier
             mates = [mate for mate in parents if mate.sketch is parent.sketch and mate is not parent]
@@ -146,17 +141,25 @@ class Search:
         if self._unranked >= GENERATION:
             self._rank()
 
-    def _draw(self) -> Sketch:
-        """A sketch, by how well it does. One that was seldom drawn may just have been unlucky."""
-        weights = [s.weight * self._promise.get(s, 1) ** min(self._drawn[s] / 2, GREED) for s in self.sketches]
-        (sketch,) = self.rng.choices(self.sketches, weights)
+    def _draw(self) -> Candidate | None:
+        """A random candidate, likelier of a sketch that does well and has more to give."""
+
+        def weight(sketch: Sketch) -> float:
+            drawn = self._drawn[sketch]  # if seldom, it may just have been unlucky
+            promise: float = self._promise.get(sketch, 1) ** min(drawn / 2, GREED)
+            return sketch.weight * promise * (1 - self._repeats[sketch] / (drawn + 1))
+
+        (sketch,) = self.rng.choices(self.sketches, list(map(weight, self.sketches)))
+        child = self._make(sketch, [])
         self._drawn[sketch] += 1
-        return sketch
+        self._repeats[sketch] += child is None
+        return child
 
     def _make(self, sketch: Sketch, decisions: list[Any], parent: Candidate | None = None) -> Candidate | None:
         asked = key_of(sketch.name, decisions)
         if decisions and asked in self._known:
             return None
+        self._work += 1
         try:
             child = Candidate(sketch, sketch.candidate(self.rng, decisions), parent.key if parent else None)
         except ScheduleError as refusal:
@@ -167,7 +170,6 @@ class Search:
         if not is_new:
             return None
         self.population.append(child)
-        self._work += 1
         self._unranked += 1
         return child
 
@@ -189,40 +191,41 @@ class Search:
         return [candidate for candidate in self.population if self.leader and candidate.parent == self.leader.key]
 
     def _pick(self, count: int) -> list[Candidate]:
-        """The most promising, with a bonus for being unlike those before. Any that looks just like one comes last.
+        """The most promising, with a bonus for decisions that were not tried yet.
 
-        Some places are kept for seeds, for the leader's neighbours, and for a sketch that the model may misjudge.
+        Seeds and the leader's neighbours are favoured for some places, and neglected sketches for the last.
         """
-        population, neighbours = self.population, self._neighbours()
-        costs = np.array([candidate.predicted for candidate in population])
-        centres = np.array([candidate.features.centre for candidate in population])
-        gaps = distances(centres, np.array(self._measured)).min(axis=1) if self._measured else costs * np.inf
-        neglect = np.sqrt([1 + self._tried[candidate.sketch] for candidate in population])
-        reserved = (
-            [neighbours] * count if self._polishing else [self._seeded] * (count // 2) + [neighbours] * (count // 4)
-        )
-        batch: list[Candidate] = []
-        for place in range(min(count, len(population))):
-            scores = costs * (1 - CURIOSITY * (not self._polishing) * -np.expm1(-gaps / NEAR))
-            scores *= neglect if place == count - 1 and not self._polishing else 1
-            favoured = reserved[place] if place < len(reserved) else []
-            chosen = min(
-                (n for n, candidate in enumerate(population) if candidate not in batch),
-                key=lambda n: (gaps[n] == 0, population[n] not in favoured, scores[n]),
-            )
-            batch.append(population[chosen])
-            gaps = np.minimum(gaps, distances(centres, centres[[chosen]])[:, 0])
+        tried, batch, neighbours = self._tried.copy(), list[Candidate](), self._neighbours()
+
+        def score(candidate: Candidate) -> float:
+            if candidate.seeded and not tried[candidate.looks] and len(batch) < count / 2:
+                return 0
+            untried = sum(bits for trait, bits in candidate.traits.items() if not tried[trait])
+            novelty = untried / (sum(candidate.traits.values()) or 1)
+            cost = candidate.predicted * (TWIN_FACTOR if tried[candidate.looks] else 1 - CURIOSITY * novelty)
+            if self._polishing or len(batch) % 4 == 1:
+                return cost / NEIGHBOUR_FACTOR if candidate in neighbours else cost
+            return cost * sqrt(1 + tried[candidate.sketch]) if len(batch) == count - 1 else cost
+
+        for _ in range(min(count, len(self.population))):
+            batch.append(min((candidate for candidate in self.population if candidate not in batch), key=score))
+            tried.update(_marks(batch[-1]))
         return batch
 
 
 def best_by_estimate(
     sketches: Sequence[Sketch], rng: Random, deadline: float | None, seeds: Iterable[Seed] = ()
 ) -> list[Candidate]:
-    """Candidates by the analytical estimate alone, the best first. There is one, however late, if any is valid."""
+    """Candidates that the estimate tells apart, the best first. There is one, however late, if any is valid."""
     search = Search(sketches, BuiltInRanker(), rng, None)
     search.sow(takewhile(lambda _: not (search.population and is_past(deadline)), seeds))
     search.evolve(ESTIMATED, 1, deadline)
-    return sorted(search.population, key=lambda candidate: candidate.predicted)
+    ranked = sorted(search.population, key=lambda candidate: candidate.predicted)
+    return [c for n, c in enumerate(ranked) if all(c.looks != better.looks for better in ranked[:n])]
+
+
+def _marks(candidate: Candidate) -> list[Hashable]:
+    return [candidate.sketch, candidate.looks, *candidate.traits]
 
 
 def _leaders(candidates: Iterable[Candidate], cost: Callable[[Candidate], float], count: int) -> list[Candidate]:

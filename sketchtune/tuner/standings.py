@@ -1,4 +1,4 @@
-"""Who is fastest, on a machine whose own speed drifts by a fifth within seconds.
+"""Who is fastest, on a machine whose own speed drifts by a fifth within seconds, and at times halves.
 
 Timings that are close together form a heat. Each is taken to be its entrant's cost times the heat's pace, and the
 entrants that run in several heats tell the two apart.
@@ -6,17 +6,21 @@ entrants that run in several heats tell the two apart.
 
 from collections.abc import Hashable
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 Entrant = TypeVar("Entrant", bound=Hashable)
 
-KEPT = 24  # entrants; one that is further behind than that never comes back
-DOUBT = 0.06  # how far one timing may well be off, beyond the drift; n timings are off by 1 / n of that
+KEPT = 32  # entrants, and the latest timings of each; one that is further behind never comes back
+# Noise is lopsided. A timing is seldom short by more than the drift, but one in four is long by a half or more.
+GOOD_LUCK = 0.2  # the share of its cost that one heat may hide; n heats, 1 / n^2 of that
+BAD_LUCK = 0.42  # the share of one timing that may be a disturbance; of n timings, 1 / n of that
 OUTLIER = 0.05  # a timing that is further off than this, in log time, counts for the less the further it is
+SLOW_WEIGHT = 0.4  # of a timing above its entrant's cost, so that of two that disagree the shorter is believed
 STEADINESS = 0.25  # the timings' worth of belief that a heat has the usual pace, which keeps errors from adding up
-SWEEPS = 30  # of the fit; it has settled to well under a percent by then
+SWEEPS = 12  # of the fit; an outlier's say about halves with each
 
 
 class Standings(Generic[Entrant]):
@@ -30,21 +34,21 @@ class Standings(Generic[Entrant]):
     @property
     def leader(self) -> Entrant | None:
         """The fastest, where few timings count against an entrant, since the best of many is mostly the luckiest."""
-        return min(self.costs, key=lambda entrant: self.costs[entrant] * (1 + self._doubt(entrant)), default=None)
+        heats = {entrant: len(dict(own)) for entrant, own in self._timings.items()}
+        return min(self.costs, key=lambda e: self.costs[e] * (1 + GOOD_LUCK / heats[e] ** 2), default=None)
 
     def contenders(self, count: int) -> list[Entrant]:
-        """The leader, and those that have the best chance to be as fast; at most `count` in all."""
+        """The leader, and those that have the best chance to be faster; at most `count` in all."""
         if (leader := self.leader) is None:
             return []
-        hopes = {entrant: cost * (1 - self._doubt(entrant)) for entrant, cost in self.costs.items()}
-        bar = self.costs[leader] * (1 + self._doubt(leader) + DOUBT / 2)
-        rivals = sorted((e for e in hopes if e != leader and hopes[e] <= bar), key=hopes.__getitem__)
+        hopes = {entrant: cost * (1 - BAD_LUCK / len(self._timings[entrant])) for entrant, cost in self.costs.items()}
+        rivals = sorted((e for e in hopes if e != leader and hopes[e] < self.costs[leader]), key=hopes.__getitem__)
         return [leader, *rivals][:count]
 
     def start_heat(self) -> None:
         self._heat += 1
         self.costs = dict(islice(self.costs.items(), KEPT))
-        self._timings = {entrant: self._timings[entrant] for entrant in self.costs}
+        self._timings = {entrant: self._timings[entrant][-KEPT:] for entrant in self.costs}
 
     def add(self, latencies: dict[Entrant, float]) -> None:
         """Take timings of the current heat."""
@@ -58,24 +62,30 @@ class Standings(Generic[Entrant]):
         self._timings.pop(entrant, None)
         self._fit()
 
-    def _doubt(self, entrant: Entrant) -> float:
-        return DOUBT / len(self._timings[entrant])
-
     def _fit(self) -> None:
-        """Robust least squares on the logarithms, for the costs and the paces in turns."""
+        """Least squares on the logarithms, again and again with less weight on the timings that fit badly."""
         rows = [(number, *timing) for number, own in enumerate(self._timings.values()) for timing in own]
         if not rows:
             self.costs = {}
             return
-        who, heat, seconds = map(np.array, zip(*rows))
-        links = np.array([own[0][0] != own[-1][0] for own in self._timings.values()])[who]
-        times, paces, weights = np.log(seconds), np.zeros(self._heat + 1), np.ones(len(rows))
+        who, heats, seconds = map(np.array, zip(*rows))
+        heat, times = np.unique(heats, return_inverse=True)[1], np.log(seconds)
+        weights, paces = np.ones(len(rows)), np.zeros(heat.max() + 1)
         for _ in range(SWEEPS):
-            costs = np.bincount(who, weights * (times - paces[heat])) / np.bincount(who, weights)
-            lags, evidence = times - costs[who], weights * links
-            paces = np.bincount(heat, evidence * lags, len(paces)) / (
-                np.bincount(heat, evidence, len(paces)) + STEADINESS
-            )
-            weights = OUTLIER / np.maximum(np.abs(lags - paces[heat]), OUTLIER)
+            met = np.zeros((len(self._timings), len(paces)))
+            np.add.at(met, (who, heat), weights)
+            belief, totals = met.sum(axis=0) + STEADINESS * _trust(paces), np.bincount(heat, weights * times)
+            # The paces are eliminated, which leaves one equation for each entrant. einsum starts no threads.
+            matrix = np.diag(met.sum(axis=1)) - np.einsum("ah,bh->ab", met / belief, met)
+            costs = np.linalg.solve(matrix, np.bincount(who, weights * (times - (totals / belief)[heat])))
+            paces = (totals - np.einsum("ah,a->h", met, costs)) / belief
+            errors = times - costs[who] - paces[heat]
+            weights = _trust(errors) * np.where(errors > 0, SLOW_WEIGHT, 1)
         self.pace = float(np.exp(paces[-1]))
         self.costs = dict(sorted(zip(self._timings, np.exp(costs).tolist()), key=lambda pair: pair[1]))
+
+
+def _trust(errors: NDArray[Any]) -> NDArray[Any]:
+    """Huber's weights."""
+    weights: NDArray[Any] = OUTLIER / np.maximum(np.abs(errors), OUTLIER)
+    return weights

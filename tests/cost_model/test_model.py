@@ -1,6 +1,7 @@
 from random import Random
 
 import numpy as np
+import pytest
 
 from sketchtune import Schedule, Target, design_space, parse, workloads
 from sketchtune.cost_model import CostModel, extract
@@ -46,6 +47,7 @@ def test_a_guard_that_loads_has_finite_features():
     assert np.isfinite(extract(parse(text), TARGET).rows).all()
 
 
-def test_a_program_that_stores_nothing_has_a_time_too():
-    (seconds,) = CostModel().predict([extract(parse("def f():\n    T.evaluate(0)"), TARGET)])
+@pytest.mark.parametrize("func", [parse("def f():\n    T.evaluate(0)"), matmul(0, 1, 1)], ids=["no store", "no rows"])
+def test_a_program_that_stores_nothing_has_a_time_too(func):
+    (seconds,) = CostModel().predict([extract(func, TARGET)])
     assert 0 < seconds < 1e-6

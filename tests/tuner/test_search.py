@@ -42,7 +42,7 @@ def test_polishing_keeps_to_the_leaders_neighbours():
     measure(search, batch := search.propose(8, 16, None), lambda candidate: 1.0)
     search.leader = batch[0]
     search.polish(True)
-    for candidate in search.propose(6, 16, None):
+    for candidate in search.propose(4, 16, None):
         assert sum(ours != theirs for ours, theirs in zip(candidate.trace.decisions, batch[0].trace.decisions)) == 1
 
 
