@@ -25,6 +25,7 @@ OPERATIONS = dict.fromkeys(ops.MATH, 16) | {"div": 4}  # beyond the one: those o
 LOOP_CYCLES = 0.5  # of each iteration that is not unrolled away
 ENTRY_CYCLES = 2  # of entering the innermost such loop, and of each test on the way there
 HIDDEN_CYCLES = 1 / 16  # of a load or store that arithmetic hides
+SHIFTED_MOVES = 1.5  # for a vector at any offset, since half of them cross a line
 TRANSPOSED_MOVES = 0.75  # for each element, where lowering loads four columns at once
 COLUMN_CYCLES = 0.8  # of each load down a column; they all fall into the same bank of L1
 RESUME_CYCLES = 100  # of waiting for a tile's earlier sums, which no arithmetic can hide
@@ -35,7 +36,7 @@ EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the inte
 CUT_SHARE = 0.25  # of the time of the part that a guard cuts off a tile is still spent
 BYTES_PER_CYCLE = (64, 24, 8)  # into L1, L2 and L3
 EXPOSED = (1 / 8, 1 / 6, 1 / 2)  # the share of that time which arithmetic does not hide
-USABLE = (0.9, 0.7, 1)  # the share of each cache that data can fill and still stay
+USABLE = (0.9, 0.7, 0.4)  # the share of each cache that data can fill and still stay
 ROW_START_BYTES = 128  # what could have come in while the prefetcher finds a new row
 SHARED_ROW_CYCLES = 50  # for the lines at which two threads' parts of a row meet
 WAKE_SECONDS = 1e-6
@@ -72,7 +73,7 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     width = target.vector_bytes // prints[0].itemsize
     tile = _tile(store, prints[0], width, target)
 
-    moves = [_moves(footprint, tile) for footprint in prints]
+    moves = [_moves(footprint, loops, tile) for footprint in prints]
     math = sum(OPERATIONS.get(name, 0) for name in store.operations)
     fused = min(store.operations.count("mul"), store.operations.count("add"))
     work = (len(store.operations) - fused + math) * tile.steps
@@ -154,10 +155,10 @@ def _cache_traffic(
 ) -> tuple[list[int], list[list[float]]]:
     """The room in L1 that each level needs, and for each access the bytes that come into each cache."""
     cached = [prints[tile.in_registers and level <= tile.run_end :] for level in range(len(loops) + 1)]
-    # Only L1 picks a line's set by its place in the page alone.
+    # L1 and L2 pick a line's set by its place in the page, and L3 by a hash.
     in_sets = [sum(footprint.claimed[level] for footprint in some) for level, some in enumerate(cached)]
     in_lines = [sum(footprint.bytes[level] for footprint in some) for level, some in enumerate(cached)]
-    caches = (in_sets, target.l1_bytes), (in_lines, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
+    caches = (in_sets, target.l1_bytes), (in_sets, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
     traffic: list[list[float]] = [[] for _ in prints]
     for (sizes, room), usable in zip(caches, USABLE):
         level = max(sum(size * active <= usable * room for size in sizes) - 1, tile.end)
@@ -210,12 +211,15 @@ def _unrolled(loops: Sequence[For], steps: int) -> int:
     return count
 
 
-def _moves(footprint: Footprint, tile: _Tile) -> float:
+def _moves(footprint: Footprint, loops: Sequence[For], tile: _Tile) -> float:
     """The loads or stores for one tile. Lanes that are not side by side in memory move one by one."""
     elements = footprint.elements[tile.end]
     if tile.lanes == 1 or footprint.elements[1] == 1:
         return elements
     if footprint.strides[0] == 1:
+        moving = [(loop.extent, stride) for loop, stride in zip(loops[1 : tile.end], footprint.strides[1:]) if stride]
+        if any(stride < tile.lanes / tile.vectors for _, stride in moving):  # vectors that overlap are loaded apart
+            return SHIFTED_MOVES * tile.vectors * prod(extent for extent, _ in moving)
         return elements * tile.vectors / tile.lanes
     return elements * (TRANSPOSED_MOVES if footprint.strides[1:2] == [1] else 2)
 

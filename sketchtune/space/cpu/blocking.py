@@ -144,7 +144,7 @@ class Blocking:
             times = 1 if number else 2  # what is written must also go back
             exposed += times * moved[in_l1] / BYTES_PER_CYCLE[0]
             if _bytes(buffer) > l2 / 4 or in_l2 < 2:
-                is_stream = buffer in self.packed and own[2][0] <= self.target.l3_bytes / 4
+                is_stream = buffer in self.packed and own[2][0] * self.target.cores <= self.target.l3_bytes / 4
                 exposed += times * moved[in_l2] / BYTES_PER_CYCLE[1] / (STREAM_GAIN if is_stream else 1)
                 from_l3 += moved[in_l2]
         return _Memory(exposed, from_l3 / MOST_FROM_L3, in_l2 == 2)

@@ -159,7 +159,9 @@ def _moves(access: Access, tile: Tile, vector: Var, width: int, packed: bool) ->
         if step == 0:
             return rows
         if step == 1 or packed:
-            return rows * vectors
+            # Half of the vectors that a window shifts cross a line, and count twice.
+            is_shifted = any(vector in index.vars and len(index.vars) > 1 for index in access.indices)
+            return rows * vectors * (2 + is_shifted) // 2
     return rows * tile[vector] * 2  # each lane is moved, and then inserted or extracted
 
 
