@@ -110,3 +110,8 @@ def test_compile_imports_nothing_that_only_tuning_needs(tmp_path, func, origin):
         store(db, matmul())
     done = subprocess.run([sys.executable, "-c", IMPORTS, func.script(), tmp_path / "t.db"], capture_output=True)
     assert done.stdout.decode().split() == [origin], done.stderr
+
+
+def test_a_program_with_nothing_to_compute_gets_a_kernel():
+    kernel, _ = compiled(func := matmul(0, 1, 1), database=None)
+    assert kernel(*inputs_of(func)).shape == (0, 1)
