@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sketchtune import Schedule, te
+from sketchtune import Schedule, parse, te
 from sketchtune.builder.cpu.lower import lower
 from sketchtune.ir.stage import PAIRWISE
 from sketchtune.ir.stmt import If, Store, walk
@@ -60,3 +60,27 @@ def test_dividing_a_row_by_an_input_is_exact():
     kernel = build(te.create_prim_func([x, y, te.compute(x.shape, lambda i, j: x[i, j] / y[i], "z")]))
     divisors, quotients = np.arange(1, 51, dtype="float32"), np.tile(np.arange(64, dtype="float32"), (50, 1))
     np.testing.assert_array_equal(kernel(quotients * divisors[:, None], divisors), quotients)
+
+
+@pytest.mark.parametrize("step", [te.floor, lambda share: share.astype("int32")], ids=["floor", "cast"])
+def test_a_whole_quotient_by_a_count_stays_whole_where_it_is_rounded_down(step):
+    x, y, k = te.placeholder((64, 64), name="x"), te.placeholder((64, 64), name="y"), te.reduce_axis((0, 64))
+    count = te.compute((64,), lambda i: te.sum(y[i, k], k), "count")
+    shares = te.compute(x.shape, lambda i, j: x[i, j] / count[i], "shares")
+    kernel = build(te.create_prim_func([x, y, te.compute(x.shape, lambda i, j: step(shares[i, j]), "whole")]))
+    rows, columns = np.indices((64, 64), "float32")
+    np.testing.assert_array_equal(kernel((rows + 1) * columns, np.tri(64, dtype="float32")), columns)
+
+
+def test_a_pairwise_loop_inside_a_vector_loop_keeps_the_lanes_apart():
+    func = parse(f"""
+@T.prim_func
+def chosen_sums(A: T.Buffer((8, 8), "float32"), S: T.Buffer((8,), "float32")):
+    for i in T.vectorized(8):
+        if A[i, 0] > T.float32(10):
+            for k in T.serial(8, annotations={{"{PAIRWISE}": 1}}):
+                S[i] = S[i] + A[i, k]
+""")
+    a, sums = np.arange(64, dtype="float32").reshape(8, 8), np.zeros(8, "float32")
+    build(func)(a, sums)
+    np.testing.assert_array_equal(sums, a.sum(1) * (a[:, 0] > 10))

@@ -11,7 +11,7 @@ from functools import reduce
 
 from sketchtune.builder.cpu.size import lanes
 from sketchtune.builder.cpu.vectorize import MAX_VECTORS
-from sketchtune.builder.tree import map_loops, scope, with_body
+from sketchtune.builder.tree import loops_in, map_loops, scope, with_body
 from sketchtune.ir import ops, stage
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.func import PrimFunc
@@ -22,11 +22,15 @@ from sketchtune.target import Target
 
 
 def fold_pairwise(func: PrimFunc, target: Target) -> PrimFunc:
+    # The lanes of a vector loop would share the buffers of a tree inside it.
+    vectors = [loop for loop in loops_in(func.root.body) if loop.kind == "vectorized"]
+    in_lanes = {inner.var for loop in vectors for inner in loops_in(loop.body)}
+
     def visit(loop: For) -> Body:
         is_power_of_two = loop.extent & (loop.extent - 1) == 0
         match loop.body:
             case (Store(_, (place,)) as store,) if stage.PAIRWISE in loop.attrs and is_power_of_two:
-                fits = loop.extent <= MAX_VECTORS * lanes(loop, target)
+                fits = loop.var not in in_lanes and loop.extent <= MAX_VECTORS * lanes(loop, target)
                 if fits and place.vars.isdisjoint((loop.var, MEMORY)) and (found := stage.reducer(store)):
                     return _tree(store, loop.var, *found)
         return (loop,)

@@ -4,12 +4,13 @@
         Y[i, j] = X[i, j] * rsqrt(V[i])       ->    for j in range(768): Y[i, j] = X[i, j] * scale
 
 The emitter hoists arithmetic itself, but not past a load. Dividing a row by a sum becomes a product with its
-reciprocal. That rounds twice, which is less than the order of the sum's terms may change.
+reciprocal. That rounds twice, which is less than the order of the sum's terms may change. But a sum may be exact, as
+a count is, so the division stays in a program where a step such as `floor` could make a whole 1 of that last bit.
 """
 
 from collections.abc import Set as AbstractSet
 
-from sketchtune.builder.tree import guarded, map_bodies, scope, with_body
+from sketchtune.builder.tree import expressions, guarded, map_bodies, scope, with_body
 from sketchtune.ir import dtypes, ops, stage
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.func import PrimFunc
@@ -19,6 +20,7 @@ from sketchtune.ir.stmt import Body, For, Stmt, Store, walk
 from sketchtune.target import Target
 
 SLOW = ("div", *ops.MATH)
+STEPS = ("floor", "ceil", "round", "floordiv", "floormod", *ops.COMPARISONS)
 
 # A divisor beyond EXTREME or its reciprocal is first scaled by RESCALE, so that its own reciprocal is a normal number.
 EXTREME = 2.0**100
@@ -27,6 +29,9 @@ RESCALE = 2.0**32
 
 def hoist_invariants(func: PrimFunc, target: Target) -> PrimFunc:
     sums = _from_sums(func.root.body)
+    steps = filter(_is_step, expressions(func.root.body)) if sums else ()
+    if any(load.buffer in sums for step in steps for load in _loads(step)):
+        sums = set()
 
     def visit(body: Body) -> Body:
         return tuple(new for stmt in body for new in statement(stmt))
@@ -92,6 +97,13 @@ def _from_sums(body: Body) -> set[Buffer]:
             if operator == "add" or any(load.buffer in found for load in _loads(store.value)):
                 found.add(store.buffer)
     return found
+
+
+def _is_step(expr: Expr) -> bool:
+    """Whether the least change of a floating-point operand can make this jump."""
+    if not isinstance(expr, Op) or not dtypes.is_float(expr.args[0].dtype):
+        return False
+    return expr.name in STEPS or (expr.name == "cast" and not dtypes.is_float(expr.dtype))
 
 
 def _loads(expr: Expr) -> list[Load]:
