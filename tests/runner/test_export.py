@@ -135,7 +135,7 @@ def test_no_name_in_a_program_becomes_code(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "2x", "a b", "f\n", "f(){}", "é", "_f", "int", "class", "main", "int8_t", "exp", "free", 7]
+    "name", ["", "2x", "a b", "f\n", "f(){}", "é", "_f", "int", "class", "main", "llvm", "int8_t", "exp", "free", 7]
 )
 def test_a_name_that_c_cannot_use_is_refused_with_nothing_written(kernel, tmp_path, name):
     with pytest.raises(Error, match="cannot name a C function"):

@@ -27,10 +27,10 @@ _KEYWORDS = """
     sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef typeid
     typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
 """
-# Besides the keywords of C and C++: what compilers and the standard headers define, and our own names.
+# Besides the keywords of C and C++: what compilers and the standard headers define or reserve, and our own names.
 _RESERVED = re.compile(
     "|".join(_KEYWORDS.split())
-    + r"|main|std|linux|unix|assert|NULL|EOF|FILE|(u?int|w?char|s?size|ptrdiff)\w*_t|U?INT\w*_(MIN|MAX|C)"
+    + r"|main|std|llvm|linux|unix|assert|NULL|EOF|FILE|(u?int|w?char|s?size|ptrdiff)\w*_t|U?INT\w*_(MIN|MAX|C)"
     + r"|(?i:sketchtune_)\w*"
 )
 
