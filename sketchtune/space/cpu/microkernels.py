@@ -114,6 +114,11 @@ def sliding_axis(definition: Definition, vector: Var) -> Var | None:
     return None
 
 
+def is_shifted(access: Access, vector: Var) -> bool:
+    """Whether a window slides along the vector axis itself."""
+    return any(index.coefficient(vector) and len(index.vars) > 1 for index in access.indices)
+
+
 def _tiles(
     definition: Definition, others: Sequence[Var], vector: Var, window: Var | None, width: int, registers: int
 ) -> Iterator[Tile]:
@@ -160,8 +165,7 @@ def _moves(access: Access, tile: Tile, vector: Var, width: int, packed: bool) ->
             return rows
         if step == 1 or packed:
             # Half of the vectors that a window shifts cross a line, and count twice.
-            is_shifted = any(vector in index.vars and len(index.vars) > 1 for index in access.indices)
-            return rows * vectors * (2 + is_shifted) // 2
+            return rows * vectors * (2 + is_shifted(access, vector)) // 2
     return rows * tile[vector] * 2  # each lane is moved, and then inserted or extracted
 
 

@@ -18,7 +18,7 @@ from sketchtune.space.cpu.blocking import Blocking, Plan
 from sketchtune.space.cpu.microkernels import GREED, Tile
 from sketchtune.target import Target
 
-GOOD_ENOUGH = 0.85  # of the peak: if the natural axis comes this close, no other is tried
+GOOD_ENOUGH = 0.85  # of the peak: if the natural axis comes this close with no window on it, no other is tried
 MIN_SHARE = 0.5  # a way to vectorise that looks half as good as another is not offered
 MAX_SLOWDOWN = 1.25  # nor is a sketch or a plan that looks this much slower than the best, which the model may miss by
 MAX_SLOWDOWN_OF_CUT_TERMS = 1.01  # summing in several blocks is worth a sketch only where the caches call for it
@@ -95,16 +95,17 @@ def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
 
 
 def _vector_axes(definition: Definition, free: set[Buffer], target: Target) -> dict[Var, list[tuple[float, Tile]]]:
-    """The axis along which the output lies in memory, and the one that fills the lanes best, each with its tiles."""
+    """The axis along which the output lies in memory, and the best other, each with its tiles."""
     output = patterns.offset(microkernels.output_of(definition))
     spatial = sorted(microkernels.long_axes(definition, False), key=lambda var: abs(output.coefficient(var)))
     rated: dict[Var, list[tuple[float, Tile]]] = {}
     for var in spatial:
         if tiles := microkernels.ranked_tiles(definition, var, target, free):
             rated[var] = tiles
-            if var is spatial[0] and tiles[0][0] >= GOOD_ENOUGH:
+            is_shifted = any(microkernels.is_shifted(access, var) for access in patterns.inputs(definition))
+            if var is spatial[0] and tiles[0][0] >= GOOD_ENOUGH and not is_shifted:
                 break
-    best = max(rated, key=lambda var: rated[var][0][0], default=None)
+    best = max(filter(rated.__contains__, spatial[1:]), key=lambda var: rated[var][0][0], default=None)
     return {var: tiles for var, tiles in rated.items() if var in (spatial[0], best)}
 
 
