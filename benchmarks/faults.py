@@ -6,6 +6,7 @@ Each check is an assertion, so a table that is printed in full has passed them a
 import argparse
 import os
 import resource
+import select
 import shutil
 import sqlite3
 import subprocess
@@ -32,7 +33,7 @@ BATCH_SECONDS = 1.0
 COMMIT_SECONDS, UPGRADE_SECONDS = 0.003, 0.03  # each is shorter than the transaction that the kill is to land in
 OLD_RECORDS = 50_000  # in the database to upgrade, so that SQLite starts to write before it commits
 WORKER_SECONDS = 5.0  # for orphans to notice, on a busy machine
-PATIENCE = 120.0
+PATIENCE = 120.0  # seconds, for what should take a few
 
 TUNER = """
 import sys, warnings
@@ -57,7 +58,7 @@ def kill_at_any_time(path, rng):
 
 def kill_after_a_batch(path, rng):
     def moment(tuner):
-        tuner.stdout.peek()
+        _wait_for_a_batch(tuner)
         time.sleep(rng.uniform(0, BATCH_SECONDS))
 
     return _kill(path, moment)
@@ -66,7 +67,7 @@ def kill_after_a_batch(path, rng):
 def kill_in_a_commit(path, rng):
     def moment(tuner):
         if path.exists():  # Otherwise the first commit, which makes the tables, is the one to hit.
-            tuner.stdout.peek()
+            _wait_for_a_batch(tuner)
         _wait_for(_journal(path).exists, PATIENCE)
         time.sleep(rng.uniform(0, COMMIT_SECONDS))
 
@@ -119,7 +120,7 @@ def crowd(path, processes, trials):
     """Tune into one new file from several processes at once."""
     tuners = [_tuner(path, trials, stderr=subprocess.PIPE) for _ in range(processes)]
     for tuner in tuners:
-        reports, errors = tuner.communicate()
+        reports, errors = tuner.communicate(timeout=5 * PATIENCE)
         assert (tuner.returncode, errors, int(reports.split()[-1])) == (0, b"", trials), errors
     with sketchtune.Database(path) as db:
         assert len(db.records()) == processes * trials
@@ -181,6 +182,10 @@ def _processes(mark):
 
 def _journal(path):
     return path.with_name(f"{path.name}-journal")
+
+
+def _wait_for_a_batch(tuner):
+    assert select.select([tuner.stdout], [], [], PATIENCE)[0], "the run reported nothing"
 
 
 def _wait_for(condition, seconds):

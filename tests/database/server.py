@@ -14,7 +14,7 @@ from urllib.parse import quote
 import psycopg
 
 PASSWORD = "hunter2@/?x"
-START_SECONDS = 60
+PATIENCE = 60  # seconds for the server to start or stop
 
 
 def programs():
@@ -49,7 +49,7 @@ class Server:
         options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
         with (self._folder / "log").open("w") as log:
             self._process = subprocess.Popen([programs() / "postgres", *options], stderr=log, **self._as_user)
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + PATIENCE
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
                 return self.execute("SELECT 1")
@@ -61,7 +61,7 @@ class Server:
     def stop(self):
         """End it as a crash would, with no word to its clients."""
         self._process.send_signal(signal.SIGQUIT)
-        self._process.wait()
+        self._process.wait(PATIENCE)
 
     def empty(self):
         self.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")

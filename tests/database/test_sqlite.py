@@ -157,7 +157,7 @@ Database(sys.argv[1])
 
 def test_an_upgrade_that_is_killed_half_way_is_rolled_back(path):
     shutil.copy(FORMATS / "0001.db", path)
-    assert subprocess.run([sys.executable, "-c", KILLED_IN_AN_UPGRADE, path]).returncode == -signal.SIGKILL
+    assert subprocess.call([sys.executable, "-c", KILLED_IN_AN_UPGRADE, path], timeout=120) == -signal.SIGKILL
     assert path.read_bytes() != (FORMATS / "0001.db").read_bytes()
     with Database(path) as db:
         assert (len(db.records()), db.summary()[0].id) == (6, 2)
