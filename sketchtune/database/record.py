@@ -15,7 +15,7 @@ from sketchtune.target import Target
 
 # What decoding and replaying raise for text that is not what we wrote.
 DAMAGE = (Error, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError)
-# Of a trace, for each block of its program and the root. The rules use about a tenth; replay time grows as the square.
+# Of a trace, for each block of its program and the root. The rules use about 25; replay time grows as the square.
 INSTRUCTIONS_PER_BLOCK = 500
 
 
