@@ -73,15 +73,15 @@ def without_estimate(features):
 RANDOM, LEARNED, ESTIMATE, TRANSFER = VARIANTS = "Random", "Evolution, XGBoost", "+ estimate", "+ transfer"
 
 
-def start(func, runner, database, trials, seed, hints=()):
+def start(func, runner, database, trials, **options):
     arguments = func, runner.target, func.name, database, runner, Budget(trials, None), lambda progress: None
-    return loop.Run(*arguments, seed=seed, hints=hints)
+    return loop.Run(*arguments, **options)
 
 
-def tune(func, database, variant, trials, seed, hints=()):
+def tune(func, database, variant, trials, rules, seed, hints=()):
     """The best record. Each run has a runner of its own, which remembers no other's times."""
     with open_runner(func, "cpu") as runner:
-        run = start(func, runner, database, trials, seed, hints if variant == TRANSFER else ())
+        run = start(func, runner, database, trials, rules=rules, seed=seed, hints=hints if variant == TRANSFER else ())
         if variant == RANDOM:
             run.search = RandomSearch(run.search.sketches, BuiltInRanker(), Random(seed), None)
         elif variant == LEARNED:
@@ -92,17 +92,17 @@ def tune(func, database, variant, trials, seed, hints=()):
         return run.best()
 
 
-def ablate(title, trials, seeds):
+def ablate(title, trials, rules, seeds):
     """Print a row, and return the distinct records that were made for it."""
     name, sizes, near = WORKLOADS[title]
     func, winners, records = workloads.get(name, **sizes), [], {}
     with Database(None) as database:
-        neighbour = tune(workloads.get(name, **sizes | near), database, ESTIMATE, 2 * trials, seeds)
+        neighbour = tune(workloads.get(name, **sizes | near), database, ESTIMATE, 2 * trials, rules, seeds)
         known = hints(database, func, neighbour.target)
     for seed in range(seeds):
         for variant in VARIANTS:
             with Database(None) as database:
-                winners.append(tune(func, database, variant, trials, seed, known).trace)
+                winners.append(tune(func, database, variant, trials, rules, seed, known).trace)
                 records |= {(r.sketch, str(r.decisions)): r for r in database.records(func, failed=False)}
     with open_runner(func, "cpu") as runner:
         times = np.reshape(runner.compare(winners, seconds=RACE_SECONDS), (seeds, len(VARIANTS)))
@@ -139,7 +139,7 @@ def time_rounds(records, size):
     with Database(None) as database, open_runner(func, target) as runner:
         database.add(func, target, copies)
         began = time.perf_counter()
-        run = start(func, runner, database, 10**6, 0)
+        run = start(func, runner, database, 10**6, seed=0)
         times = [time.perf_counter() - began]
         run.search.ranker.model.grows_trees = True
         for sample in islice(cycle(features), size):
@@ -155,13 +155,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["GMM512", "C2D", "DEP"], help=", ".join(WORKLOADS))
     parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--rules", default="default")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--records", type=int, nargs=2, default=[500, 5000])
+    parser.add_argument("--records", type=int, nargs="*", default=[500, 5000])
     options, target = parser.parse_args(), Target("cpu")
-    print(f"{target.model}, {target.arch}, {target.cores} cores.\n")
+    print(f"{target.model}, {target.arch}, {target.cores} cores; {options.rules} rules.\n")
     print(f"Speed after {options.trials} trials, over the row's best: the median of {options.seeds} seeds (range).\n")
     print_head(["Workload", "Best", *VARIANTS])
-    records = {title: ablate(title, options.trials, options.seeds) for title in options.workloads}
+    records = {title: ablate(title, options.trials, options.rules, options.seeds) for title in options.workloads}
 
     print(f"\nRank correlation and top-{TOP} recall on records that the model has not seen, in {FOLDS} folds.\n")
     print_head(["Workload", "Records", "Estimate", "+ Gaussian process", "+ XGBoost"])
