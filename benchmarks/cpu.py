@@ -44,7 +44,7 @@ def library_calls(case, inputs, expected, threads):
     tensors = [torch.from_numpy(array) for array in inputs]
     found = {
         ("PyTorch", "plain"): with_torch.plain(case.workload, case.sizes, *tensors),
-        ("ONNX Runtime", "plain"): with_onnx.session(case.workload, case.sizes, inputs, threads),
+        ("ONNX Runtime", "plain"): with_onnx.session(case.workload, case.sizes, inputs, threads, case.has_weights),
     }
     if case.has_weights:
         found["PyTorch", "packed"] = with_torch.packed(case.workload, case.sizes, *tensors)
@@ -67,6 +67,7 @@ def outcomes(func, database):
 def run(name, database, target, options):
     """Print one workload's row. Returns its speed over the fastest library's, or None if anything was wrong."""
     case, cost = CASES[name], ["-", "-"]
+    case = case._replace(has_weights=case.has_weights and not options.unpacked)
     func = case.func
     if not outcomes(func, database):
         wall, memory = command.tune(func, database, options.time_limit, options.seed)
@@ -108,6 +109,7 @@ def main():
     parser.add_argument("names", nargs="*", type=str.upper, help=f"some of {', '.join(CASES)}; by default all")
     parser.add_argument("--time-limit", type=float, default=60, help="seconds of tuning for each")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--unpacked", action="store_true", help="no side packs its weights ahead")
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="turns that each side gets")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep a database of each row here, and reuse it")
     parser.add_argument("--chart", type=Path, metavar="SVG")

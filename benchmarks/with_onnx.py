@@ -1,7 +1,7 @@
 """ONNX Runtime's call for each workload, with all its optimisations.
 
-Images are channels first, the only layout that ONNX has, and are converted before the clock starts. Weights are
-constants of the graph, so they are packed ahead.
+Images are channels first, the only layout that ONNX has, and are converted before the clock starts. Weights that
+are constants of the graph are packed ahead.
 """
 
 from functools import partial
@@ -77,9 +77,11 @@ def _channels_last(image):
     return np.moveaxis(image, 1, -1)
 
 
-def session(workload, sizes, inputs, threads):
+def session(workload, sizes, inputs, threads, packs):
     """The call to time, and a function that brings its result to the workload's layout."""
     nodes, fed, constants, back = _graph(workload, sizes, inputs)
+    if not packs:
+        fed, constants = fed | constants, {}
     graph = helper.make_graph(
         nodes,
         workload,
