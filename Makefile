@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup $(ARGS)
 
 test-gpu: $(VENV)/.installed-cuda
 	$(BIN)/python -m pytest -q -rs -m gpu $(ARGS)

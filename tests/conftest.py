@@ -2,9 +2,19 @@ import pytest
 
 import sketchtune
 
+# Tuners take turns to time, so the tests that tune would hold each other up if they ran side by side.
+TUNING = "tests/cli/", "tests/database/", "tests/report/", "tests/runner/", "tests/tuner/", "tests/test_"
+
 
 def pytest_addoption(parser):
     parser.addoption("--regenerate", action="store_true", help="rewrite the reference sketches instead of comparing")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("tuning" if file.startswith(TUNING) else file))
 
 
 def pytest_runtest_setup(item):
