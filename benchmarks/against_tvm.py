@@ -23,6 +23,8 @@ from tests.formulas import example
 
 QUICK = "GMM1024", "C2D", "DEP", "TBG", "SFM", "GRP"  # the workloads that get the brief runs too
 SEEDS = 1, 2, 3
+SHARE = 1 / 20  # of TVM's wall time is the most that a brief run gets
+START_UP = 1.25  # seconds of a command's wall time lie outside its time limit
 PAUSE = 0.03  # both pools are asleep by then
 HEADINGS = (
     *("Workload", "TVM", "TVM's wall, s", "Long run", "Speed / TVM"),
@@ -76,13 +78,15 @@ def run(name, options):
     case, folder = CASES[name], options.folder
     func, (inputs, _) = sketchtune.workloads.get(case.workload, **case.given), example(case.workload, **case.given)
     seeds = SEEDS if name in QUICK else ()
+    progress = json.loads((folder / name / "progress.json").read_text())
+    seconds = min(options.brief, SHARE * progress["wall"] - START_UP)
     runs = {0: tuned(func, folder / f"{name}.db", options.long, 0)}
-    runs |= {seed: tuned(func, folder / f"{name}-{seed}.db", options.brief, seed) for seed in seeds}
+    runs |= {seed: tuned(func, folder / f"{name}-{seed}.db", seconds, seed) for seed in seeds}
     kernels, walls, reported, points = ({seed: run[field] for seed, run in runs.items()} for field in range(4))
     with tvm_timer(options.python, folder, name, func) as timer:
         timers = {seed: our_timer(kernel, inputs) for seed, kernel in kernels.items()}
         times = in_turns({"TVM": timer, **timers}, options.rounds, PAUSE)
-    tvm, progress = times["TVM"], json.loads((folder / name / "progress.json").read_text())
+    tvm = times["TVM"]
     cells = [name, duration(tvm), f"{progress['wall']:.0f}", duration(times[0]), f"{tvm / times[0]:.2f}"]
     if not seeds:
         print_row(cells + ["-"] * (len(HEADINGS) - len(cells)))
@@ -101,7 +105,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", type=str.upper, help=f"some of {', '.join(tvm_side.WORKLOADS)}")
     parser.add_argument("--long", type=float, default=60, help="seconds of the long run")
-    parser.add_argument("--brief", type=float, default=10, help="seconds of each brief run")
+    parser.add_argument("--brief", type=float, default=10, help="the most seconds of each brief run")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each side gets")
     parser.add_argument("--chart", type=Path, metavar="SVG")
     options = parser.parse_args()
