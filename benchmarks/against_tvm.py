@@ -6,6 +6,7 @@ weights ahead. FOLDER keeps both sides' databases, and what it holds is not tune
 
 import argparse
 import json
+import math
 import subprocess
 import time
 from contextlib import contextmanager
@@ -24,11 +25,13 @@ from tests.formulas import example
 QUICK = "GMM1024", "C2D", "DEP", "TBG", "SFM", "GRP"  # the workloads that get the brief runs too
 SEEDS = 1, 2, 3
 SHARE = 1 / 20  # of TVM's wall time is the most that a brief run gets
-START_UP = 1.25  # seconds of a command's wall time lie outside its time limit
+START_UP = 1.75  # seconds at most of a command's wall time lie outside its time limit
+LEVEL = 0.95  # of TVM's speed counts as reaching it
 PAUSE = 0.03  # both pools are asleep by then
 HEADINGS = (
     *("Workload", "TVM", "TVM's wall, s", "Long run", "Speed / TVM"),
     *("Brief run's wall, s", "Share of TVM's wall", "Speed / TVM", "Speed / best run", "Reported / fresh latency"),
+    "Level with TVM after, s",
 )
 
 
@@ -94,8 +97,9 @@ def run(name, options):
     wall, brief = (median(values[seed] for seed in seeds) for values in (walls, times))
     cells += [f"{wall:.1f}", f"1/{progress['wall'] / wall:.0f}", f"{tvm / brief:.2f}"]
     share, honesty = min(times.values()) / brief, median(reported[seed] / times[seed] for seed in seeds)
-    print_row([*cells, f"{share:.2f}", f"{honesty:.2f}"])
     ours = [curve(points[seed], walls[seed], tvm / times[seed]) for seed in seeds]
+    level = median(next((when for when, speed in own if speed >= LEVEL), math.inf) for own in ours)
+    print_row([*cells, f"{share:.2f}", f"{honesty:.2f}", f"{level:.1f}"])
     return tvm / times[0], share, (ours, curve(progress["points"], progress["wall"], 1))
 
 

@@ -103,7 +103,6 @@ def test_shared_buffers_that_are_not_needed_together_overlap(run):
         (1024, {"dtype": "float64"}),
         (33, {"reducer": te.max, "dtype": "float16"}),
     ],
-    ids=str,
 )
 def test_threads_reduce_together_in_any_number_and_along_any_axis(run, lanes, options):
     sch = row_reduction(41, lanes * 2 + 3, lanes, **options)
