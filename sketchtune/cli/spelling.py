@@ -6,7 +6,7 @@ import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sketchtune import workloads
 from sketchtune.errors import Error
@@ -33,7 +33,7 @@ def defined(spelling: str) -> PrimFunc | None:
     """The program of a file or a built-in, if that is what the spelling names."""
     head, _, tail = spelling.partition(":")
     if head.upper() in map(str.upper, workloads.names()):
-        return workloads.get(head, **_sizes(tail))
+        return workloads.get(head, **_settings(tail))
     path, _, name = spelling.rpartition(":")
     for file, function in ((spelling, None), (path, name or None)):
         if os.path.isfile(file) or file.endswith(".py"):
@@ -79,15 +79,15 @@ def _tuned(spelling: str, db: str) -> PrimFunc:
     )
 
 
-def _sizes(text: str) -> dict[str, int]:
-    sizes = {}
+def _settings(text: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
     for item in filter(None, text.split(",")):
-        name, _, value = item.partition("=")
+        name, _, value = map(str.strip, item.lower().partition("="))
         try:
-            sizes[name.strip()] = int(value)
+            settings[name] = value if name in ("dtype", "accumulate") else int(value)
         except ValueError:
             raise Error(f"cannot read the size {item!r}; write whole numbers by name, as in gmm:m=64,n=64") from None
-    return sizes
+    return settings
 
 
 def _position(func: PrimFunc, parameter: str) -> int:

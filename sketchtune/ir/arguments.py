@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sketchtune.errors import Error
-from sketchtune.ir import dtypes
+from sketchtune.ir import dlpack, dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import Param
 
@@ -67,7 +67,7 @@ def as_array(buffer: Buffer, given: Any, is_written: bool) -> NDArray[Any]:
 
 def check_form(buffer: Buffer, array: Any) -> None:
     """Refuse an array, on the host or on a device, that has another dtype or shape than its parameter."""
-    if array.dtype != buffer.dtype:
+    if array.dtype != dtypes.numpy(buffer.dtype):
         raise Error(f"argument {buffer.name} has dtype {array.dtype}, not {buffer.dtype}; convert it with .astype")
     if array.shape != buffer.shape:
         raise Error(f"argument {buffer.name} has shape {array.shape}, but the program is for {buffer.shape}")
@@ -75,7 +75,7 @@ def check_form(buffer: Buffer, array: Any) -> None:
 
 def _shared(buffer: Buffer, tensor: Any) -> NDArray[Any]:
     try:
-        return np.from_dlpack(tensor)
+        return dlpack.share(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Error(
             f"argument {buffer.name} cannot be shared through DLPack ({error}); "
@@ -85,9 +85,11 @@ def _shared(buffer: Buffer, tensor: Any) -> NDArray[Any]:
 
 def _number(buffer: Buffer, given: Any) -> NDArray[Any]:
     name, dtype = buffer.name, buffer.dtype
+    if isinstance(given, np.generic) and given.dtype.name == "bfloat16":  # which is no `np.floating`
+        given = given.astype(np.float32)
     if not isinstance(given, _REALS if dtypes.is_float(dtype) else _INTEGERS):
         raise Error(f"argument {name} must be a number that {dtype} holds, not a {type(given).__name__}")
     if dtype != "bool" or given in (0, 1):
         with suppress(OverflowError):
-            return np.array(given.item() if isinstance(given, np.generic) else given, dtype)
+            return np.array(given.item() if isinstance(given, np.generic) else given, dtypes.numpy(dtype))
     raise Error(f"argument {name} is out of range for {dtype}")

@@ -1,10 +1,16 @@
 """Element types. They have NumPy's names; "index" is the type of loop variables, an integer that does not overflow."""
 
-FLOATS = ("float16", "float32", "float64")
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+HALVES = ("float16", "bfloat16")  # stored in 16 bits, and computed in float32
+FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 
-_BITS = {name: int(name.lstrip("uintfloa")) for name in INTEGERS + FLOATS} | {"bool": 8, "index": 64}
+_BITS = {name: int(name.lstrip("buintfloa")) for name in INTEGERS + FLOATS} | {"bool": 8, "index": 64}
 
 
 def bits(dtype: str) -> int:
@@ -19,6 +25,18 @@ def is_float(dtype: str) -> bool:
     return dtype in FLOATS
 
 
+def numpy(dtype: str) -> np.dtype[Any]:
+    """The type for NumPy, which knows bfloat16 only once ml_dtypes is loaded."""
+    if dtype == "bfloat16":
+        import_module("ml_dtypes")
+    return np.dtype(dtype)
+
+
+def finfo(dtype: str) -> Any:
+    """`numpy.finfo` of any float type."""
+    return import_module("ml_dtypes").finfo(dtype) if dtype == "bfloat16" else np.finfo(dtype)
+
+
 def limits(dtype: str) -> tuple[int, int]:
     """The least and the greatest value of an integer type."""
     if dtype == "bool":
@@ -30,9 +48,11 @@ def limits(dtype: str) -> tuple[int, int]:
 def promote(a: str, b: str) -> str:
     """The type in which two operands meet: a float before an integer, then the wider, then the unsigned.
 
-    An index counts as an int32, as TVM's loop variables do.
+    An index counts as an int32, as TVM's loop variables do. The two half floats meet in float32.
     """
     if a == b:
         return a
+    if a in HALVES and b in HALVES:
+        return "float32"
     a, b = ("int32" if dtype == "index" else dtype for dtype in (a, b))
     return max(a, b, key=lambda dtype: (is_float(dtype), dtype != "bool", bits(dtype), dtype.startswith("u")))

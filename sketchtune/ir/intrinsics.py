@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.index import Index
@@ -67,13 +65,13 @@ def const(value: Any, dtype: Any = None) -> Value:
 def min_value(dtype: Any) -> Value:
     """The least finite value of a type."""
     name = dtype_name(dtype)
-    return const(float(np.finfo(name).min) if dtypes.is_float(name) else dtypes.limits(name)[0], name)
+    return const(float(dtypes.finfo(name).min) if dtypes.is_float(name) else dtypes.limits(name)[0], name)
 
 
 def max_value(dtype: Any) -> Value:
     """The greatest finite value of a type."""
     name = dtype_name(dtype)
-    return const(float(np.finfo(name).max) if dtypes.is_float(name) else dtypes.limits(name)[1], name)
+    return const(float(dtypes.finfo(name).max) if dtypes.is_float(name) else dtypes.limits(name)[1], name)
 
 
 def infinity(dtype: Any) -> Value:

@@ -31,7 +31,7 @@ def const(value: bool | int | float, dtype: str) -> Expr:
     """`value` as the nearest number of that type; integers wrap."""
     if dtypes.is_float(dtype):
         with np.errstate(over="ignore"):
-            return Const(float(np.dtype(dtype).type(value)), dtype)
+            return Const(float(np.array(value, dtypes.numpy(dtype))), dtype)
     if dtype == "bool":
         return Const(bool(value), dtype)
     if isinstance(value, float) and not np.isfinite(value):

@@ -10,7 +10,7 @@ from sketchtune.ir.access import reads, writes
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index_map import IndexMap
 from sketchtune.ir.limits import NESTING
-from sketchtune.ir.primitives import caches, finding, inlining, marks, placement, reductions, storage
+from sketchtune.ir.primitives import caches, casts, finding, inlining, marks, placement, reductions, storage
 from sketchtune.ir.primitives import loops as reshaping
 from sketchtune.ir.primitives.cursor import Cursor, child_blocks, key_of
 from sketchtune.ir.sampling import INLINE, ROOT, Options, Tiles
@@ -315,6 +315,11 @@ class Schedule(Traced):
     def unsafe_set_dtype(self, block: BlockRef, buffer_index: int, dtype: str) -> None:
         """Store an intermediate in another type. This changes results."""
         self._commit(storage.unsafe_set_dtype(self._block(block), integer(buffer_index, "buffer_index"), dtype))
+
+    @primitive
+    def hoist_cast(self, block: BlockRef, buffer_index: int, dtype: str) -> None:
+        """Store an intermediate in the type that all its readers cast it to. Results stay the same."""
+        self._commit(casts.hoist_cast(self._block(block), integer(buffer_index, "buffer_index"), dtype))
 
     def _consumers(self, blocks: Sequence[BlockRef] | None) -> list[Cursor]:
         if not isinstance(blocks, list | None):

@@ -108,6 +108,9 @@ def _where_not_zero(factor: Expr) -> tuple[list[Expr], Expr]:
         case Op("if_then_else" | "select", (condition, inner, Const(0))):
             conditions, value = _where_not_zero(inner)
             return [condition, *conditions], value
+        case Op("cast", (inner,)):
+            conditions, value = _where_not_zero(inner)
+            return conditions, ops.cast(value, factor.dtype)
     return [], factor
 
 

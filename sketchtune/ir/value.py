@@ -129,7 +129,7 @@ def operand(value: object) -> ops.Operand:
             if value.dtype not in dtypes.DTYPES:
                 raise Error(f"a value of type {value.dtype!r} can only be passed to an intrinsic")
             return value.expr
-        case np.bool_() | np.integer() | np.floating():
+        case np.generic() if value.dtype.kind == "f" or value.dtype.name in dtypes.DTYPES:
             return operand(value.item())
         case bool() | int() | float():
             return value

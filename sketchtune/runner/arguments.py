@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sketchtune.builder.flatten_buffers import span_of, strides_of
 from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.errors import Error
+from sketchtune.ir import dtypes
 from sketchtune.ir.access import own_accesses
 from sketchtune.ir.arguments import as_array
 from sketchtune.ir.dependence import covers, whole
@@ -38,7 +39,7 @@ class Parameter:
         self.position = position
         self.name = buffer.name
         self.shape = buffer.shape
-        self.dtype = np.dtype(buffer.dtype)
+        self.dtype = dtypes.numpy(buffer.dtype)
         self.role = func.params[position].role
         self.is_written = self.role != "input"
         self.is_scalar = buffer.scalar

@@ -2,7 +2,7 @@
 
 No tolerance can notice one dropped term in a long float32 sum. On small whole numbers, though, every order of a sum of
 products gives the same exact result. So a program with such sums is checked on whole numbers, and one with anything
-else on reals: one case or two.
+else on reals: one case or two. Sums of 8-bit integers get one more, at the ends of their range.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.trace import Trace
-from sketchtune.runner.inputs import Array, Reals, Source, Uses, Whole, fill
+from sketchtune.runner.inputs import Array, Extremes, Reals, Source, Uses, Whole, fill
 from sketchtune.runner.reference import Reference, Tolerance, poisoned
 from sketchtune.runner.rounding import Rounding, Values
 
@@ -46,14 +46,22 @@ def choose_cases(
 ) -> list[Case]:
     """What to check on. The first has the inputs to time on. `effort` scales the work that a reference may take.
 
-    Schedules that are `retyped` need reals too, since small whole numbers come through any type unharmed.
+    Half floats and `retyped` schedules need reals too, since small whole numbers come through any type unharmed.
     """
     chooser = _Chooser(func, given, tolerance, seed, allocate, effort)
     sources, rounding = chooser.whole_numbers()
+    has_halves = any(buffer.dtype in dtypes.HALVES for buffer in rounding.buffers)
+    cases = _usual_cases(chooser, sources, rounding, bool(given) or retyped or has_halves)
+    return cases + chooser.extreme_cases(sources) if rounding.has_sums else cases
+
+
+def _usual_cases(
+    chooser: "_Chooser", sources: dict[Buffer, Source], rounding: Rounding, needs_reals: bool
+) -> list[Case]:
     if not rounding.exact_sums or rounding.overflows or any(values.jumps for values in rounding.buffers.values()):
         return [chooser.real_case()]
     rounds = any(values.worst for values in rounding.buffers.values())
-    cases = [chooser.real_case()] if given or retyped or rounds or rounding.selects else []
+    cases = [chooser.real_case()] if needs_reals or rounds or rounding.selects else []
     try:
         exact = chooser.case(sources, chooser.new_arrays(), rounding)
     except Error:
@@ -95,6 +103,19 @@ class _Chooser:
         options = [{buffer: source(buffer, amplitude) for buffer in self.read} for amplitude in AMPLITUDES]
         rated = [(sources, self._rounding(sources)) for sources in options]
         return max(rated, key=lambda option: (not option[1].overflows, option[1].exact_sums))
+
+    def extreme_cases(self, sources: dict[Buffer, Source]) -> list[Case]:
+        """One with the 8-bit inputs at their extremes, if there are such and the program can take that."""
+        free = [buffer for buffer in self.read if buffer not in self.given and buffer not in self.uses.ranges]
+        extremes = {b: Extremes(*dtypes.limits(b.dtype)) for b in free if b.dtype in ("int8", "uint8")}
+        if not extremes:
+            return []
+        sources = {**sources, **extremes}
+        try:
+            case = self.case(sources, self.new_arrays(), self._rounding(sources))
+        except Error:
+            return []
+        return [] if case.reference.unknown_share() else [case]
 
     def real_case(self) -> Case:
         arrays = self.new_arrays()
@@ -161,4 +182,4 @@ def _values(source: Source) -> Values:
         case Reals():
             return Values(source.bound, whole=False)
     extremes = np.fmin.reduce(source, None, initial=0), np.fmax.reduce(source, None, initial=0)
-    return Values(max(abs(float(extreme)) for extreme in extremes), whole=source.dtype.kind != "f")
+    return Values(max(abs(float(extreme)) for extreme in extremes), whole=not dtypes.is_float(source.dtype.name))

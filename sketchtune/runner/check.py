@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from sketchtune.ir import dtypes
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.reference import POISON, Expected, Reference, distance, is_poison
 
@@ -116,7 +117,7 @@ class _Baseline:
 
 def _wrong(actual: Array, values: Array, tolerances: Array | None) -> Array:
     """The positions at which `actual` is not close enough. NaN matches NaN."""
-    if actual.dtype.kind != "f":
+    if not dtypes.is_float(actual.dtype.name):
         # As bytes, since poison is a true bool too.
         differs = actual.view(f"u{actual.itemsize}") != values.view(f"u{actual.itemsize}")
         return np.flatnonzero(differs if tolerances is None else differs & (distance(actual, values) > tolerances))

@@ -9,6 +9,7 @@ import numpy as np
 
 from sketchtune.builder import Compiled
 from sketchtune.errors import Error
+from sketchtune.ir import dtypes
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.trace import Trace
 from sketchtune.runner.inputs import Array
@@ -75,7 +76,7 @@ class CustomRunner(LocalRunner):
         if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
             raise Error(f"the runner must return the seconds of one call, a number above 0, not {seconds!r}")
         left = [(array.shape, array.dtype) if isinstance(array, np.ndarray) else None for array in arrays]
-        if left != [(param.shape, np.dtype(param.dtype)) for param in self._func.params]:
+        if left != [(param.shape, dtypes.numpy(param.dtype)) for param in self._func.params]:
             wanted = ", ".join(f"{param.name}: {param.dtype}{list(param.shape)}" for param in self._func.params)
             raise Error(f"the runner must leave a NumPy array for each parameter in the list that it gets ({wanted})")
         return Measurement(float(seconds))

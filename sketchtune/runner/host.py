@@ -60,7 +60,7 @@ class Host:
         start = GUARD_BYTES + (OFFSET - memory.ctypes.data) % LINE
         for side, at in (("before the start", start - GUARD_BYTES), ("past the end", start + size)):
             self._guards.append(Guard(f"{side} of {buffer.name}", memory[at : at + GUARD_BYTES], self._rng))
-        return memory[start : start + size].view(buffer.dtype).reshape(buffer.shape)
+        return memory[start : start + size].view(dtypes.numpy(buffer.dtype)).reshape(buffer.shape)
 
     def load(self, func: PrimFunc, code: Compiled) -> "Loaded":
         return Loaded(func, code, self._guards, self._rng)

@@ -25,6 +25,7 @@ PERIOD = 1_048_573
 INTEGER_RANGE = (-128, 255)  # all of an 8-bit type; a product of two fits 32 bits many thousand times over
 INDEX_OFFSETS = 64  # how far from 0 the first valid value of an index is looked for: 1 for Fortran, more for padding
 SHIFT_RANGE = (0, 7)  # within the narrowest type
+EXTREME_SHARE = 7 / 8  # two neighbouring terms are then both the largest product in one place of 27
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,15 @@ class Whole:
             return rng.integers(self.lo, self.hi + 1, count)
         values = rng.integers(self.lo, self.hi, count)
         return values + (values >= 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Extremes(Whole):
+    """Mostly `lo` and `hi` themselves. An instruction that saturates goes wrong only where several of those meet."""
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        ends = rng.choice([self.lo, self.hi], count)
+        return np.where(rng.random(count) < EXTREME_SHARE, ends, Whole.draw(self, rng, count))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,10 +88,10 @@ def checked_inputs(func: PrimFunc, inputs: Mapping[str, Any] | None) -> dict[int
         demand = f"inputs[{name!r}] must be {param.dtype} of shape {param.shape}"
         is_number = type(value) in (bool, int) or (type(value) is float and dtypes.is_float(param.dtype))
         try:
-            array = np.asarray(value, param.dtype if is_number else None)
+            array = np.asarray(value, dtypes.numpy(param.dtype) if is_number else None)
         except (OverflowError, TypeError, ValueError) as error:
             raise Error(f"{demand}: {error}") from None
-        if array.shape != param.shape or array.dtype != param.dtype:
+        if array.shape != param.shape or array.dtype != dtypes.numpy(param.dtype):
             raise Error(f"{demand}, not {array.dtype} of shape {array.shape}")
         arrays[wanted[name]] = array
     return arrays

@@ -108,7 +108,7 @@ class Reference:
         """The largest share of an output's written elements that tell nothing about a kernel, as they are NaN."""
         shares = [0.0]
         for values, tolerances, _ in self.expected.values():
-            if values.dtype.kind == "f" and (written := ~is_poison(values)).any():
+            if dtypes.is_float(values.dtype.name) and (written := ~is_poison(values)).any():
                 unknown = np.isnan(values) | (tolerances is not None and np.isinf(tolerances))
                 shares.append(float(unknown[written].mean()))
         return max(shares)
@@ -136,7 +136,7 @@ class Reference:
 
     def _with_users(self, derived: Array | None, values: Array) -> Array | None:
         rtol, atol = self.tolerance
-        if values.dtype.kind != "f" or (rtol is None and atol is None):
+        if not dtypes.is_float(values.dtype.name) or (rtol is None and atol is None):
             return derived
         given: Array = (atol or 0) + (rtol or 0) * np.abs(values, dtype=np.float64)
         return given if derived is None or (rtol is not None and atol is not None) else given + derived
@@ -166,23 +166,26 @@ def _derived(rounding: Values, wide: Wide, values: Array, plain: Array | None) -
     errors = None if plain is None else distance(plain, values)
     if wide.magnitudes is None or not rounding.worst:
         return errors if rounding.jumps else None
-    kind, sizes = np.finfo(values.dtype), np.abs(values, dtype=np.float64)
+    kind, sizes = dtypes.finfo(values.dtype.name), np.abs(values, dtype=np.float64)
     # Roundings mostly cancel. In a long sum of like terms they do not, but then the value is as large as its magnitude.
     scatter = min(rounding.worst, DEVIATIONS * math.sqrt(rounding.variance))
     drift = min(rounding.worst - scatter, MOST_DRIFT)
     tolerances: Array = scatter * np.ravel(wide.magnitudes) + drift * sizes
     if errors is not None and plain is not None:
         if (usable := np.isfinite(errors + tolerances) & (sizes > 0)).any():
-            wanted = LOOSEST * np.median(sizes[usable]) / np.median(tolerances[usable])
+            typical = np.median(sizes[usable])
+            wanted = LOOSEST * typical / np.median(tolerances[usable])
             needed = ABOVE_NUMPY * np.max(errors[usable] / tolerances[usable])
-            tolerances = np.maximum(tolerances * min(1, max(wanted, needed)), drift * sizes)
+            # A value beside a tie may be cast to either neighbouring half float, even if NumPy met no such value.
+            least = np.maximum(np.minimum(tolerances, scatter * np.maximum(sizes, typical)), drift * sizes)
+            tolerances = np.maximum(tolerances * min(1, max(wanted, needed)), least)
         # Where the narrow types overflow on the way, a right kernel may give anything.
         tolerances = np.where(np.isfinite(plain), tolerances + errors * rounding.jumps, np.inf)
     return tolerances + float(kind.smallest_normal)
 
 
 def _nudged(array: Array, direction: int, rng: np.random.Generator) -> Array:
-    step = direction * math.sqrt(np.finfo(array.dtype).eps) / 2
+    step = direction * math.sqrt(dtypes.finfo(array.dtype.name).eps) / 2
     return np.asarray(array * (1 + step * (2 * rng.random(array.shape, np.float32) - 1).astype(array.dtype)))
 
 

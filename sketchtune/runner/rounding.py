@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.evaluator.flatten import flatten
 from sketchtune.ir.evaluator.plans import is_independent
@@ -42,7 +40,7 @@ class Values(NamedTuple):
     def rounded(self, dtype: str, times: float = 1) -> Values:
         if not dtypes.is_float(dtype):
             return self._replace(whole=True, bound=min(self.bound, 2.0 ** dtypes.bits(dtype)))
-        eps = float(np.finfo(dtype).eps)
+        eps = float(dtypes.finfo(dtype).eps)
         if self.whole and self.bound <= 2 / eps:
             return self
         return self._replace(whole=False, worst=self.worst + times * eps, variance=self.variance + times * eps**2)
@@ -96,8 +94,10 @@ class Rounding:
         for buffer in unsettled:
             # A recurrence. Each step of the program may add its roundings.
             values = self.buffers[buffer]._replace(bound=math.inf)
-            narrowest = min((b.dtype for b in unsettled if dtypes.is_float(b.dtype)), key=dtypes.bits, default=None)
+            floats = [b.dtype for b in unsettled if dtypes.is_float(b.dtype)]
+            narrowest = max(floats, key=lambda dtype: float(dtypes.finfo(dtype).eps), default=None)
             self.buffers[buffer] = values.rounded(narrowest, _steps(body)) if narrowest else values
+        self.has_sums = bool(self._sums)
         self.exact_sums = sum(dtypes.is_float(b.dtype) and not self.buffers[b].worst for b in self._sums)
 
     def _run(self, write: _Write) -> None:
@@ -148,6 +148,9 @@ class Rounding:
                 return Values(1, jumps=either.jumps)
             case "floor" | "ceil" | "round":
                 return Values(a.bound + 1, jumps=either.jumps)
+            case "cast" if op.dtype in dtypes.HALVES and not a.worst:
+                # The reference makes this cast too, and from the very same value.
+                return a._replace(bound=a.bound * (1 + float(dtypes.finfo(op.dtype).eps)))
             case "cast":
                 return either.rounded(op.dtype)
             case "exp":
@@ -165,7 +168,7 @@ class Rounding:
 
 
 def _largest(dtype: str) -> float:
-    return float(np.finfo(dtype).max)
+    return float(dtypes.finfo(dtype).max)
 
 
 def _writes(body: Body, loops: tuple[Var, ...], conditions: tuple[Expr, ...]) -> Iterator[_Write]:

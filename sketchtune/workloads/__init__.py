@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
 from sketchtune.workloads import convolutions, layers, matrices, windows, winograd
 from sketchtune.workloads.contraction import einsum
+from sketchtune.workloads.precision import SINGLE, precision
 from sketchtune.workloads.winograd import winograd_weights
 
 __all__ = ["einsum", "get", "names", "sizes", "winograd_weights"]
@@ -48,14 +50,23 @@ def sizes(name: str) -> dict[str, int]:
     """The sizes that a workload takes, with their defaults."""
     if not isinstance(name, str) or name.upper() not in _BUILDERS:
         raise Error(f"unknown workload {name!r}; the built-in ones are {', '.join(_BUILDERS)}")
-    return {size: param.default for size, param in inspect.signature(_BUILDERS[name.upper()]).parameters.items()}
+    params = inspect.signature(_BUILDERS[name.upper()]).parameters
+    return {size: param.default for size, param in params.items() if size != "types"}
 
 
-def get(name: str, /, **given: int) -> PrimFunc:
-    """A built-in program by its name, in any letter case. Sizes that are left out keep their defaults."""
-    chosen = sizes(name)
+def get(name: str, /, *, dtype: Any = None, accumulate: Any = None, **given: int) -> PrimFunc:
+    """A built-in program by its name, in any letter case. Sizes that are left out keep their defaults.
+
+    Products and convolutions take their factors in `dtype`, and have their sums and all that follows in `accumulate`.
+    """
+    chosen: dict[str, Any] = sizes(name)
+    if (types := precision(dtype, accumulate)) != SINGLE:
+        typed = [each for each, builder in _BUILDERS.items() if "types" in inspect.signature(builder).parameters]
+        if name.upper() not in typed:
+            raise Error(f"{name.upper()} is float32 only; dtype and accumulate are for {', '.join(typed)}")
+        chosen["types"] = types
     for size, value in given.items():
-        if size.lower() not in chosen:
+        if size.lower() not in sizes(name):
             known = ", ".join(f"{each}={default}" for each, default in sizes(name).items())
             raise Error(f"{name.upper()} has no size {size!r}; its sizes are {known}")
         least = 0 if size.lower() == "padding" else 1

@@ -11,14 +11,16 @@ from typing import Any
 from sketchtune.errors import Error
 from sketchtune.ir import te
 from sketchtune.ir.func import PrimFunc
+from sketchtune.workloads.precision import precision
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 
 
-def einsum(subscripts: str, *shapes: Any, dtype: Any = None) -> PrimFunc:
+def einsum(subscripts: str, *shapes: Any, dtype: Any = None, accumulate: Any = None) -> PrimFunc:
     """The program of `numpy.einsum(subscripts, ...)` for operands of these shapes, as one loop nest.
 
     An array stands for its shape and dtype. The parameters are `A`, `B`, ... and `out`, float32 unless stated.
+    With `accumulate`, the operands are converted to that type before they are multiplied, and `out` has it too.
     """
     if not isinstance(subscripts, str) or not re.fullmatch(
         rf"{_TERM}(,{_TERM})*(->{_TERM})?", subscripts.replace(" ", "")
@@ -32,6 +34,7 @@ def einsum(subscripts: str, *shapes: Any, dtype: Any = None) -> PrimFunc:
         te.placeholder(getattr(shape, "shape", shape), getattr(shape, "dtype", None) if dtype is None else dtype, name)
         for shape, name in zip(shapes, ascii_uppercase)
     ]
+    wide = [each.dtype if accumulate is None else precision(each.dtype, accumulate).accumulate for each in operands]
     labels = [_labels(term, operand) for term, operand in zip(terms, operands)]
     sizes = _sizes(labels, operands)
     broadcast = sorted((label for label in sizes if len(label) > 1), key=lambda label: -int(label[1:]))
@@ -54,6 +57,7 @@ def einsum(subscripts: str, *shapes: Any, dtype: Any = None) -> PrimFunc:
             operand[[at[label] if size == sizes[label] else 0 for label, size in zip(own, operand.shape)]]
             for own, operand in zip(labels, operands)
         ]
+        factors = [factor.astype(to) for factor, to in zip(factors, wide)]
         return te.sum(reduce(mul, factors), list(summed.values())) if summed else reduce(mul, factors)
 
     out = te.compute([sizes[label] for label in kept], element, "out", varargs_names=kept)

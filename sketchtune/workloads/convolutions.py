@@ -6,6 +6,7 @@ from typing import Any
 from sketchtune.errors import Error
 from sketchtune.ir import te
 from sketchtune.ir.func import PrimFunc
+from sketchtune.workloads.precision import SINGLE, Precision
 
 
 def c1d(
@@ -18,8 +19,9 @@ def c1d(
     padding: int = 1,
     dilation: int = 1,
     groups: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
-    return _convolution("conv1d_nlc", batch, {"l": length}, ci, co, kernel, stride, padding, dilation, groups)
+    return _convolution("conv1d_nlc", batch, {"l": length}, ci, co, kernel, stride, padding, dilation, groups, types)
 
 
 def c2d(
@@ -33,8 +35,10 @@ def c2d(
     padding: int = 3,
     dilation: int = 1,
     groups: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
-    return _convolution("conv2d_nhwc", batch, {"h": h, "w": w}, ci, co, kernel, stride, padding, dilation, groups)
+    image = {"h": h, "w": w}
+    return _convolution("conv2d_nhwc", batch, image, ci, co, kernel, stride, padding, dilation, groups, types)
 
 
 def c2d_nchw(
@@ -46,15 +50,17 @@ def c2d_nchw(
     kernel: int = 3,
     stride: int = 1,
     padding: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
     """Channels first, and weights `[co, ci, kernel, kernel]`, as PyTorch and ONNX have them."""
-    data = te.placeholder((batch, ci, h, w), name="inputs")
-    weight = te.placeholder((co, ci, kernel, kernel), name="weight")
-    padded = padded_with(0.0, data, (0, 0, padding, padding), (batch, ci, h + 2 * padding, w + 2 * padding), "PadInput")
+    data = types.operand((batch, ci, h, w), "inputs")
+    weight = types.operand((co, ci, kernel, kernel), "weight")
+    padded = padded_with(0, data, (0, 0, padding, padding), (batch, ci, h + 2 * padding, w + 2 * padding), "PadInput")
     rc, rh, rw = (te.reduce_axis((0, size), name) for size, name in zip(weight.shape[1:], ("rc", "rh", "rw")))
 
     def element(n: Any, co: Any, h: Any, w: Any) -> Any:
-        return te.sum(padded[n, rc, h * stride + rh, w * stride + rw] * weight[co, rc, rh, rw], [rc, rh, rw])
+        pixel = padded[n, rc, h * stride + rh, w * stride + rw]
+        return te.sum(types.product(pixel, weight[co, rc, rh, rw]), [rc, rh, rw])
 
     shape = (batch, co, *positions(padded.shape[2:], kernel, stride))
     return te.create_prim_func([data, weight, te.compute(shape, element, "conv2d_nchw")])
@@ -72,9 +78,10 @@ def c3d(
     padding: int = 3,
     dilation: int = 1,
     groups: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
     image = {"d": d, "h": h, "w": w}
-    return _convolution("conv3d_ndhwc", batch, image, ci, co, kernel, stride, padding, dilation, groups)
+    return _convolution("conv3d_ndhwc", batch, image, ci, co, kernel, stride, padding, dilation, groups, types)
 
 
 def dil(
@@ -88,8 +95,9 @@ def dil(
     padding: int = 3,
     dilation: int = 2,
     groups: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
-    return c2d(batch, h, w, ci, co, kernel, stride, padding, dilation, groups)
+    return c2d(batch, h, w, ci, co, kernel, stride, padding, dilation, groups, types)
 
 
 def grp(
@@ -103,8 +111,9 @@ def grp(
     padding: int = 1,
     dilation: int = 1,
     groups: int = 4,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
-    return c2d(batch, h, w, ci, co, kernel, stride, padding, dilation, groups)
+    return c2d(batch, h, w, ci, co, kernel, stride, padding, dilation, groups, types)
 
 
 def cbr(
@@ -117,16 +126,17 @@ def cbr(
     stride: int = 2,
     padding: int = 3,
     dilation: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
     """A convolution, then a bias, a batch norm's scale and offset, and a ReLU."""
-    data = te.placeholder((batch, h, w, ci), name="data")
-    weight = te.placeholder((kernel, kernel, ci, co), name="kernel")
-    bias, offset, scale = (te.placeholder((co,), name=name) for name in ("bias", "bn_offset", "bn_scale"))
-    conv = _convolve("Conv2dOutput", _pad(data, padding, 2, "PaddedInput"), weight, "hw", stride, dilation)
+    data = types.operand((batch, h, w, ci), "data")
+    weight = types.operand((kernel, kernel, ci, co), "kernel")
+    bias, offset, scale = (te.placeholder((co,), types.accumulate, name) for name in ("bias", "bn_offset", "bn_scale"))
+    conv = _convolve("Conv2dOutput", _pad(data, padding, 2, "PaddedInput"), weight, "hw", stride, dilation, types)
     biased = te.compute(conv.shape, lambda *i: conv[i] + bias[i[-1]], "bias_add")
     scaled = te.compute(conv.shape, lambda *i: biased[i] * scale[i[-1]], "bn_mul")
     shifted = te.compute(conv.shape, lambda *i: scaled[i] + offset[i[-1]], "bn_add")
-    relu = te.compute(conv.shape, lambda *i: te.max(shifted[i], 0.0))
+    relu = te.compute(conv.shape, lambda *i: te.max(shifted[i], 0))
     return te.create_prim_func([data, weight, bias, offset, scale, relu])
 
 
@@ -140,16 +150,17 @@ def dep(
     padding: int = 1,
     dilation: int = 1,
     factor: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
     """Depthwise: each channel is convolved on its own, with `factor` filters."""
-    data = te.placeholder((batch, h, w, c), name="data")
-    weight = te.placeholder((factor, kernel, kernel, c), name="placeholder")
+    data = types.operand((batch, h, w, c), "data")
+    weight = types.operand((factor, kernel, kernel, c), "placeholder")
     padded = _pad(data, padding, 2)
     rh, rw = te.reduce_axis((0, kernel), "rh"), te.reduce_axis((0, kernel), "rw")
 
     def element(n: Any, h: Any, w: Any, c: Any) -> Any:
         pixel = padded[n, h * stride + rh * dilation, w * stride + rw * dilation, c // factor]
-        return te.sum(pixel * weight[c % factor, rh, rw, c // factor], [rh, rw])
+        return te.sum(types.product(pixel, weight[c % factor, rh, rw, c // factor]), [rh, rw])
 
     shape = (batch, *positions(padded.shape[1:3], kernel, stride, dilation), c * factor)
     return te.create_prim_func([data, weight, te.compute(shape, element, "depth_conv2d_nhwc")])
@@ -165,17 +176,18 @@ def cap(
     stride: int = 2,
     padding: int = 1,
     capsule: int = 4,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
     """A convolution whose elements are square matrices, multiplied as such."""
-    data = te.placeholder((batch, h, w, capsule, capsule, ci), name="inputs")
-    weight = te.placeholder((kernel, kernel, capsule, capsule, ci, co), name="weight")
+    data = types.operand((batch, h, w, capsule, capsule, ci), "inputs")
+    weight = types.operand((kernel, kernel, capsule, capsule, ci, co), "weight")
     padded = _pad(data, padding, 2)
     rh, rw = te.reduce_axis((0, kernel), "rh"), te.reduce_axis((0, kernel), "rw")
     cap_k, rc = te.reduce_axis((0, capsule), "cap_k"), te.reduce_axis((0, ci), "rc")
 
     def element(n: Any, h: Any, w: Any, cap_i: Any, cap_j: Any, co: Any) -> Any:
         pixel = padded[n, h * stride + rh, w * stride + rw, cap_i, cap_k, rc]
-        return te.sum(pixel * weight[rh, rw, cap_k, cap_j, rc, co], [rh, rw, cap_k, rc])
+        return te.sum(types.product(pixel, weight[rh, rw, cap_k, cap_j, rc, co]), [rh, rw, cap_k, rc])
 
     shape = (batch, *positions(padded.shape[1:3], kernel, stride), capsule, capsule, co)
     return te.create_prim_func([data, weight, te.compute(shape, element, "conv2d_capsule_nhwijc")])
@@ -190,13 +202,14 @@ def t2d(
     kernel: int = 4,
     stride: int = 2,
     padding: int = 1,
+    types: Precision = SINGLE,
 ) -> PrimFunc:
     """Transposed: the flipped window slides over the input with `stride - 1` zeros between its pixels."""
     out_h, out_w = ((size - 1) * stride + kernel - 2 * padding for size in (h, w))
     if min(out_h, out_w) < 1:
         raise Error(f"a padding of {padding} leaves no output; use less padding or a larger input")
-    data = te.placeholder((batch, h, w, ci), name="inputs")
-    weight = te.placeholder((kernel, kernel, ci, co), name="weight")
+    data = types.operand((batch, h, w, ci), "inputs")
+    weight = types.operand((kernel, kernel, ci, co), "weight")
     reach = kernel - 1 - padding  # of the window past the first pixel, counted with the zeros
     border = max(-(-reach // stride), 0)
     padded = _pad(data, border, 2)
@@ -205,8 +218,8 @@ def t2d(
 
     def element(n: Any, h: Any, w: Any, co: Any) -> Any:
         y, x = (i + border * stride - reach for i in (h + rh, w + rw))
-        pixel = te.if_then_else(te.all(y % stride == 0, x % stride == 0), padded[n, y // stride, x // stride, rc], 0.0)
-        return te.sum(pixel * weight[kernel - 1 - rh, kernel - 1 - rw, rc, co], [rh, rw, rc])
+        pixel = te.if_then_else(te.all(y % stride == 0, x % stride == 0), padded[n, y // stride, x // stride, rc], 0)
+        return te.sum(types.product(pixel, weight[kernel - 1 - rh, kernel - 1 - rw, rc, co]), [rh, rw, rc])
 
     return te.create_prim_func([data, weight, te.compute((batch, out_h, out_w, co), element, "conv2d_transpose_nhwc")])
 
@@ -222,16 +235,19 @@ def _convolution(
     padding: int,
     dilation: int,
     groups: int,
+    types: Precision,
 ) -> PrimFunc:
     if ci % groups or co % groups:
         raise Error(f"groups={groups} must divide both ci={ci} and co={co}")
-    data = te.placeholder((batch, *image.values(), ci), name="inputs")
-    weight = te.placeholder((*[kernel] * len(image), ci // groups, co), name="weight")
-    result = _convolve(name, _pad(data, padding, len(image)), weight, list(image), stride, dilation)
+    data = types.operand((batch, *image.values(), ci), "inputs")
+    weight = types.operand((*[kernel] * len(image), ci // groups, co), "weight")
+    result = _convolve(name, _pad(data, padding, len(image)), weight, list(image), stride, dilation, types)
     return te.create_prim_func([data, weight, result])
 
 
-def _convolve(name: str, data: te.Tensor, weight: te.Tensor, axes: Sequence[str], stride: int, dilation: int) -> Any:
+def _convolve(
+    name: str, data: te.Tensor, weight: te.Tensor, axes: Sequence[str], stride: int, dilation: int, types: Precision
+) -> Any:
     (batch, *image, ci), (kernel, *_, group_ci, co) = data.shape, weight.shape
     group_co = co // (ci // group_ci)
     window = [te.reduce_axis((0, kernel), f"r{axis}") for axis in axes]
@@ -240,9 +256,8 @@ def _convolve(name: str, data: te.Tensor, weight: te.Tensor, axes: Sequence[str]
     def element(n: Any, *rest: Any) -> Any:
         *position, channel = rest
         pixel = [i * stride + r * dilation for i, r in zip(position, window)]
-        return te.sum(
-            data[n, *pixel, channel // group_co * group_ci + rc] * weight[*window, rc, channel], [*window, rc]
-        )
+        value = data[n, *pixel, channel // group_co * group_ci + rc]
+        return te.sum(types.product(value, weight[*window, rc, channel]), [*window, rc])
 
     shape = (batch, *positions(image, kernel, stride, dilation), co)
     return te.compute(shape, element, name, varargs_names=[*axes, "co"])
@@ -261,7 +276,7 @@ def positions(image: Sequence[int], kernel: int, stride: int = 1, dilation: int 
 def _pad(data: te.Tensor, padding: int, rank: int, name: str = "PadInput") -> Any:
     """`data` with zeros on both sides of the `rank` dimensions that follow the batch."""
     before = [padding if 1 <= dim <= rank else 0 for dim in range(data.ndim)]
-    return padded_with(0.0, data, before, [size + 2 * each for size, each in zip(data.shape, before)], name)
+    return padded_with(0, data, before, [size + 2 * each for size, each in zip(data.shape, before)], name)
 
 
 def padded_with(

@@ -2,19 +2,23 @@
 
 from typing import Any
 
-from sketchtune.ir import te
+from sketchtune.errors import Error
+from sketchtune.ir import dtypes, te
 from sketchtune.ir.func import PrimFunc
+from sketchtune.workloads.precision import SINGLE, Precision
 
 EPSILON = 1e-5  # added to a layer norm's variance; PyTorch's and ONNX's default
 
 
-def dense(m: int = 128, n: int = 3072, k: int = 768) -> PrimFunc:
+def dense(m: int = 128, n: int = 3072, k: int = 768, types: Precision = SINGLE) -> PrimFunc:
     """`[m, k]` by the transpose of the weights `[n, k]`, then a bias and the exact GELU."""
-    data = te.placeholder((m, k), name="data")
-    weight = te.placeholder((n, k), name="weight")
-    bias = te.placeholder((n,), name="bias")
+    if not dtypes.is_float(types.dtype):
+        raise Error(f"DENSE ends in a GELU, which needs floats, not {types.dtype}; use GMM for a product of integers")
+    data = types.operand((m, k), "data")
+    weight = types.operand((n, k), "weight")
+    bias = te.placeholder((n,), types.accumulate, "bias")
     r = te.reduce_axis((0, k), "k")
-    product = te.compute((m, n), lambda i, j: te.sum(data[i, r] * weight[j, r], r), "product")
+    product = te.compute((m, n), lambda i, j: te.sum(types.product(data[i, r], weight[j, r]), r), "product")
     biased = te.compute((m, n), lambda i, j: product[i, j] + bias[j], "biased")
     gelu = te.compute((m, n), lambda i, j: 0.5 * biased[i, j] * (1.0 + te.erf(biased[i, j] * 0.5**0.5)), "gelu")
     return te.create_prim_func([data, weight, bias, gelu])

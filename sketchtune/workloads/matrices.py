@@ -2,23 +2,24 @@
 
 from sketchtune.ir import te
 from sketchtune.ir.func import PrimFunc
+from sketchtune.workloads.precision import SINGLE, Precision
 
 
-def gmm(batch: int = 1, m: int = 128, n: int = 128, k: int = 128) -> PrimFunc:
+def gmm(batch: int = 1, m: int = 128, n: int = 128, k: int = 128, types: Precision = SINGLE) -> PrimFunc:
     """Batched matrix product: `[batch, m, k]` by `[batch, k, n]`."""
-    x = te.placeholder((batch, m, k), name="X")
-    y = te.placeholder((batch, k, n), name="Y")
+    x = types.operand((batch, m, k), "X")
+    y = types.operand((batch, k, n), "Y")
     r = te.reduce_axis((0, k), "k")
-    z = te.compute((batch, m, n), lambda b, i, j: te.sum(x[b, i, r] * y[b, r, j], r), "Z")
+    z = te.compute((batch, m, n), lambda b, i, j: te.sum(types.product(x[b, i, r], y[b, r, j]), r), "Z")
     return te.create_prim_func([x, y, z])
 
 
-def gemv(m: int = 2048, n: int = 2048) -> PrimFunc:
+def gemv(m: int = 2048, n: int = 2048, types: Precision = SINGLE) -> PrimFunc:
     """A matrix `[m, n]` by a vector."""
-    a = te.placeholder((m, n), name="A")
-    x = te.placeholder((n,), name="x")
+    a = types.operand((m, n), "A")
+    x = types.operand((n,), "x")
     k = te.reduce_axis((0, n), "k")
-    return te.create_prim_func([a, x, te.compute((m,), lambda i: te.sum(a[i, k] * x[k], k), "y")])
+    return te.create_prim_func([a, x, te.compute((m,), lambda i: te.sum(types.product(a[i, k], x[k]), k), "y")])
 
 
 def nrm(batch: int = 1, m: int = 256, n: int = 256) -> PrimFunc:
@@ -40,14 +41,16 @@ def sfm(m: int = 256, n: int = 256) -> PrimFunc:
     return te.create_prim_func([a, norm])
 
 
-def tbg(batch: int = 1, seq: int = 128, heads: int = 12, dim: int = 64) -> PrimFunc:
+def tbg(batch: int = 1, seq: int = 128, heads: int = 12, dim: int = 64, types: Precision = SINGLE) -> PrimFunc:
     """Attention scores: two transposes and a batched matrix product."""
-    query = te.placeholder((batch, seq, heads, dim), name="query")
-    value = te.placeholder((batch, seq, heads, dim), name="value")
+    query = types.operand((batch, seq, heads, dim), "query")
+    value = types.operand((batch, seq, heads, dim), "value")
     rows = te.compute((batch, heads, seq, dim), lambda b, h, s, d: query[b, s, h, d], "query_T")
     columns = te.compute((batch, heads, dim, seq), lambda b, h, d, s: value[b, s, h, d], "value_T")
     k = te.reduce_axis((0, dim), "k")
     scores = te.compute(
-        (batch, heads, seq, seq), lambda b, h, i, j: te.sum(rows[b, h, i, k] * columns[b, h, k, j], k), "C"
+        (batch, heads, seq, seq),
+        lambda b, h, i, j: te.sum(types.product(rows[b, h, i, k], columns[b, h, k, j]), k),
+        "C",
     )
     return te.create_prim_func([query, value, scores])

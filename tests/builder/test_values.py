@@ -53,9 +53,9 @@ def awkward(dtype):
     if dtype == "bool":
         return np.array([False, True])
     if dtypes.is_float(dtype):
-        limits = np.finfo(dtype)
-        finite = [0, 0.1, 0.5, 1, 1.5, 2.5, 7, 100.75, limits.max, limits.smallest_subnormal, np.inf]
-        return np.array([*finite, *np.negative(finite), np.nan], dtype)
+        limits = dtypes.finfo(dtype)
+        finite = [0, 0.1, 0.5, 1, 1.5, 2.5, 7, 100.75, float(limits.max), float(limits.smallest_subnormal), np.inf]
+        return np.array([*finite, *np.negative(finite), np.nan], dtypes.numpy(dtype))
     lo, hi = dtypes.limits(dtype)
     values = [lo, lo + 1, -7, -2, -1, 0, 1, 2, 3, 7, dtypes.bits(dtype) - 1, dtypes.bits(dtype), hi - 1, hi]
     return np.array([value for value in values if value >= lo], dtype)
@@ -91,13 +91,31 @@ def test_casts_agree_with_numpy(source, vector):
         defined = np.ones(len(a), bool)
         if dtypes.is_float(source) and dtype in dtypes.INTEGERS:
             defined = (a < 127) & (a > (-1 if dtype.startswith("u") else -128))
-        np.testing.assert_array_equal(result[defined], a.astype(dtype)[defined], err_msg=dtype)
+        np.testing.assert_array_equal(result[defined], a.astype(dtypes.numpy(dtype))[defined], err_msg=dtype)
 
 
 def test_a_double_is_rounded_to_a_half_only_once():
     a = np.array([1 + 2**-11 + 2**-40, 1 + 2**-11, 1 + 3 * 2**-11 - 2**-40, 2**-25 + 2**-70, 65520 - 1e-6])
     (result,) = elementwise([lambda x: ops.cast(x, "float16")], a, vector=True)
     assert result.tolist() == [1 + 2**-10, 1, 1 + 2**-10, 2**-24, 65504]
+
+
+def near_bfloat_ties(dtype):
+    """Numbers at, just below and just above the middle between two bfloat16s, and what they round to."""
+    below = np.arange(0, 0x7F7F, 127, dtype="uint16")
+    low, high = (bits.view(dtypes.numpy("bfloat16")).astype(dtype) for bits in (below, below + 1))
+    middle = low + (high - low) / 2
+    a = np.concatenate([middle, np.nextafter(middle, low), np.nextafter(middle, high)])
+    rounded = np.concatenate([np.where(below % 2, high, low), low, high])
+    full_nan = np.array([-1], f"i{a.itemsize}").view(dtype)
+    return np.concatenate([a, -a, full_nan]), np.concatenate([rounded, -rounded, full_nan])
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_a_bfloat_is_rounded_once_and_to_even(source):
+    a, rounded = near_bfloat_ties(source)
+    (result,) = elementwise([lambda x: ops.cast(x, "bfloat16")], a, vector=True)
+    np.testing.assert_array_equal(result.astype(source), rounded)
 
 
 @pytest.mark.parametrize("vector", [False, True])
@@ -123,11 +141,12 @@ def test_products_fused_into_sums_keep_their_signs(vector):
 @pytest.mark.parametrize("dtype", dtypes.FLOATS)
 def test_math_functions_are_right_at_infinities_nan_and_subnormals(dtype, vector):
     table = FUNCTIONS | {"sin": np.sin, "cos": np.cos, "rsqrt": lambda x: 1 / np.sqrt(x)}
-    a, limits = awkward(dtype), np.finfo(dtype)
+    a, limits = awkward(dtype), dtypes.finfo(dtype)
     *results, power = elementwise([*(operator(n, 1) for n in table), lambda x: ops.op("pow", x, x)], a, vector=vector)
     for (name, exact), result in zip([*table.items(), ("pow", lambda x: x**x)], [*results, power]):
         expected = exact(a.astype(float)).astype(dtype)
-        np.testing.assert_allclose(result, expected, 3 * limits.eps, limits.smallest_subnormal, err_msg=name)
+        bounds = 3 * float(limits.eps), float(limits.smallest_subnormal)
+        np.testing.assert_allclose(result.astype(float), expected.astype(float), *bounds, err_msg=name)
         assert (np.signbit(result) == np.signbit(expected))[~np.isnan(expected)].all(), name
 
 

@@ -14,6 +14,9 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {
 _INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "bitand": "and", "bitor": "or", "bitxor": "xor"}
 _INTEGER |= {"eq": "icmp eq", "ne": "icmp ne"}
 
+# This leaves a double 14 bits: over two more than a half float has, and few enough for a subnormal float32 to hold.
+_DROPPED_BITS = 39
+
 
 def apply(code: Code, name: str, *args: Value) -> Value:
     return (_on_floats if dtypes.is_float(args[0].dtype) else _on_integers)(code, name, args[0], args[-1])
@@ -38,11 +41,15 @@ def cast(code: Code, value: Value, dtype: str) -> Value:
         return value
     if dtype == "bool":
         return apply(code, "ne", value, constant(0, source))
-    if dtype == "float16" and source != "float32":
-        value = _round_to_odd(code, value) if source == "float64" else cast(code, value, "float32")
-        return code.convert("fptrunc", value, dtype)
-    if source == "float16" and dtype != "float32":
-        return cast(code, cast(code, value, "float32"), dtype)
+    if dtype in dtypes.HALVES:
+        # An integer that a float32 would round is an infinite float16 either way.
+        if source == "float64" or (dtype == "bfloat16" and source != "float32" and dtypes.bits(source) > 16):
+            value = _round_to_odd(code, cast(code, value, "float64"))
+        single = cast(code, value, "float32")
+        return code.convert("fptrunc", single, dtype) if dtype == "float16" else _to_bfloat(code, single)
+    if source in dtypes.HALVES:
+        single = code.convert("fpext", value, "float32") if source == "float16" else _from_bfloat(code, value)
+        return cast(code, single, dtype)
     if dtypes.is_float(source) and dtypes.is_float(dtype):
         return code.convert("fpext" if dtypes.bits(dtype) > dtypes.bits(source) else "fptrunc", value, dtype)
     if dtypes.is_float(dtype):
@@ -62,15 +69,33 @@ def _is_signed(dtype: str) -> bool:
 
 
 def _round_to_odd(code: Code, double: Value) -> Value:
-    """A float32 that rounds to the same float16 as `double`. Rounding twice would not, and x86 has no one step."""
+    """A float32 that rounds to the same half float as `double`. Rounding twice would not, and x86 has no one step."""
     bits = code.convert("bitcast", double, "uint64")
-    dropped = constant((1 << 29) - 1, "uint64")
+    dropped = constant((1 << _DROPPED_BITS) - 1, "uint64")
     sticky = code.binary("add", code.binary("and", bits, dropped), dropped)
-    kept = code.binary("and", code.binary("or", bits, sticky), constant(-1 << 29, "uint64"))
+    kept = code.binary("and", code.binary("or", bits, sticky), constant(-1 << _DROPPED_BITS, "uint64"))
     return code.convert("fptrunc", code.convert("bitcast", kept, "float64"), "float32")
 
 
+def _from_bfloat(code: Code, half: Value) -> Value:
+    bits = code.binary("shl", code.convert("zext", half, "uint32"), constant(16, "uint32"))
+    return code.convert("bitcast", bits, "float32")
+
+
+def _to_bfloat(code: Code, single: Value) -> Value:
+    """The upper half, rounded to even. A NaN is only made quiet, since a carry could turn it into a number."""
+    bits, sixteen = code.convert("bitcast", single, "uint32"), constant(16, "uint32")
+    is_odd = code.binary("and", code.binary("lshr", bits, sixteen), constant(1, "uint32"))
+    rounded = code.binary("add", bits, code.binary("add", is_odd, constant(0x7FFF, "uint32")))
+    quiet = code.binary("or", bits, constant(1 << 22, "uint32"))
+    chosen = code.select(code.binary("fcmp uno", single, single), quiet, rounded)
+    return code.convert("trunc", code.binary("lshr", chosen, sixteen), "bfloat16")
+
+
 def _on_floats(code: Code, name: str, a: Value, b: Value) -> Value:
+    if a.dtype == "bfloat16" or (a.dtype == "float16" and name not in (*_FLOAT, "neg", "min", "max")):
+        result = _on_floats(code, name, cast(code, a, "float32"), cast(code, b, "float32"))
+        return result if result.dtype == "bool" else cast(code, result, a.dtype)
     if name in _FLOAT:
         return code.binary(_FLOAT[name], a, b)
     if name == "neg":
@@ -80,8 +105,6 @@ def _on_floats(code: Code, name: str, a: Value, b: Value) -> Value:
         a, b = (a, b) if a.known is not None else (b, a)
         result = code.select(code.binary("fcmp olt" if name == "min" else "fcmp ogt", a, b), a, b)
         return result if a.known is not None and not isnan(a.known) else _or_nan(code, result, a)
-    if a.dtype == "float16":
-        return cast(code, _on_floats(code, name, cast(code, a, "float32"), cast(code, b, "float32")), "float16")
     if name in _FLOAT_INTRINSICS:
         return code.intrinsic(_FLOAT_INTRINSICS[name], *((a, b) if name == "pow" else (a,)))
     if name == "rsqrt":

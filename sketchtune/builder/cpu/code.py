@@ -19,7 +19,8 @@ from sketchtune.ir import dtypes
 Number = bool | int | float
 
 _TYPES = {"bool": "i1", "float16": "half", "float32": "float", "float64": "double", "ptr": "ptr"}
-_TYPES |= {dtype: f"i{dtypes.bits(dtype)}" for dtype in (*dtypes.INTEGERS, "index")}
+# A bfloat16 is held as its bits. For its own `bfloat`, LLVM calls the C runtime on most processors.
+_TYPES |= {dtype: f"i{dtypes.bits(dtype)}" for dtype in (*dtypes.INTEGERS, "index", "bfloat16")}
 _TYPES |= {f"bits{n}": f"i{n}" for n in range(1, 65)}  # a mask of n lanes, as one integer
 
 
@@ -31,7 +32,7 @@ def type_of(dtype: str, lanes: int = 1) -> str:
 @cache
 def suffix(dtype: str, lanes: int = 1) -> str:
     """How the name of an intrinsic spells a type."""
-    element = "p0" if dtype == "ptr" else f"f{dtypes.bits(dtype)}" if dtypes.is_float(dtype) else _TYPES[dtype]
+    element = {"ptr": "p0", "float16": "f16", "float32": "f32", "float64": "f64"}.get(dtype, _TYPES[dtype])
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
@@ -67,6 +68,8 @@ def constants(numbers: Sequence[Number], dtype: str) -> Value:
 def _spell(number: Number, dtype: str) -> str:
     if dtype == "bool":
         return "true" if number else "false"
+    if dtype == "bfloat16":
+        return str(int.from_bytes(struct.pack(">f", number)[:2], signed=True))
     if dtype == "float16":
         return "0xH" + struct.pack(">e", number).hex()
     if dtypes.is_float(dtype):

@@ -34,7 +34,7 @@ class Address(NamedTuple):
 
 
 def can_transpose(dtype: str) -> bool:
-    return dtypes.bits(dtype) == 32
+    return dtypes.bits(dtype) == 32 or dtype in dtypes.HALVES
 
 
 def advance(code: Code, dtype: str, pointer: Value, offset: Value) -> Value:

@@ -30,7 +30,7 @@ def lanes(loop: For, target: Target) -> int:
 def _in_register(loop: For, target: Target) -> int:
     """How many iterations of a loop fill a vector register. Half floats are computed as single ones."""
     stored = {stmt.buffer.dtype for stmt in walk(loop.body) if isinstance(stmt, Store)}
-    widest = max((dtypes.itemsize("float32" if dtype == "float16" else dtype) for dtype in stored), default=1)
+    widest = max((dtypes.itemsize("float32" if dtype in dtypes.HALVES else dtype) for dtype in stored), default=1)
     return target.vector_bytes // widest
 
 

@@ -23,6 +23,7 @@ TYPES = {
     "uint64": "unsigned long long",
     "index": "long long",
     "float16": "Half",
+    "bfloat16": "BFloat",
     "float32": "float",
     "float64": "double",
 }
@@ -96,7 +97,7 @@ class Expressions:
             return None
         variables = sorted(ops.variables(expr), key=lambda var: "" if var is MEMORY else self.name(var))
         extents = [var.extent for var in variables]
-        if MEMORY in variables or prod(extents) > MAX_TABLE or expr.dtype == "float16":
+        if MEMORY in variables or prod(extents) > MAX_TABLE or expr.dtype in dtypes.HALVES:
             return None
         points = product(*(map(Index, range(extent)) for extent in extents))
         values = [Rewrite(dict(zip(variables, point))).expr(expr) for point in points]
@@ -155,8 +156,8 @@ def _constant(const: Const) -> str:
     if not isfinite(value):
         bits = "0x7fc00000" if isnan(value) else "0x7f800000" if value > 0 else "(int)0xff800000"
         return _cast(f"__int_as_float({bits})", "float32", dtype)
-    if dtype == "float16":
-        return f"to_half({value!r}f)"
+    if dtype in dtypes.HALVES:
+        return _cast(f"{value!r}f", "float32", dtype)
     text = f"{value!r}{'f' * (dtype == 'float32')}"
     return f"({text})" if text[0] == "-" else text
 
@@ -166,6 +167,10 @@ def _cast(text: str, source: str, dtype: str) -> str:
         return text
     if source == "float16":
         return _cast(f"to_float({text})", "float32", dtype)
+    if source == "bfloat16":
+        return _cast(f"from_bfloat({text})", "float32", dtype)
+    if dtype == "bfloat16":
+        return f"to_bfloat({text})" if source == "float32" else f"double_to_bfloat({_cast(text, source, 'float64')})"
     if dtype == "float16":
         # An integer that a float32 would round is infinite here either way. A float64 must not be rounded twice.
         return f"double_to_half({text})" if source == "float64" else f"to_half({_cast(text, source, 'float32')})"
@@ -179,7 +184,7 @@ def _apply(name: str, args: list[str], dtype: str) -> str:
     kind, listed = TYPES[dtype], ", ".join(args)
     if name in ops.CHOICES:
         return "({} ? {} : {})".format(*args)
-    if dtype == "float16":  # computed in float32 and rounded, as NumPy does
+    if dtype in dtypes.HALVES:  # computed in float32 and rounded, as NumPy does
         result = _apply(name, [_cast(arg, dtype, "float32") for arg in args], "float32")
         return result if name in _TESTS else _cast(result, "float32", dtype)
     if name in _TESTS:

@@ -70,6 +70,25 @@ template <int latest> __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(latest) : "memory");
 }
 
+// BFloat
+struct BFloat { unsigned short bits; };
+
+// from_bfloat
+__device__ inline float from_bfloat(BFloat x) { return __int_as_float((int)((unsigned)x.bits << 16)); }
+
+// to_bfloat
+__device__ inline BFloat to_bfloat(float x) {  // Rounds to even. Devices before sm_80 have no instruction for it.
+  unsigned bits = (unsigned)__float_as_int(x);
+  return {(unsigned short)((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+// double_to_bfloat
+__device__ inline BFloat double_to_bfloat(double x) {  // The first step rounds to odd, so that the two round as one.
+  float near = (float)x;
+  int bits = __float_as_int(near) - (fabs((double)near) > fabs(x));
+  return to_bfloat(__int_as_float(bits | ((double)near != x)));
+}
+
 // shuffle_down
 template <class T, int threads> __device__ inline T shuffle_down(T value, int distance) {
   bool whole_warp = threads % 32 == 0 || (int)threadIdx.x < threads / 32 * 32;

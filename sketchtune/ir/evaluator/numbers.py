@@ -114,7 +114,7 @@ def convert(number: Number, source: str, target: str, wide: bool) -> Number:
 
 
 def held_as(dtype: str, wide: bool) -> np.dtype[Any]:
-    return np.dtype("int64" if dtype == "index" else "float64" if wide and dtypes.is_float(dtype) else dtype)
+    return dtypes.numpy("int64" if dtype == "index" else "float64" if wide and dtypes.is_float(dtype) else dtype)
 
 
 def choose(condition: Any, then: Number, otherwise: Number) -> Number:
@@ -128,7 +128,7 @@ def identity(fold: str, dtype: np.dtype[Any]) -> Any:
     """The value that a fold ignores."""
     if fold not in ("min", "max"):
         return np.asarray(FUNCTIONS[fold].identity).astype(dtype)
-    lo, hi = (-math.inf, math.inf) if dtype.kind == "f" else dtypes.limits(dtype.name)
+    lo, hi = (-math.inf, math.inf) if dtypes.is_float(dtype.name) else dtypes.limits(dtype.name)
     return dtype.type(hi if fold == "min" else lo)
 
 
@@ -169,7 +169,18 @@ def _sum_of_products(a: Any, b: Any, sizes: dict[int, int]) -> Any:
         grouped = [math.prod(array.shape[axis] for axis in group) for group in groups[:3]]
         return array.transpose(order).reshape(grouped)
 
-    product = matrices(a, batch, rows, inner, columns) @ matrices(b, batch, inner, columns, rows)
+    product = _matmul(matrices(a, batch, rows, inner, columns), matrices(b, batch, inner, columns, rows))
     order = batch + rows + columns + inner
     shape = [1 if axis in sizes else max(a.shape[axis], b.shape[axis]) for axis in order]
     return product.reshape(shape).transpose(np.argsort(order))
+
+
+def _matmul(a: Any, b: Any) -> Any:
+    """`a @ b` in the operands' type, by BLAS if possible: that is many times faster, but has only the wider floats."""
+    if a.dtype.name in dtypes.HALVES:
+        return (a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype)
+    if a.dtype.kind in "iu":
+        wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+        if np.abs(wide_a).max(initial=0) * np.abs(wide_b).max(initial=0) * a.shape[-1] < 2**53:  # so it is exact
+            return (wide_a @ wide_b).astype(np.int64).astype(a.dtype)
+    return a @ b

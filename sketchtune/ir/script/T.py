@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Add", "And", "Buffer", "Cast", "Div", "FloatImm", "FloorDiv", "FloorMod", "IntImm", "Max", "Min", "Mod", "Mul",
-    "Not", "Or", "Range", "Sub", "alloc_buffer", "axis", "bind", "block", "block_attr", "bool", "cast",
-    "decl_buffer", "evaluate",
+    "Not", "Or", "Range", "Sub", "alloc_buffer", "axis", "bfloat16", "bind", "block", "block_attr", "bool",
+    "cast", "decl_buffer", "evaluate",
     "float16", "float32", "float64", "func_attr", "grid", "handle", "init", "int8", "int16", "int32", "int64",
     "ir_module", "let", "load", "match_buffer", "max", "min", "parallel", "preflattened_buffer", "prim_func", "reads",
     "reduce_axis", "sblock", "sblock_alloc_buffer", "sblock_attr", "serial", "store", "target", "thread_binding",
@@ -76,7 +76,7 @@ def target(*_args: Any, **_options: Any) -> None:
 
 Buffer = forms.BufferType()
 handle = forms.Unmatched
-bool, float16, float32, float64 = map(ScalarType, ("bool", "float16", "float32", "float64"))
+bool, bfloat16, float16, float32, float64 = map(ScalarType, ("bool", "bfloat16", "float16", "float32", "float64"))
 int8, int16, int32, int64 = map(ScalarType, ("int8", "int16", "int32", "int64"))
 uint8, uint16, uint32, uint64 = map(ScalarType, ("uint8", "uint16", "uint32", "uint64"))
 let = {kind: kind for kind in map(ScalarType, DTYPES)}  # the annotation `x: T.let[T.int32]`

@@ -7,8 +7,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Handle, Load, Op, Region
 from sketchtune.ir.index import Atom, Digit, Index, Opaque, Var
@@ -215,7 +213,7 @@ def _number(const: Const) -> str:
         return repr(const.value)
     if not math.isfinite(const.value):
         return f'"{const.value}"'
-    kind = np.dtype(const.dtype).type
+    kind = dtypes.numpy(const.dtype).type
     shortest = float(str(kind(const.value)))
     # The parser rounds twice, to a float64 and then to the type, which in rare cases lands on a neighbour.
     return repr(shortest if float(kind(shortest)) == const.value else const.value)

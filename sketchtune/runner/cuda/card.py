@@ -82,8 +82,8 @@ class Card:
     def allocate(self, buffer: Buffer) -> Array:
         mirror = _Mirror(buffer.name, _bytes(buffer), self._rng)
         strides = [stride * dtypes.itemsize(buffer.dtype) for stride in strides_of(buffer)]
-        placed: Array = np.ndarray(buffer.shape, buffer.dtype, mirror.data, 0, strides)
-        array = placed if placed.flags.c_contiguous else np.empty(buffer.shape, buffer.dtype)
+        placed: Array = np.ndarray(buffer.shape, dtypes.numpy(buffer.dtype), mirror.data, 0, strides)
+        array = placed if placed.flags.c_contiguous else np.empty_like(placed, order="C")
         self._mirrors[id(array)] = array, placed, mirror
         return array
 

@@ -28,6 +28,7 @@ int dprintf(int, const char*, ...);
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __int_as_float(int bits) { float x; __builtin_memcpy(&x, &bits, 4); return x; }
+inline int __float_as_int(float x) { int bits; __builtin_memcpy(&bits, &x, 4); return bits; }
 
 struct Half { unsigned short bits; };
 inline float to_float(Half x) {

@@ -111,7 +111,8 @@ def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
 def _type(parameter: Parameter) -> str:
     """How C passes a parameter."""
     dtype = parameter.dtype.name
-    return type_of({"bool": "uint8", "float16": "uint16"}.get(dtype, dtype)) if parameter.is_scalar else "ptr"
+    passed = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}.get(dtype, dtype)
+    return type_of(passed) if parameter.is_scalar else "ptr"
 
 
 def _instruction_check(arch: str) -> str:

@@ -16,7 +16,7 @@ from sketchtune.ir.script.spelling import Namer
 from sketchtune.runner.arguments import Parameter
 from sketchtune.runner.bound import Bound
 
-C_TYPES = {"bool": "bool", "float16": "uint16_t", "float32": "float", "float64": "double"}
+C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"} | dict.fromkeys(dtypes.HALVES, "uint16_t")
 C_TYPES |= {dtype: f"{dtype}_t" for dtype in dtypes.INTEGERS}
 
 _KEYWORDS = """

@@ -18,7 +18,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.space import patterns
-from sketchtune.space.cpu import microkernels
+from sketchtune.space.cpu import microkernels, widening
 from sketchtune.space.cpu.microkernels import Tile
 from sketchtune.target import Target
 
@@ -81,6 +81,7 @@ class Blocking:
         self.rows = [var for var in others if var not in self.batch]
         self.terms = microkernels.long_axes(definition, True)
         self.peak_cycles = patterns.size(definition) / microkernels.lanes(definition, target) / microkernels.PORTS
+        self._wide = widening.wide_types(definition)
         self._sizes: dict[tuple[int, ...], tuple[int, int]] = {}
 
     def plans(self, tile: Tile, efficiency: float, cuts_terms: bool) -> Iterator[Plan]:
@@ -156,7 +157,8 @@ class Blocking:
             box = patterns.box(access, sides)
             cut = max((dim for dim, side in enumerate(box) if side < access.buffer.shape[dim]), default=0)
             elements = prod(box) if access.write or access.facts else -(-prod(box) // self.phases)
-            self._sizes[key] = elements * dtypes.itemsize(access.buffer.dtype), prod(box[:cut])
+            dtype = self._wide.get(access.buffer, access.buffer.dtype)
+            self._sizes[key] = elements * dtypes.itemsize(dtype), prod(box[:cut])
         return self._sizes[key]
 
 

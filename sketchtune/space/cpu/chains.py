@@ -22,7 +22,7 @@ from sketchtune.ir.stmt import Block, Definition
 from sketchtune.ir.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt, branch
-from sketchtune.space.cpu import lanes, microkernels, panels
+from sketchtune.space.cpu import lanes, microkernels, panels, widening
 from sketchtune.target import Target
 
 # Rows in a tile, and how likely each is drawn. Without products, a few let one row's last steps overlap the next row's
@@ -241,6 +241,7 @@ def _tile_product(sch: Schedule, block: BlockRV, link: _Link, batch: list[LoopRV
                 sch.annotate(copy, panels.PANEL, [dim, width])
                 if batch and patterns.used_vars(access).issuperset(link.rows[:-1]):
                     sch.compute_at(copy, batch[-1], preserve_unit_loops=True)
+    widening.convert_ahead(sch, block, column, ())
     sch.unroll(row_in_tile)
     sch.vectorize(lane)
 

@@ -13,6 +13,7 @@ from sketchtune.ir.trace import BlockRV, ExprRV
 from sketchtune.ir.value import Value
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
+from sketchtune.space.cpu.widening import wide_types
 from sketchtune.space.postprocess import blocks
 from sketchtune.target import Target
 
@@ -64,11 +65,15 @@ def add_packing(sch: Schedule, block: BlockRV, definition: Definition, tile: Map
             chance = SELDOM if abs(patterns.offset(access).coefficient(last)) <= 1 else USUALLY
         else:
             continue
+        # A narrow operand that is broadcast needs a copy to be converted in: a plain one, if panels seldom pay.
+        needs_copy = not in_lanes and buffer in wide_types(definition)
+        if needs_copy and chance == SELDOM and buffer not in free:
+            continue
         with attempt(sch):
             copy = sch.cache_read(block, reads(sch.get(block).definition).index(buffer), "global", [block])
             sch.annotate(copy, PANEL, [number for pair in dims for number in pair])
             sch.annotate(copy, ORDER, _reading_order(definition, access))
-            if buffer not in free:
+            if buffer not in free and not needs_copy:
                 sch.annotate(copy, WANTED, sch.sample_categorical([1, 0], [chance, round(1 - chance, 2)]))
                 if in_lanes and len(found) == 1:
                     for_each_block.append(copy)

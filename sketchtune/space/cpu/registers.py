@@ -13,7 +13,7 @@ from sketchtune.ir.stmt import Definition
 from sketchtune.ir.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt, branch
-from sketchtune.space.cpu import lanes, microkernels, padding, panels, phases
+from sketchtune.space.cpu import lanes, microkernels, padding, panels, phases, widening
 from sketchtune.space.cpu.blocking import Blocking, Plan
 from sketchtune.space.cpu.microkernels import GREED, Tile
 from sketchtune.target import Target
@@ -179,6 +179,9 @@ def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
     for copy in copies if outer else ():
         with attempt(sch):
             sch.compute_at(copy, outer[-1], preserve_unit_loops=True)
+    *_, vector = sides
+    strip = next(reversed(_ordered(tiles, blocking.rows)), None)
+    widening.convert_ahead(sch, block, vector, panels.constant_buffers(sch.func), strip)
     for loop in rows:
         sch.unroll(loop)
     sch.vectorize(vector_loop)

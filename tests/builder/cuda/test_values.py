@@ -10,7 +10,17 @@ from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition, For, Store
 from tests.builder.cuda.schedules import build
-from tests.builder.test_values import BITS, COMMON, COMPARISONS, FUNCTIONS, LOGIC, ROUNDED, SHIFTS, awkward
+from tests.builder.test_values import (
+    BITS,
+    COMMON,
+    COMPARISONS,
+    FUNCTIONS,
+    LOGIC,
+    ROUNDED,
+    SHIFTS,
+    awkward,
+    near_bfloat_ties,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -44,14 +54,18 @@ def test_operators_casts_and_constants_agree_with_numpy_on_awkward_values(run, d
     for name, function in exact.items():
         np.testing.assert_array_equal(results[name], function(*(a, b)[: arity[name]]), err_msg=name, strict=True)
     for name, function in math.items():
-        expected, limits = function(*(x.astype(float) for x in (a, b)[: arity[name]])).astype(dtype), np.finfo(dtype)
+        expected, limits = (
+            function(*(x.astype(float) for x in (a, b)[: arity[name]])).astype(dtype),
+            dtypes.finfo(dtype),
+        )
         # CUDA's least exact function here, powf, is within 4 units in the last place.
-        np.testing.assert_allclose(results[name], expected, 5 * limits.eps, limits.smallest_normal, err_msg=name)
+        bounds = 5 * float(limits.eps), float(limits.smallest_normal)
+        np.testing.assert_allclose(results[name].astype(float), expected.astype(float), *bounds, err_msg=name)
     for to in dtypes.DTYPES:
         defined = np.ones(len(a), bool)
         if dtypes.is_float(dtype) and to in dtypes.INTEGERS:
             defined = (a < 127) & (a > (-1 if to.startswith("u") else -128))
-        np.testing.assert_array_equal(results[to][defined], a.astype(to)[defined], err_msg=to)
+        np.testing.assert_array_equal(results[to][defined], a.astype(dtypes.numpy(to))[defined], err_msg=to)
     np.testing.assert_array_equal([results[n][0] for n in range(len(values))], values)
 
 
@@ -63,6 +77,14 @@ def test_halves_are_rounded_once_and_to_even(run):
     results = elementwise(run, formulas, a)
     np.testing.assert_array_equal(results["half"], a.astype("float16"))
     np.testing.assert_array_equal(results["back"], a.astype("float16"))
+
+
+def test_bfloats_are_rounded_once_and_to_even(run):
+    (single, from_single), (double, from_double) = (np.array(near_bfloat_ties(t))[:, 2::2] for t in ("f4", "f8"))
+    formulas = {"single": lambda x, y: ops.cast(x, "bfloat16"), "double": lambda x, y: ops.cast(y, "bfloat16")}
+    results = elementwise(run, formulas, single.copy(), double.copy())
+    np.testing.assert_array_equal(results["single"].astype(float), from_single)
+    np.testing.assert_array_equal(results["double"].astype(float), from_double)
 
 
 def test_indices_round_down_scalars_are_passed_and_only_the_chosen_side_is_loaded(run):

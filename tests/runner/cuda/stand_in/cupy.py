@@ -16,11 +16,12 @@ from sketchtune import Error
 from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.builder.cuda.emit import Launch
 from sketchtune.builder.cuda.expressions import TYPES
+from sketchtune.ir import dtypes
 from sketchtune.runner.cuda import emulator
 
 MEMORY = 1 << 30
 MILLISECONDS_A_LAUNCH = 100
-DTYPES = {name: np.dtype(dtype) for dtype, name in TYPES.items() if dtype != "index"}
+DTYPES = {name: dtypes.numpy(dtype) for dtype, name in TYPES.items() if dtype != "index"}
 state = SimpleNamespace(owner=None, fault=None, device=0, stream=None, clock=0)
 
 

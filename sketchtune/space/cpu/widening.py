@@ -1,0 +1,79 @@
+"""Narrow operands of a product with wide sums. One that is used many times is converted once, in its copy.
+
+Any other stays narrow in memory and is converted as it is loaded, since then its bytes are what takes the time.
+"""
+
+from collections.abc import Collection, Iterator
+
+from sketchtune.ir import dtypes, ops, stage
+from sketchtune.ir.access import reads, writes
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
+from sketchtune.ir.index import Var
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.stmt import Definition, memoised
+from sketchtune.ir.trace import BlockRV, LoopRV
+from sketchtune.space import patterns
+from sketchtune.space.branching import attempt
+
+MIN_REUSE = 16  # as for packing, with which the conversion comes for nothing
+LINE_BYTES = 64
+
+
+@memoised
+def wide_types(definition: Definition) -> dict[Buffer, str]:
+    """The operands of 8 or 16 bits that are worth converting ahead, and the wider type in which each is used."""
+    store = stage.sole_store(definition)
+    used, found = set(_uses(store.value) if store else ()), {}
+    for access in patterns.inputs(definition):
+        types = [dtype for buffer, dtype in used if buffer is access.buffer]
+        size = dtypes.itemsize(access.buffer.dtype)
+        widens = len(types) == 1 and types[0] in dtypes.DTYPES and size <= 2 and size < dtypes.itemsize(types[0])
+        if widens and patterns.reuse(definition, access) >= MIN_REUSE:
+            found[access.buffer] = types[0]
+    return found
+
+
+def _uses(expr: Expr, cast_to: str | None = None) -> Iterator[tuple[Buffer, str]]:
+    """The buffer of each load, with the type that its value is cast to at once, or else its own."""
+    match expr:
+        case Op("cast", (value,)):
+            yield from _uses(value, expr.dtype)
+        case Op(name, (test, then, otherwise)) if name in ops.CHOICES:
+            yield from (*_uses(test), *_uses(then, cast_to), *_uses(otherwise, cast_to))
+        case _:
+            if isinstance(expr, Load):
+                yield expr.buffer, cast_to or expr.dtype
+            for child in ops.children(expr):
+                yield from _uses(child)
+
+
+def convert_ahead(
+    sch: Schedule, block: BlockRV, vector: Var, constants: Collection[Buffer], strip: LoopRV | None = None
+) -> None:
+    """Convert each such operand of a tiled block in the stage that packs or pads it, or else in a plain copy.
+
+    Of an operand that is broadcast, that copy is made for each `strip` of rows, and so never leaves L1.
+    """
+    definition = sch.get(block).definition
+    for buffer, dtype in wide_types(definition).items():
+        with attempt(sch):
+            if packing := [each for each in sch.get_producers(block) if _only_moves(sch, each, buffer)]:
+                sch.hoist_cast(packing[0], 0, dtype)
+                continue
+            copy = sch.cache_read(block, reads(sch.get(block).definition).index(buffer), "global", [block])
+            sch.hoist_cast(copy, 0, dtype)
+            indices = [i for access in patterns.inputs(definition) if access.buffer is buffer for i in access.indices]
+            # Strips would convert what a window slides over several times.
+            if strip and buffer not in constants and all(len(i.vars) <= 1 and vector not in i.vars for i in indices):
+                with attempt(sch):
+                    sch.compute_at(copy, strip, preserve_unit_loops=True)
+                    line = LINE_BYTES // dtypes.itemsize(dtype)
+                    if len(buffer.shape) > 1 and buffer.shape[-1] % (16 * line) == 0:
+                        sch.storage_align(copy, 0, -2, 2 * line, line)  # or a column would crowd into one set
+
+
+def _only_moves(sch: Schedule, producer: BlockRV, buffer: Buffer) -> bool:
+    """Whether it makes `buffer` by copying or padding, and for one reader."""
+    definition = sch.get(producer).definition
+    is_copy = list(writes(definition)) == [buffer] and patterns.operators(definition) <= {"and", *ops.CHOICES}
+    return is_copy and buffer not in sch.func.buffers and len(sch.get_consumers(producer)) == 1
