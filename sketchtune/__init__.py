@@ -11,6 +11,7 @@ from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.script import T
 from sketchtune.ir.script.parser import parse
+from sketchtune.ir.tensor_intrin import TensorIntrin
 from sketchtune.ir.trace import Trace
 from sketchtune.runner.kernel import Kernel
 from sketchtune.runner.runtime import set_num_threads
@@ -31,6 +32,7 @@ __all__ = [
     "ScheduleError",
     "T",
     "Target",
+    "TensorIntrin",
     "Trace",
     "TuneResult",
     "build",

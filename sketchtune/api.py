@@ -11,7 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sketchtune.builder import compile_func
-from sketchtune.builder.refuse import refuse_unbuildable
+from sketchtune.builder.refuse import refuse_unbuildable, require_features
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.schedule import Schedule
@@ -183,6 +183,7 @@ def measure(
     options = {"inputs": inputs, "rtol": rtol, "atol": atol, "timeout": timeout, "cold_cache": cold_cache}
     with open_runner(sch.original, target, runner=runner, cluster=cluster, **options) as timer, _opened(database) as db:
         refuse_unbuildable(sch.original, timer.target)
+        require_features(sch.func, timer.target)
         ((_, result),) = timer.measure([sch.trace])
         trial = Trial(sch.trace, result.latency, result.error, None, None, None, *stamp(timer))
         return db.add(sch.original, timer.target, [trial])[0]

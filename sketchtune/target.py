@@ -131,6 +131,16 @@ class Target:
         return CPU_ARCHS[self.arch].vector_registers if self.kind == "cpu" else self.limits.registers_per_thread
 
     @property
+    def features(self) -> frozenset[str]:
+        """What an intrinsic may require: the arch and the older ones that it includes, and a CPU's extensions."""
+        if self.kind == "cuda":
+            archs = list(CUDA_ARCHS)
+            return frozenset(archs[: archs.index(self.arch) + 1])
+        own = CPU_ARCHS[self.arch]
+        family = {name: arch for name, arch in CPU_ARCHS.items() if arch.machine == own.machine}
+        return own.features.union(name for name, arch in family.items() if arch.features <= own.features)
+
+    @property
     def limits(self) -> CudaArch:
         """What a CUDA target can launch."""
         if self.kind != "cuda":

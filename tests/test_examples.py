@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
         ("schedule_by_hand", "split by 9: "),
         ("own_rule", "best of 16: "),
         ("own_cost_model", "saw 16 of 16 trials"),
+        ("own_intrinsic", "with outer products: "),
         ("stop_early", "stopped at "),
     ],
 )

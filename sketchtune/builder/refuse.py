@@ -6,6 +6,7 @@ from sketchtune.ir.constants import layout_free
 from sketchtune.ir.expr import Extern
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.stmt import Block, For, walk
+from sketchtune.ir.tensor_intrin import INTRINSIC, REQUIRES
 from sketchtune.ir.validate import check_bounds, require_concrete
 from sketchtune.target import Target
 
@@ -13,6 +14,7 @@ from sketchtune.target import Target
 def refuse_unbuildable(func: PrimFunc, target: Target) -> None:
     require_concrete(func)
     layout_free(func)
+    require_features(func, target)
     body = (Block(func.root),)
     for expr in expressions(body):
         if isinstance(expr, Extern):
@@ -21,3 +23,16 @@ def refuse_unbuildable(func: PrimFunc, target: Target) -> None:
         if isinstance(stmt, For) and stmt.kind == "thread_binding" and target.kind == "cpu":
             raise Error(f"loop {stmt.var} is bound to {stmt.thread}, which a CPU lacks; make it parallel or serial")
     check_bounds(func)
+
+
+def require_features(func: PrimFunc, target: Target) -> None:
+    """Refuse a tensor intrinsic that needs what the target lacks."""
+    for block in walk((Block(func.root),)):
+        if isinstance(block, Block) and (needed := block.definition.attrs.get(REQUIRES)):
+            for feature in map(str, needed if isinstance(needed, list) else [needed]):
+                if feature not in target.features:
+                    raise Error(
+                        f"intrinsic {block.definition.attrs.get(INTRINSIC, block.name)!r} needs the feature {feature}, "
+                        f"which {target} lacks; choose another intrinsic or target. This one has "
+                        + ", ".join(sorted(target.features))
+                    )

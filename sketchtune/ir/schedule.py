@@ -10,11 +10,12 @@ from sketchtune.ir.access import reads, writes
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index_map import IndexMap
 from sketchtune.ir.limits import NESTING
-from sketchtune.ir.primitives import caches, casts, finding, inlining, marks, placement, reductions, storage
+from sketchtune.ir.primitives import caches, casts, finding, inlining, marks, placement, reductions, storage, tiles
 from sketchtune.ir.primitives import loops as reshaping
 from sketchtune.ir.primitives.cursor import Cursor, child_blocks, key_of
 from sketchtune.ir.sampling import INLINE, ROOT, Options, Tiles
 from sketchtune.ir.stmt import Block, For, substatements
+from sketchtune.ir.tensor_intrin import definition_of, from_definition, registered
 from sketchtune.ir.trace import BlockRV, ExprRV, LoopRV, map_leaves
 from sketchtune.ir.tracing import Traced, integer, primitive
 
@@ -81,8 +82,8 @@ class Schedule(Traced):
             raise at.refusal(f"of {at.loop.extent} iterations has no {n} factors with the last at most {innermost}")
         if n > NESTING:
             raise at.refusal(f"cannot become {n} loops, since no more than {NESTING} can be nested")
-        tiles = Tiles(at.loop.extent, n, innermost if innermost > 0 else 2 * at.loop.extent, perfect)
-        return [ExprRV(factor) for factor in self._decide(tiles, decision)]
+        choices = Tiles(at.loop.extent, n, innermost if innermost > 0 else 2 * at.loop.extent, perfect)
+        return [ExprRV(factor) for factor in self._decide(choices, decision)]
 
     @primitive
     def sample_categorical(
@@ -352,6 +353,35 @@ class Schedule(Traced):
     def skip_zero_terms(self, block: BlockRef) -> None:
         """Leave out the terms of a sum that a condition makes 0, even where the other factor is infinite or NaN."""
         self._commit(reductions.skip_zero_terms(self._block(block)))
+
+    # Tiles and intrinsics
+
+    @primitive
+    def blockize(self, target: LoopRV | BlockRef | Sequence[BlockRef], preserve_unit_iters: bool = True) -> BlockRV:
+        """Make a block of a loop and all that it holds, or of blocks that follow each other, and return it."""
+        if isinstance(target, LoopRV):
+            root, outer = tiles.blockize(self._loop(target), bool(preserve_unit_iters))
+        elif target == []:
+            raise ScheduleError("blockize: give a loop, or at least one block")
+        else:
+            blocks: list[Any] = target if isinstance(target, list) else [target]
+            root, outer = tiles.group([self._block(block) for block in blocks])
+        self._commit_nested(root)
+        return BlockRV(key_of(outer))
+
+    @primitive
+    def tensorize(
+        self,
+        block_or_loop: BlockRef | LoopRV,
+        tensor_intrin: str,
+        preserve_unit_iters: bool = True,
+        *,
+        definition: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Replace what an intrinsic describes by its implementation. The trace holds both, as its `definition`."""
+        intrinsic = registered(tensor_intrin) if definition is None else from_definition(tensor_intrin, definition)
+        self._commit_nested(tiles.tensorize(self.cursor(block_or_loop), intrinsic, bool(preserve_unit_iters)))
+        self._amendments = {"definition": definition_of(intrinsic)}
 
     # Annotations
 

@@ -1,14 +1,16 @@
 """Recognising stages: blocks that define each element of their outputs as a function of other buffers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.access import Facts, accesses, guard_context, own_accesses, writes
+from sketchtune.ir.dependence import conflicting, covers
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.image import image, told_apart
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var, ravel
-from sketchtune.ir.rewrite import Rewrite, free_vars
-from sketchtune.ir.stmt import Block, Body, Definition, Evaluate, If, Store, memoised
+from sketchtune.ir.rewrite import Rewrite, free_vars, through_views
+from sketchtune.ir.stmt import Block, Body, Definition, Evaluate, If, Store, memoised, walk
 
 COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "bitand", "bitor", "bitxor")
 
@@ -52,6 +54,26 @@ def is_complete(definition: Definition) -> bool:
         elif access.buffer in writes(definition) and access.buffer not in started:
             return False
     return bool(definition.init)
+
+
+@memoised
+def reduces_tiles(definition: Definition) -> bool:
+    """Whether this is no stage, but each point of its spatial axes has a tile of its own, which the init fills."""
+    if not definition.init or element(definition) is not None or free_vars(definition) or definition.declared:
+        return False
+    init, private = definition.init, definition.allocs + definition.views
+    if Rewrite(buffers={buffer: replace(buffer) for buffer in private}).body(init) is not init:
+        return False  # The init uses buffers that only this block has.
+    spatial, reduced = (tuple(axis.var for axis in definition.axes if axis.reduce == side) for side in (False, True))
+    started = {access.buffer for access in accesses(init) if access.write}
+    for buffer in writes(definition):
+        own = [a._replace(loops=spatial + reduced + a.loops) for a in own_accesses(definition) if a.buffer is buffer]
+        start = own[0]._replace(only_at_zero=())
+        if buffer not in started or not start.write or any(i.vars & {*reduced} for i in start.indices + start.facts):
+            return False
+        if conflicting(own, spatial) or not all(covers(start, access) for access in own[1:]):
+            return False
+    return bool(started)
 
 
 def may_run_early(definition: Definition) -> bool:
@@ -125,6 +147,20 @@ def commutes(definition: Definition) -> bool:
     outputs = writes(definition)
     own_reads = sum(not access.write and access.buffer in outputs for access in own_accesses(definition))
     return len(body) == len(outputs) == own_reads and all(isinstance(s, Store) and reducer(s) for s in body)
+
+
+def accumulates(definition: Definition) -> bool:
+    """Whether a reduction's instances may run in any order: it commutes, or all that it does to a tile does."""
+    if element(definition) is not None or not is_reduction(definition):
+        return commutes(definition)
+    if definition.declared or (definition.init and not reduces_tiles(definition)):
+        return False
+    outputs, stores = writes(definition), [stmt for stmt in walk(definition.body) if isinstance(stmt, Store)]
+    own_reads = sum(not access.write and access.buffer in outputs for access in own_accesses(definition))
+    if own_reads != len(stores) or any(through_views(s.buffer, s.indices)[0] not in outputs for s in stores):
+        return False
+    operators = {update and update[0] for update in map(reducer, stores)}
+    return len(operators) == 1 and None not in operators
 
 
 def identity(operator: str, dtype: str) -> Expr:

@@ -35,7 +35,7 @@ class _Primitive(NamedTuple):
 
 
 _PRIMITIVES: dict[str, _Primitive] = {}
-_BLOCK_PARAMETERS = ("block", "block_or_loop", "consumer_blocks")
+_BLOCK_PARAMETERS = ("block", "block_or_loop", "consumer_blocks", "target")
 
 
 def primitive(method: F) -> F:
@@ -190,6 +190,12 @@ class Traced:
         self._commit(root, moves=True)
         self._blocks += (new.definition.identity,)
         return BlockRV(new.definition.identity)
+
+    def _commit_nested(self, root: Block) -> None:
+        """Take a result that may have any number of new blocks."""
+        self._commit(root, moves=True)
+        found = (stmt.definition.identity for stmt in walk((root,)) if isinstance(stmt, Block))
+        self._blocks = tuple(dict.fromkeys((*self._blocks, *found)))
 
 
 def checked_seed(seed: object) -> int | None:

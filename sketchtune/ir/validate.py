@@ -66,16 +66,28 @@ def require_concrete(func: PrimFunc) -> None:
 
 def check_bounds(func: PrimFunc) -> None:
     """Refuse a function with an access that is certain to happen and to leave its buffer."""
-    found = accesses(_Exposed(detach_views=False).body(func.root.body))
-    if any(stmt.definition.views for stmt in walk((Block(func.root),)) if isinstance(stmt, Block)):
-        found += accesses(_Exposed(detach_views=True).definition(func.root).body)
-    for access in found:
+    for access, facts in _every_access(func):
         if not access.certain:
             continue
-        facts = access.facts + tuple(side for zero in access.only_at_zero for side in (zero, -zero))
         for dim, (index, extent) in enumerate(zip(access.indices, access.buffer.shape)):
             if (value := value_outside(index, extent, facts)) is not None:
                 raise Error(_out_of_bounds(access, dim, value))
+
+
+def may_overrun(func: PrimFunc) -> Buffer | None:
+    """A buffer or view with an access that cannot be shown to stay inside it."""
+    for access, facts in _every_access(func):
+        if any(min(least(i, facts), least(n - 1 - i, facts)) < 0 for i, n in zip(access.indices, access.buffer.shape)):
+            return access.buffer
+    return None
+
+
+def _every_access(func: PrimFunc) -> list[tuple[Access, Facts]]:
+    """The accesses to parameters, allocations and views, each with what is known where it happens."""
+    found = accesses(_Exposed(detach_views=False).body(func.root.body))
+    if any(stmt.definition.views for stmt in walk((Block(func.root),)) if isinstance(stmt, Block)):
+        found += accesses(_Exposed(detach_views=True).definition(func.root).body)
+    return [(a, a.facts + tuple(side for zero in a.only_at_zero for side in (zero, -zero))) for a in found]
 
 
 def _out_of_bounds(access: Access, dim: int, value: int) -> str:

@@ -24,7 +24,8 @@ WEIGHTS = {
     "storage_align": 0.5,
     "decompose_reduction": 3,
     "rfactor": 4,
-    "skip_zero_terms": 0.5,
+    "skip_zero_terms": 4,
+    "blockize": 2,
 }
 
 INDEX_MAPS = [
@@ -94,6 +95,8 @@ def _arguments(name, sch, rng):
             return block, 0, "local"
         case "storage_align":
             return block, 0, 0, 4, 1
+        case "blockize":
+            return (rng.choice([*loops, [block]]),)
         case "decompose_reduction" if loops:
             return block, rng.choice(loops)
         case "rfactor" if loops:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sketchtune.ir import stage
 from sketchtune.ir.access import guard_context, reads, writes
 from sketchtune.ir.dataflow import dataflow
-from sketchtune.ir.dependence import shared_loops
+from sketchtune.ir.dependence import reduction_loops, shared_loops
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.image import image
 from sketchtune.ir.index import Var
@@ -71,7 +71,8 @@ def cache_write(at: Cursor, position: int, scope: str, consumers: Sequence[Curso
     """
     flow, buffer = moving.flow_around(at), buffer_at(at, "write", position)
     own = [access for access in flow.accesses(buffer) if access.block is at.block]
-    whole = stage.is_complete(at.definition) and stage.reduces_once(at.block, [loop.var for loop in at.loops])
+    tiled = stage.reduces_tiles(at.definition) and reduction_loops(own[0]) is not None
+    whole = (tiled or stage.is_complete(at.definition)) and stage.reduces_once(at.block, [x.var for x in at.loops])
     if flow.writers(buffer) != [at.block] or not (whole or all(access.write for access in own)):
         raise at.refusal(
             f"is not the only writer of {buffer.name}, or updates it in place; cache it before decomposing"
@@ -80,13 +81,13 @@ def cache_write(at: Cursor, position: int, scope: str, consumers: Sequence[Curso
     outer = max((shared_loops([own[0], read]) for read in others), key=len, default=())
     # Only what was written may be copied back, since the rest of the buffer keeps its values.
     first, cache = own[0], _cache_of(buffer, scope)
-    if whole and stage.always_stores(at.definition.body, buffer):
+    if whole and not tiled and stage.always_stores(at.definition.body, buffer):
         guard = guard_context(at.block)
         first = first._replace(facts=guard.facts, certain=guard.certain)
     definition = _copy(cache.name, buffer, cache)
     made = image(first.indices, first.facts, set(first.loops) - set(outer))
     alike = all(a.indices == first.indices and a.loops == first.loops and {*first.facts} <= {*a.facts} for a in own)
-    if made is None or not alike or not (first.certain and (whole or not first.only_at_zero)):
+    if made is None or not (alike or (whole and tiled)) or not (first.certain and (whole or not first.only_at_zero)):
         raise at.refusal(f"does not write a box of {buffer.name}, so what it wrote cannot be copied back")
     facts = made.conditions([axis.var.index for axis in definition.axes])
     stmt, copy = moving.place(definition, list(zip(made.starts, made.sizes)), facts)

@@ -10,7 +10,7 @@ from sketchtune.ir.access import Access, accesses, guard_context
 from sketchtune.ir.dataflow import dataflow
 from sketchtune.ir.dependence import by_buffer, conflicting
 from sketchtune.ir.index import Index, Var, ravel, unravel
-from sketchtune.ir.primitives.cursor import Cursor, Refusal
+from sketchtune.ir.primitives.cursor import Cursor, Refusal, refind
 from sketchtune.ir.region import greatest
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, nest
@@ -110,11 +110,11 @@ def _check_order(top: Cursor, before: list[Var], after: list[Var]) -> None:
 def reduce_freely(top: Cursor, found: Sequence[Access], loops: Sequence[Var]) -> bool:
     """Whether these accesses under `top` are one reduction's, which may take the iterations of `loops` in any order."""
     block = found[0].block
-    if block is None or any(access.block is not block for access in found) or not stage.commutes(block.definition):
+    if block is None or any(access.block is not block for access in found) or not stage.accumulates(block.definition):
         return False
     if not block.definition.init:
         return not stage.steers_itself(block)
-    around = [*(loop.var for loop in top.loops), *found[0].loops]
+    around = [loop.var for loop in refind(top.root, block).loops]
     return set(loops) <= stage.bound_loops(block)[1] and stage.reduces_once(block, around)
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from sketchtune.ir import stage
 from sketchtune.ir.access import Access, accesses
 from sketchtune.ir.dataflow import dataflow
 from sketchtune.ir.dependence import by_buffer, conflicting
@@ -42,7 +43,8 @@ def _carrier(at: Cursor, thread: str | None, before: Cursor | None = None) -> Bu
         # A cache is private to most loops, and that is the quicker proof.
         if dataflow(at.scope.definition).is_private(buffer, var) or not conflicting(found, [var]):
             continue
-        if not (thread and thread.startswith("threadIdx") and reduce_freely(at, found, [var])):
+        is_stage = (block := found[0].block) and stage.commutes(block.definition)  # Threads cannot share a tile's sum.
+        if not (thread and thread.startswith("threadIdx") and is_stage and reduce_freely(at, found, [var])):
             return buffer
     return None
 

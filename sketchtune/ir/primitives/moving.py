@@ -10,7 +10,7 @@ from sketchtune.ir.index import Index, Var
 from sketchtune.ir.primitives.cursor import Cursor
 from sketchtune.ir.region import Span, least
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Definition, For, Stmt, nest
+from sketchtune.ir.stmt import Block, Definition, For, Stmt, nest, walk
 
 
 def flow_around(at: Cursor) -> Dataflow:
@@ -25,6 +25,8 @@ def flow_around(at: Cursor) -> Dataflow:
 def movable(at: Cursor) -> Dataflow:
     """The dataflow around a block, which must be a stage that gives the same result wherever its inputs are ready."""
     flow, definition, loops = flow_around(at), at.definition, [loop.var for loop in at.loops]
+    if not stage.is_complete(definition) and any(isinstance(stmt, For) for stmt in walk(definition.body)):
+        raise at.refusal("holds loops, so it stays where it is; move it before blockize or tensorize")
     if not stage.is_complete(definition):
         raise at.refusal(
             "is not a complete stage: each point of its spatial axes must write one element of its own, and only a "

@@ -1,6 +1,7 @@
 """Primitives that take a reduction apart."""
 
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
 from sketchtune.ir import masks, ops, stage
@@ -22,31 +23,38 @@ def decompose_reduction(at: Cursor, target: Cursor) -> tuple[Block, Block]:
         Y[i] += A[i, k]
     """  # fmt: skip
     flow, block, definition = moving.flow_around(at), at.block, at.definition
-    reduced = _reduction_loops(at)
+    reduced = reduced_loops(at)
     if target.loop not in at.loops:
         raise target.refusal(f'is not around "{block.name}"; choose one of its loops')
     inner = at.loops[at.loops.index(target.loop) :]
     if any(var.extent > 1 for var in reduced.difference(loop.var for loop in inner)):
         raise target.refusal(f'is inside a reduction loop of "{block.name}"; choose that loop or one further out')
-    spatial = [loop.var for loop in inner if loop.var not in reduced]
-    apart = told_apart(block.bindings, guard_context(block).facts, [loop.var for loop in inner])
-    if not apart.issuperset(spatial):
-        raise target.refusal(f'holds iterations that compute an element of "{block.name}" again; go further in')
+    require_distinct_elements(at, target, reduced)
     needed = {access.buffer for access in accesses(definition.init) if not access.write}
     for buffer in (*needed, *writes(definition)):
         others = [a for a in flow.accesses(buffer) if a.block is not block and target.loop.var in a.loops]
         if any(a.write or (buffer in writes(definition) and not flow.is_final(a)) for a in others):
             raise target.refusal(f"holds another access to {buffer.name}, which the init cannot pass")
-    first = Rewrite(dict.fromkeys(reduced, ZERO))
+    nest, init = init_nest(block, inner, reduced)
+    anchor = refind(at.redefine(replace(definition, name=f"{block.name}_update", init=())), target)
+    return anchor.replace(*nest, anchor.loop), init
+
+
+def require_distinct_elements(at: Cursor, target: Cursor, reduced: AbstractSet[Var]) -> None:
+    """An init can go ahead of the target loop only if no element is started twice under it."""
+    inner = [loop.var for loop in at.loops[at.loops.index(target.loop) :]]
+    if not told_apart(at.block.bindings, guard_context(at.block).facts, inner) >= set(inner) - reduced:
+        raise target.refusal(f'holds iterations that compute an element of "{at.block.name}" again; go further in')
+
+
+def init_nest(block: Block, loops: Sequence[For], reduced: AbstractSet[Var]) -> tuple[Body, Block]:
+    """A block's init under copies of those of the loops that do not reduce, and its new block."""
+    definition, first = block.definition, Rewrite(dict.fromkeys(reduced, ZERO))
     axes = {axis.var: Var(axis.var.name, axis.var.extent) for axis in definition.axes if not axis.reduce}
     rename = Rewrite({axis.var: axes[axis.var].index if axis.var in axes else ZERO for axis in definition.axes})
     start = Definition(f"{block.name}_init", tuple(map(Axis, axes.values())), rename.body(definition.init))
     init = Block(start, first.indices(tuple(block.axis_values[var] for var in axes)), first.guard(block.guard))
-    update = replace(definition, name=f"{block.name}_update", init=())
-    anchor = refind(at.redefine(update), target)
-    return anchor.replace(
-        *_copy_loops([loop for loop in inner if loop.var in spatial], init, "_init"), anchor.loop
-    ), init
+    return _copy_loops([loop for loop in loops if loop.var not in reduced], init, "_init"), init
 
 
 def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
@@ -59,7 +67,7 @@ def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
     if not isinstance(at.path[-1], Block):
         raise target.refusal("holds more than one block; rfactor before placing other blocks under it")
     block, definition, kept = at.block, at.definition, target.loop.var
-    reduced = _reduction_loops(at)
+    reduced = reduced_loops(at)
     loops = [stmt for stmt in at.path[len(at.nest.path) - 1 :] if isinstance(stmt, For)]
     if kept not in reduced or not all(var.extent == 1 or any(var is loop.var for loop in loops) for var in reduced):
         raise target.refusal(f'is no reduction loop of "{block.name}", or its reduction loops hold other blocks too')
@@ -105,7 +113,7 @@ def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
     final = Block(second, (kept.index, *spatial_values), Rewrite(dict.fromkeys(others, ZERO)).guard(block.guard))
     if any(loop.kind == "thread_binding" and loop.var in reduced for loop in loops):
         raise target.refusal("reduces across threads already; rfactor before binding")
-    nests = _with_loops(loops, factored) + _copy_loops([loop for loop in loops if loop.var not in others], final, "")
+    nests = with_loops(loops, factored) + _copy_loops([loop for loop in loops if loop.var not in others], final, "")
     return reallocate(refind(at.nest.replace(*nests), at.scope), add=(partial,)), factored
 
 
@@ -125,13 +133,18 @@ def skip_zero_terms(at: Cursor) -> Block:
     return at.redefine(replace(definition, body=(If(condition, definition.body),)))
 
 
-def _reduction_loops(at: Cursor) -> frozenset[Var]:
-    """The loops that a block reduces over. It must be a stage whose init runs first, and in their first iteration."""
+def reduced_loops(at: Cursor) -> frozenset[Var]:
+    """The loops that a block reduces over. Its init must run first, and in their first iteration."""
     definition, loops = at.definition, tuple(loop.var for loop in at.loops)
-    if not definition.init or not stage.is_complete(definition):
-        raise at.refusal("is not a reduction with an init that writes one element at each point of its spatial axes")
-    if definition.views or definition.allocs or not all(isinstance(s, Store) for s in walk(definition.init)):
-        raise at.refusal("has views, buffers of its own, or more than stores in its init, and cannot be taken apart")
+    if not stage.reduces_tiles(definition):
+        if not definition.init or not stage.is_complete(definition):
+            raise at.refusal(
+                "is not a reduction with an init that writes one element or tile at each point of its spatial axes"
+            )
+        if definition.views or definition.allocs or not all(isinstance(s, Store) for s in walk(definition.init)):
+            raise at.refusal(
+                "has views, buffers of its own, or more than stores in its init, and cannot be taken apart"
+            )
     start = next(access for access in accesses((at.block,)) if access.write)
     starts_first = not start.only_at_zero or reduction_loops(start._replace(loops=loops)) is not None
     if not starts_first or not guard_context(at.block).certain or not stage.reduces_once(at.block, loops):
@@ -144,7 +157,7 @@ def _insert(indices: tuple[Index, ...], dim: int, index: Index) -> tuple[Index, 
     return (*indices[:dim], index, *indices[dim:])
 
 
-def _with_loops(loops: Sequence[For], block: Block) -> Body:
+def with_loops(loops: Sequence[For], block: Block) -> Body:
     body: Body = (block,)
     for loop in reversed(loops):
         body = (replace(loop, body=body),)
@@ -155,4 +168,4 @@ def _copy_loops(loops: Sequence[For], block: Block, suffix: str) -> Body:
     """The block under loops like these, with variables of their own."""
     copies = [replace(loop, var=Var(loop.var.name + suffix, loop.extent)) for loop in loops]
     rename = Rewrite({old.var: new.var.index for old, new in zip(loops, copies)})
-    return _with_loops(copies, Block(block.definition, rename.indices(block.bindings), rename.guard(block.guard)))
+    return with_loops(copies, Block(block.definition, rename.indices(block.bindings), rename.guard(block.guard)))

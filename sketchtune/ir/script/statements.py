@@ -118,6 +118,8 @@ class _Reader:
                     for each in (each for each in self.block.axes if each.binding):
                         self.define(each.axis.var.name, Value(self.block.outside(each.seen_as.expr)))
                     self.directive(value(call), suite)
+                for condition in self.block.guard:  # The axes of blocks inside may rely on it.
+                    self.context = self.context.assuming(condition)
             case ast.Expr():
                 self.directive(value(node.value), suite)
             case ast.Pass() | ast.Import() | ast.ImportFrom():
