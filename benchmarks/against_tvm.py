@@ -7,6 +7,7 @@ weights ahead. FOLDER keeps both sides' databases, and what it holds is not tune
 import argparse
 import json
 import math
+import signal
 import subprocess
 import time
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ SEEDS = 1, 2, 3
 SHARE = 1 / 20  # of TVM's wall time is the most that a brief run gets
 START_UP = 1.75  # seconds at most of a command's wall time lie outside its time limit
 LEVEL = 0.95  # of TVM's speed counts as reaching it
-PAUSE = 0.03  # both pools are asleep by then
+PAUSE = 0.03  # our pool is asleep by then
 HEADINGS = (
     *("Workload", "TVM", "TVM's wall, s", "Long run", "Speed / TVM"),
     *("Brief run's wall, s", "Share of TVM's wall", "Speed / TVM", "Speed / best run", "Reported / fresh latency"),
@@ -46,7 +47,18 @@ def tvm_timer(python, folder, name, func):
             print(calls, file=process.stdin, flush=True)
             return float(process.stdout.readline())
 
-        yield natively(mean_of)
+        def turn():
+            """TVM's idle threads may spin on into the next side's turn, so they are stopped in between."""
+            process.send_signal(signal.SIGCONT)
+            seconds = timer()
+            process.send_signal(signal.SIGSTOP)
+            return seconds
+
+        timer = natively(mean_of)
+        try:
+            yield turn
+        finally:
+            process.send_signal(signal.SIGCONT)
 
 
 def tuned(func, database, seconds, seed):
