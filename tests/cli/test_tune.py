@@ -53,6 +53,8 @@ def test_an_interrupt_keeps_the_records_shows_the_best_and_exits_130(tmp_path, n
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits it as ignored.
     with subprocess.Popen(command, cwd=tmp_path, preexec_fn=heed, **pipes) as process:
         try:
+            # A batch is stored before it is reported, so a record alone does not mean that progress has been shown.
+            assert any("GMM" in line for line in process.stderr)
             deadline = time.monotonic() + 60
             while process.poll() is None and not db.best(GMM) and time.monotonic() < deadline:
                 time.sleep(0.2)
@@ -62,4 +64,4 @@ def test_an_interrupt_keeps_the_records_shows_the_best_and_exits_130(tmp_path, n
             process.kill()
     assert json.loads(out)[0]["id"] == db.best(GMM).id
     assert process.returncode == 130
-    assert "GMM" in err and "Traceback" not in err
+    assert "Traceback" not in err
