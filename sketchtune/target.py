@@ -135,7 +135,8 @@ class Target:
         """What an intrinsic may require: the arch and the older ones that it includes, and a CPU's extensions."""
         if self.kind == "cuda":
             archs = list(CUDA_ARCHS)
-            return frozenset(archs[: archs.index(self.arch) + 1])
+            only_here = ["sm_90a"] if self.arch == "sm_90" else []  # wgmma, which later archs dropped
+            return frozenset(archs[: archs.index(self.arch) + 1] + only_here)
         own = CPU_ARCHS[self.arch]
         family = {name: arch for name, arch in CPU_ARCHS.items() if arch.machine == own.machine}
         return own.features.union(name for name, arch in family.items() if arch.features <= own.features)

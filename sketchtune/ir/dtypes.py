@@ -45,6 +45,13 @@ def limits(dtype: str) -> tuple[int, int]:
     return (0, count - 1) if dtype.startswith("u") else (-count // 2, count // 2 - 1)
 
 
+def holds(wide: str, narrow: str) -> bool:
+    """Whether two types are of one kind, and every value of the second is one of the first."""
+    if wide in INTEGERS and narrow in INTEGERS:
+        return limits(wide)[0] <= limits(narrow)[0] and limits(narrow)[1] <= limits(wide)[1]
+    return wide == narrow or (is_float(wide) and is_float(narrow) and bits(wide) > bits(narrow))
+
+
 def promote(a: str, b: str) -> str:
     """The type in which two operands meet: a float before an integer, then the wider, then the unsigned.
 

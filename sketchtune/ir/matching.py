@@ -21,14 +21,22 @@ class Mismatch(Error):
 
 
 def operands(body: Body, description: PrimFunc) -> list[Region]:
-    """The region that stands for each parameter of the description."""
+    """The region that stands for each parameter of the description. Each must lie in its buffer."""
+    found = regions(body, description)
+    for parameter, region in zip(description.buffers, found):
+        sides = zip(region.starts, region.sizes, region.buffer.shape)
+        if any(start.lo < 0 or start.hi + size > end for start, size, end in sides):
+            raise Mismatch(f"the description's {parameter.name} would be {Speller().region(region)}, past its edge")
+    return found
+
+
+def regions(body: Body, description: PrimFunc) -> list[Region]:
+    """The same where the statements are known to stay in bounds, perhaps thanks to a condition around them."""
     matcher = _Matcher()
     matcher.body(flatten(body), flatten(description.root.body))
     found = matcher.regions
     for parameter, region in found.items():
         buffer = region.buffer
-        if any(at.lo < 0 or at.hi + size > end for at, size, end in zip(region.starts, region.sizes, buffer.shape)):
-            raise Mismatch(f"the description's {parameter.name} would be {Speller().region(region)}, past its edge")
         # An implementation may read and write in any order, so long as its operands are apart.
         for other in writes(description.root):
             if other is not parameter and other in found and _may_overlap(region, found[other]):

@@ -9,8 +9,20 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir.access import reads, writes
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index_map import IndexMap
+from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.limits import NESTING
-from sketchtune.ir.primitives import caches, casts, finding, inlining, marks, placement, reductions, storage, tiles
+from sketchtune.ir.primitives import (
+    caches,
+    casts,
+    finding,
+    inlining,
+    marks,
+    packing,
+    placement,
+    reductions,
+    storage,
+    tiles,
+)
 from sketchtune.ir.primitives import loops as reshaping
 from sketchtune.ir.primitives.cursor import Cursor, child_blocks, key_of
 from sketchtune.ir.sampling import INLINE, ROOT, Options, Tiles
@@ -241,8 +253,10 @@ class Schedule(Traced):
         self._commit(inlining.compute_inline(self._block(block)), moves=True)
 
     @primitive
-    def reverse_compute_inline(self, block: BlockRef) -> None:
-        self._commit(inlining.reverse_compute_inline(self._block(block)), moves=True)
+    def reverse_compute_inline(self, block: BlockRef, *, producer: BlockRef | None = None) -> None:
+        """Merge a block into its producer. If it has several, say which; the others must have finished by then."""
+        source = None if producer is None else self._block(producer)
+        self._commit(inlining.reverse_compute_inline(self._block(block), source), moves=True)
 
     # Caches and storage
 
@@ -357,6 +371,24 @@ class Schedule(Traced):
     # Tiles and intrinsics
 
     @primitive
+    def pack_operands(
+        self,
+        block: BlockRef,
+        groups: Sequence[Sequence[int]],
+        multiples: Sequence[int | ExprRV],
+        *,
+        layouts: Sequence[Sequence[int]] | None = None,
+        dtypes: Sequence[str] | None = None,
+    ) -> list[BlockRV]:
+        """Fuse each group of a product's axes, and pad it. Returns the copies of the two factors, and of the sums."""
+        if not isinstance(dtypes, list | None) or (dtypes is not None and len(dtypes) != 2):
+            raise ScheduleError(f"pack_operands: dtypes must be a list with one for each factor, not {dtypes!r}")
+        (sizes,), orders = _rows([multiples], "multiples"), None if layouts is None else _rows(layouts, "layouts")
+        root, copies = packing.pack_operands(self._block(block), _rows(groups, "groups"), sizes, orders, dtypes)
+        self._commit_nested(root)
+        return _handles(copies)
+
+    @primitive
     def blockize(self, target: LoopRV | BlockRef | Sequence[BlockRef], preserve_unit_iters: bool = True) -> BlockRV:
         """Make a block of a loop and all that it holds, or of blocks that follow each other, and return it."""
         if isinstance(target, LoopRV):
@@ -378,10 +410,11 @@ class Schedule(Traced):
         *,
         definition: Mapping[str, Any] | None = None,
     ) -> None:
-        """Replace what an intrinsic describes by its implementation. The trace holds both, as its `definition`."""
+        """Replace what an intrinsic describes by its implementation. The trace holds a user's, as `definition`."""
         intrinsic = registered(tensor_intrin) if definition is None else from_definition(tensor_intrin, definition)
         self._commit_nested(tiles.tensorize(self.cursor(block_or_loop), intrinsic, bool(preserve_unit_iters)))
-        self._amendments = {"definition": definition_of(intrinsic)}
+        if tensor_intrin not in INSTRUCTIONS:
+            self._amendments = {"definition": definition_of(intrinsic)}
 
     # Annotations
 
@@ -401,6 +434,12 @@ class Schedule(Traced):
 
 def _handles(blocks: list[Block]) -> list[BlockRV]:
     return [BlockRV(key_of(block)) for block in blocks]
+
+
+def _rows(rows: Sequence[Sequence[int | ExprRV]], what: str) -> list[list[int]]:
+    if not isinstance(rows, list) or not all(isinstance(row, list) for row in rows):
+        raise ScheduleError(f"pack_operands: bad {what}; write, say, groups=[[0, 1], [2], [3]], multiples=[16, 16, 4]")
+    return [[integer(number, f"each number in {what}") for number in row] for row in rows]
 
 
 def _options(candidates: Sequence[Any], probs: Sequence[float]) -> Options:

@@ -1,14 +1,18 @@
 """Tensor intrinsics: what a piece of a program computes, and another way to compute it.
 
-A trace holds the scripts of each intrinsic that it uses, so it replays in a process that has registered nothing. They
+The implementation of a built-in one is its description again, with an annotation that tells a builder to put an
+instruction there. So the tree keeps its serial meaning for the evaluator, the analyses and the cost model.
+
+A trace holds the scripts of any other that it uses, so it replays in a process that has registered nothing. They
 may then come from anywhere, so they get the checks of a new registration.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -16,18 +20,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sketchtune.errors import Error, ScheduleError
-from sketchtune.ir import dtypes, limits
+from sketchtune.ir import dtypes, limits, matching
 from sketchtune.ir.access import accesses, writes
 from sketchtune.ir.evaluator import evaluate
 from sketchtune.ir.evaluator.flatten import flatten
-from sketchtune.ir.expr import Buffer, Extern
+from sketchtune.ir.expr import Buffer, Extern, Region
 from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.instructions import INSTRUCTIONS
+from sketchtune.ir.products import Pattern, pattern_of
 from sketchtune.ir.script.parser import parse
 from sketchtune.ir.stmt import Block, Body, For, substatements, walk
 from sketchtune.ir.validate import all_expressions, may_overrun, require_concrete
 
 # Attributes of a tensorized block: the intrinsic's name, and the features that it needs of a target.
 INTRINSIC, REQUIRES = "sketchtune.intrinsic", "sketchtune.requires"
+INSTRUCTION = "sketchtune.instruction"  # on the outermost loop of a built-in intrinsic: its name
 
 # Of statements run, and of elements in a buffer. The largest matrix instruction of a GPU, 64x256x16, is half of it.
 MAX_SIZE = 1 << 19
@@ -46,6 +53,11 @@ class TensorIntrin:
     impl: PrimFunc = field(repr=False)
     requires: tuple[str, ...] = ()
 
+    @cached_property
+    def pattern(self) -> Pattern | None:
+        """The product that it computes, if the default rules can use it."""
+        return None if is_opaque(self.impl) else pattern_of(self.desc)
+
     @staticmethod
     def register(
         name: str, desc: PrimFunc, impl: PrimFunc, override: bool = False, *, requires: str | Sequence[str] = ()
@@ -55,20 +67,64 @@ class TensorIntrin:
             raise Error("an intrinsic's description and implementation are PrimFuncs; use @T.prim_func or parse")
         features = tuple(requires) if isinstance(requires, list | tuple) else (requires,)
         intrinsic = _checked(*_words(name, desc.script(), impl.script(), *features))
+        if name in INSTRUCTIONS:
+            raise Error(f"{name!r} is a built-in intrinsic, which records refer to by name; choose another name")
         if not override and _REGISTRY.get(name, intrinsic) != intrinsic:
             raise Error(f"another intrinsic is registered as {name!r}; choose another name, or pass override=True")
         _REGISTRY[name] = intrinsic
 
     @staticmethod
     def get(name: str, allow_missing: bool = False) -> TensorIntrin | None:
-        return _REGISTRY.get(name) if allow_missing else registered(name)
+        return None if allow_missing and name not in (*_REGISTRY, *INSTRUCTIONS) else registered(name)
 
 
 def registered(name: object) -> TensorIntrin:
-    if not isinstance(name, str) or name not in _REGISTRY:
-        known = f"the registered ones are {', '.join(_REGISTRY)}" if _REGISTRY else "none is registered"
-        raise ScheduleError(f"no tensor intrinsic is named {name!r}; {known}. Add it with TensorIntrin.register")
-    return _REGISTRY[name]
+    if not isinstance(name, str) or name not in (*_REGISTRY, *INSTRUCTIONS):
+        names = ", ".join((*_REGISTRY, *INSTRUCTIONS))
+        raise ScheduleError(f"no tensor intrinsic is named {name!r}; add it with TensorIntrin.register, or use {names}")
+    return _REGISTRY.get(name) or _built_in(name)
+
+
+def patterns_for(features: AbstractSet[str]) -> dict[str, Pattern]:
+    """The intrinsics that compute a product, and need no more than these features."""
+    entries = (*INSTRUCTIONS.items(), *_REGISTRY.items())
+    return {name: each.pattern for name, each in entries if each.pattern and features >= set(each.requires)}
+
+
+def instruction_operands(loop: For, features: AbstractSet[str]) -> list[Region]:
+    """The regions A, B and C of a loop that is annotated as an instruction, before buffers are shrunk or flattened.
+
+    A script may annotate anything, so this checks that the loop is what the instruction computes.
+    """
+    name = loop.attrs[INSTRUCTION]
+    claim = f"loop {loop.var.name} is annotated as the instruction {name!r}"
+    if not isinstance(name, str) or name not in INSTRUCTIONS:
+        raise Error(f"{claim}, which is unknown; the known ones are {', '.join(INSTRUCTIONS)}")
+    if missing := [feature for feature in INSTRUCTIONS[name].requires if feature not in features]:
+        raise Error(f"{claim}, which needs the feature {missing[0]}; choose another instruction or target")
+    try:
+        return matching.regions((loop,), _built_in(name).desc)
+    except matching.Mismatch as mismatch:
+        raise Error(f"{claim}, but {mismatch}; remove the annotation, or let tensorize make it") from None
+
+
+@cache
+def _built_in(name: str) -> TensorIntrin:
+    pattern, requires = INSTRUCTIONS[name]
+    return TensorIntrin(name, _loops(pattern, {}), _loops(pattern, {INSTRUCTION: name}), requires)
+
+
+def _loops(pattern: Pattern, annotations: dict[str, str]) -> PrimFunc:
+    lines, elements = ["def instruction(a: T.handle, b: T.handle, c: T.handle):"], []
+    for name, (dtype, axes, scope) in zip("ABC", pattern.operands):
+        lines.append(f"    {name} = T.match_buffer({name.lower()}, {[*map(pattern.size, axes)]}, {dtype!r}, {scope=})")
+        elements.append(f"{name}[{', '.join(letter if pattern.size(letter) > 1 else '0' for letter in axes)}]")
+    indent = "    "
+    for letter in (letter for letter, size in pattern.sizes.items() if size > 1):
+        lines.append(f"{indent}for {letter} in T.serial({pattern.size(letter)}, {annotations=}):")
+        indent, annotations = indent + "    ", {}
+    (a, b, c), wide = elements, pattern.c.dtype
+    return parse("\n".join([*lines, f"{indent}{c} = {c} + T.Cast({wide!r}, {a}) * T.Cast({wide!r}, {b})"]))
 
 
 def definition_of(intrinsic: TensorIntrin) -> dict[str, Any]:

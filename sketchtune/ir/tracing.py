@@ -35,7 +35,7 @@ class _Primitive(NamedTuple):
 
 
 _PRIMITIVES: dict[str, _Primitive] = {}
-_BLOCK_PARAMETERS = ("block", "block_or_loop", "consumer_blocks", "target")
+_BLOCK_PARAMETERS = ("block", "block_or_loop", "consumer_blocks", "producer", "target")
 
 
 def primitive(method: F) -> F:

@@ -48,13 +48,15 @@ def compute_inline(at: Cursor) -> Block:
     return root
 
 
-def reverse_compute_inline(at: Cursor) -> Block:
+def reverse_compute_inline(at: Cursor, producer: Cursor | None = None) -> Block:
     """B[i] = A[i] * 2;  C[i] = B[i] + 1  ->  C[i] = A[i] * 2 + 1, in the loops and under the name of B's block."""
     store, flow = _single_store(at), moving.movable(at)
     produced = [buffer for buffer in reads(at.definition) if flow.writers(buffer)]
+    if producer:
+        produced = [buffer for buffer in produced if flow.writers(buffer)[0] is producer.block]
     writer = flow.writers(produced[0])[0] if len(produced) == 1 else None
     if writer is None:
-        raise at.refusal("does not have exactly one producer block; use compute_inline on its producers")
+        raise at.refusal("does not have exactly one producer block; name one of its own, or use compute_inline on them")
     source = refind(at.root, writer)
     made = _single_store(source)
     moving.require_intermediate(source, moving.movable(source))

@@ -1,0 +1,111 @@
+"""The rule that finds a registered intrinsic in any sum of products, and leaves the tiling to the target.
+
+Axes have the letters of `ir/products.py`: "m" for rows, "n" for columns, "k" for the depth and "b" for a batch.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from sketchtune.ir import dtypes, products, stage
+from sketchtune.ir.expr import Expr, Load
+from sketchtune.ir.products import Pattern
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.stmt import Definition
+from sketchtune.ir.tensor_intrin import patterns_for
+from sketchtune.ir.trace import BlockRV, ExprRV
+from sketchtune.space import patterns
+from sketchtune.space.branching import attempt
+from sketchtune.target import Target
+
+
+class Fit(NamedTuple):
+    """A way for an intrinsic to compute a block."""
+
+    name: str
+    pattern: Pattern
+    axes: Mapping[str, list[int]]  # for each letter, the positions of the block's axes
+    extents: Mapping[str, int]  # and the product of their extents
+    swapped: bool  # whether the intrinsic's A is the block's second factor
+    dtypes: tuple[str, str]  # of the block's factors that become A and B; the intrinsic's own may be wider
+
+    @property
+    def useful(self) -> float:
+        """The share of the intrinsic's multiplications that are not spent on padding."""
+        sizes = self.pattern.sizes
+        return prod(self.extents[x] / (-(-self.extents[x] // size) * size) for x, size in sizes.items())
+
+
+class Copies(NamedTuple):
+    a: BlockRV
+    b: BlockRV
+    c: BlockRV
+
+
+Tiler = Callable[[Schedule, BlockRV, Sequence[Fit], Target], list[Schedule]]
+
+
+def use_intrinsics(tiler: Tiler) -> Callable[[Schedule, BlockRV, Target], list[Schedule]]:
+    """The rule for a target's `tiler`, which is given the fits of a block that has any, and returns as a rule does."""
+
+    def rule(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
+        at = sch.cursor(block)
+        found = fits(at.definition, target) if patterns.is_plain_reduction(at) and at.definition.init else []
+        return tiler(sch, block, found, target) if found else [sch]
+
+    return rule
+
+
+def fits(definition: Definition, target: Target) -> list[Fit]:
+    """Each intrinsic that the target has and that can compute the block, with either factor on either side."""
+    store = stage.sole_store(definition)
+    if not store or not (factors := products.factors(store)):
+        return []
+    output = Load(store.buffer, store.indices)
+    return [
+        fit for entry in patterns_for(target.features).items() for fit in _fits(*entry, definition, factors, output)
+    ]
+
+
+def _fits(name: str, pattern: Pattern, own: Definition, factors: tuple[Expr, Expr], c: Load) -> Iterator[Fit]:
+    for swapped, (a, b) in enumerate((factors, factors[::-1])):
+        wide = [(pattern.a.dtype, a.dtype), (pattern.b.dtype, b.dtype)]
+        if pattern.c.dtype != c.dtype or not all(dtypes.holds(*pair) for pair in wide):
+            continue
+        letters = [products.letter_of(axis.var, a, b, c) for axis in own.axes]
+        axes = {letter: [n for n, found in enumerate(letters) if found == letter] for letter in "bmnk"}
+        extents = {letter: prod(own.axes[n].var.extent for n in found) for letter, found in axes.items()}
+        if axes["k"] and prod(extents.values()) == patterns.size(own):
+            yield Fit(name, pattern, axes, extents, bool(swapped), (a.dtype, b.dtype))
+
+
+def pack(sch: Schedule, block: BlockRV, fit: Fit, multiples: Mapping[str, int | ExprRV]) -> Copies:
+    """Make the block a product of copies that have the intrinsic's types and order of dimensions, but not its scopes.
+
+    Its last loops are then the rows, the columns and the depth, each padded to its multiple. A batch comes just before
+    them, as one loop, if the intrinsic has one. Axes that `fit.axes` leaves out stay as they are, in front.
+    """
+    letters = "bmnk" if "b" in fit.pattern.sizes else "mnk"
+    layouts = [
+        [letters.index(x) for x in (*(x for x in own if x in letters and x not in operand.axes), *operand.axes)]
+        for operand, own in zip(fit.pattern.operands, ("bmk", "bnk", "bmn"))
+    ]
+    step = -1 if fit.swapped else 1
+    *inputs, output = sch.pack_operands(
+        block,
+        [fit.axes[letter] for letter in letters],
+        [multiples.get(letter, fit.pattern.size(letter)) for letter in letters],
+        layouts=[*layouts[:2][::step], layouts[2]],
+        dtypes=[fit.pattern.a.dtype, fit.pattern.b.dtype][::step],
+    )
+    a, b = inputs[::step]
+    return Copies(a, b, output)
+
+
+def fuse_epilogue(sch: Schedule, copy: BlockRV) -> None:
+    """Merge element-wise consumers into the copy of the sums, one after the other."""
+    while len(consumers := sch.get_consumers(copy)) == 1:
+        with attempt(sch):
+            sch.reverse_compute_inline(consumers[0], producer=copy)
+        if sch.has(consumers[0]):
+            return
