@@ -26,6 +26,17 @@ WORKSPACE_ALIGNMENT = 256  # as cudaMalloc gives
 _MOVES = LOAD_VECTOR, STORE_VECTOR, COPY_ASYNC
 
 
+class TensorMap(NamedTuple):
+    """An array as the copy engine is told of it, and the box that one copy takes. Dimensions are innermost first."""
+
+    place: tuple[int, int]  # as of an argument
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all dimensions but the first
+    box: tuple[int, ...]
+    swizzle: int  # 32, 64 or 128: the bytes in a row of the box
+
+
 class Launch(NamedTuple):
     """One kernel of a program. Its grid and its blocks have the x axis only."""
 
@@ -36,6 +47,7 @@ class Launch(NamedTuple):
     dynamic_bytes: int  # of those, what the launch has to ask for
     # For each argument, a parameter's position or one past the last for the workspace, and an offset in bytes.
     arguments: tuple[tuple[int, int], ...]
+    maps: tuple[TensorMap, ...] = ()  # passed by value, after the arguments
 
 
 class Emitted(NamedTuple):

@@ -50,10 +50,13 @@ __device__ __forceinline__ void store_vector(T* to, long long i, const T* from, 
   *(Vector<T, width>*)(to + i) = vector;
 }
 
+// shared_address: device
+__device__ __forceinline__ unsigned shared_address(const void* at) { return (unsigned)__cvta_generic_to_shared(at); }
+
 // copy_async: device
 template <int width, class T>
 __device__ __forceinline__ void copy_async(T* to, int i, const T* from, long long j) {
-  unsigned target = (unsigned)__cvta_generic_to_shared(to + i);
+  unsigned target = shared_address(to + i);
   unsigned long long source = __cvta_generic_to_global(from + j);
   if constexpr (sizeof(T) * width == 16)
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
@@ -68,6 +71,111 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 // wait_for_copies: device
 template <int latest> __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(latest) : "memory");
+}
+
+// word: device
+template <class T> __device__ __forceinline__ unsigned word(const T* elements, int n) {
+  unsigned bits;
+  memcpy(&bits, (const char*)elements + 4 * n, 4);
+  return bits;
+}
+
+// load_matrices: device
+template <int transposed, class T> __device__ __forceinline__ void load_matrices(T* to, int i, const T* from, int j) {
+  unsigned w[4], row = shared_address(from + j);
+  if constexpr (transposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(row) : "memory");
+#pragma unroll
+  for (int n = 0; n < 4; ++n) memcpy((char*)(to + i) + 4 * n, w + n, 4);
+}
+
+// Shape: device
+template <int columns, class A, class B> struct Shape {};  // picks among the instructions that products.py writes
+
+// multiply_matrices: device
+template <class C, class A, class B>
+__device__ __forceinline__ void multiply_matrices(C* c, int i, const A* a, int j, const B* b, int k) {
+  mma(Shape<8, A, B>{}, c + i, word(a + j, 0), word(a + j, 1), word(a + j, 2), word(a + j, 3), word(b + k, 0),
+      word(b + k, 1));
+}
+
+// Flag: device
+template <int value> struct Flag {};
+
+// multiply_shared: device
+template <int columns, int a_transposed, int b_transposed, unsigned long long a_layout, unsigned long long b_layout,
+          class C, class A, class B>
+__device__ __forceinline__ void multiply_shared(C* c, int i, const A* a, int j, const B* b, int k) {
+  wgmma(Shape<columns, A, B>{}, Flag<a_transposed>{}, Flag<b_transposed>{}, c + i,
+        a_layout | (shared_address(a + j) & 0x3ffff) >> 4, b_layout | (shared_address(b + k) & 0x3ffff) >> 4);
+}
+
+// pin: device
+__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }  // no use moves past it
+__device__ __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+
+// start_products: device
+template <class C, int size> __device__ __forceinline__ void start_products(C (&c)[size], int) {
+#pragma unroll
+  for (int i = 0; i < size; ++i) pin(c[i]);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// commit_products: device
+__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// wait_for_products: device
+template <int latest, class C, int size> __device__ __forceinline__ void wait_for_products(C (&c)[size], int) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(latest) : "memory");
+#pragma unroll
+  for (int i = 0; i < size * (latest == 0); ++i) pin(c[i]);
+}
+
+// publish_shared: device
+__device__ __forceinline__ void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// init_signal: device
+template <int arrivals> __device__ __forceinline__ void init_signal(unsigned long long* signals, int i) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(signals + i)), "n"(arrivals) : "memory");
+}
+
+// arrive: device
+__device__ __forceinline__ void arrive(unsigned long long* signals, int i) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(signals + i)) : "memory");
+}
+
+// arrive_expecting: device
+template <int bytes> __device__ __forceinline__ void arrive_expecting(unsigned long long* signals, int i) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(signals + i)), "n"(bytes)
+               : "memory");
+}
+
+// wait_for_signal: device
+__device__ __forceinline__ void wait_for_signal(unsigned long long* signals, int i, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+               ::"r"(shared_address(signals + i)), "r"(parity) : "memory");
+}
+
+// TensorMap: device
+struct alignas(64) TensorMap { unsigned long long opaque[16]; };
+
+// copy_tensor: device
+template <class T, class... At>
+__device__ __forceinline__ void copy_tensor(T* to, int i, unsigned long long* signals, int j, const TensorMap& map,
+                                            At... start) {
+  int at[5] = {start...};
+#define COPY(rank, coordinates) \
+  if constexpr (sizeof...(At) == rank) \
+    asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes " \
+                 "[%0], [%2, {" coordinates "}], [%1];" ::"r"(shared_address(to + i)), \
+                 "r"(shared_address(signals + j)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), \
+                 "r"(at[4]) : "memory");
+  COPY(2, "%3, %4") COPY(3, "%3, %4, %5") COPY(4, "%3, %4, %5, %6") COPY(5, "%3, %4, %5, %6, %7")
+#undef COPY
 }
 
 // BFloat
