@@ -1,0 +1,29 @@
+"""Reading an ONNX model into a graph. The `onnx` package is loaded only when one is read."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from sketchtune.errors import Error
+from sketchtune.ir.func import PrimFunc
+from sketchtune.models.graph import Graph
+
+
+def read_onnx(
+    path: str | os.PathLike[str],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    operators: Mapping[str, Callable[..., Any] | PrimFunc] | None = None,
+) -> Graph:
+    """The model with these shapes for its inputs, its constants folded, and these implementations before ours."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"a model is given by the path of its file, not as a {type(path).__name__}; save it first")
+    if not isinstance(shapes, Mapping | None):
+        raise Error(f"shapes must be a dict by input name, such as {{'input': (1, 3, 224, 224)}}, not {shapes!r}")
+    if not isinstance(operators, Mapping | None):
+        raise Error(f"operators must be a dict by operator type, such as {{'Conv': my_conv}}, not {operators!r}")
+    if not find_spec("onnx"):
+        raise Error("reading a model needs the onnx package; install it with pip install 'sketchtune[onnx]'")
+    from sketchtune.models.onnx.convert import convert
+
+    return convert(os.fspath(path), shapes or {}, operators or {})

@@ -1,0 +1,134 @@
+"""Matching a node's inputs and attributes to the function that implements its operator."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import Parameter
+from typing import Any, Literal, get_args, get_origin
+
+from numpy.typing import NDArray
+
+from sketchtune.errors import Error
+from sketchtune.ir import te
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.te.tensor import TensorBuffer
+from sketchtune.models.graph import Node, TensorType
+from sketchtune.models.onnx.operators.operands import Operand, View, stage
+
+Constants = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    function: Callable[..., Any]
+    custom: bool = False  # a user's, which takes every input as a tensor
+
+    @cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def static_inputs(self) -> dict[int, str]:
+        """The parameters that take an input's numbers rather than a tensor, by position."""
+        listed = () if self.custom else enumerate(self.parameters.values())
+        return {position: p.name for position, p in listed if p.kind is p.POSITIONAL_OR_KEYWORD}
+
+    def objections(self, settings: Mapping[str, Any]) -> list[str]:
+        """What it does not accept of these attributes."""
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
+        found = []
+        for name, value in settings.items():
+            parameter = self.parameters.get(name)
+            if parameter is None or parameter.kind is parameter.POSITIONAL_ONLY:
+                whose = (
+                    "your implementation takes no attribute {}" if self.custom else "the attribute {} is not supported"
+                )
+                found += [] if takes_any else [whose.format(repr(name))]
+            elif get_origin(parameter.annotation) is Literal and value not in (known := get_args(parameter.annotation)):
+                found.append(f"{name}={value!r} is not supported, only {' or '.join(map(repr, known))}")
+        return found
+
+
+def custom_implementation(operator: str, given: object) -> Implementation:
+    if isinstance(given, PrimFunc):
+        return Implementation(lambda *inputs: te.extern_primfunc([x for x in inputs if x is not None], given), True)
+    if not callable(given):
+        raise Error(f"operators[{operator!r}] must be a function of te tensors, or a PrimFunc, not {given!r}")
+    return Implementation(given, custom=True)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node on its way into the graph. An input or an output that is left out has the name ""."""
+
+    name: str
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    implementation: Implementation | None = None  # None if it is refused, or follows a node that is
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+
+    def apply(self, operands: Sequence[Operand | None]) -> Any:
+        """The outputs, as a tuple; or NotImplemented if a user's function leaves this node to ours."""
+        assert self.implementation
+        result = self.implementation.function(*operands, **self.settings)
+        if result is NotImplemented:
+            return result
+        results = tuple(result) if isinstance(result, tuple | list) else (result,)
+        if not all(isinstance(each, te.Tensor | View) for each in results):
+            raise Error(f"your implementation must return te tensors, not {result!r}")
+        return results
+
+    def operands(self, types: Mapping[str, TensorType], constants: Constants) -> list[Operand | None]:
+        """Placeholders; but a constant of one element goes into the formulas, unless they are a user's."""
+        assert self.implementation
+        operands: list[Operand | None] = []
+        for name in self.inputs:
+            if name in constants and constants[name].size == 1 and not self.implementation.custom:
+                operands.append(_literal(constants[name]))
+            else:
+                operands.append(types[name].placeholder("input") if name else None)
+        return operands
+
+    def as_node(self, types: Mapping[str, TensorType], constants: Constants) -> Node:
+        assert self.implementation
+        operands = self.operands(types, constants)
+        wanted = [position for position, name in enumerate(self.outputs) if name]
+        results = self.apply(operands)
+        sources = _sources([results[position] for position in wanted])
+        read = [position for position, x in enumerate(operands) if isinstance(x, te.Tensor) and x.buffer in sources]
+
+        def compute(*tensors: te.Tensor) -> list[te.Tensor]:
+            given = dict(zip(read, tensors, strict=True))
+            arguments = [given.get(position, x) for position, x in enumerate(operands)]
+            results = self.apply(arguments)
+            return [_computed(results[position], arguments) for position in wanted]
+
+        inputs = tuple(self.inputs[position] for position in read)
+        return Node(
+            self.name, self.operator, inputs, tuple(filter(None, self.outputs)), compute, self.implementation.custom
+        )
+
+
+def _literal(array: NDArray[Any]) -> View:
+    value = te.const(array.item(), array.dtype.name)
+    return View(array.shape, array.dtype.name, lambda at: value)
+
+
+def _computed(result: Operand, arguments: Sequence[Operand | None]) -> te.Tensor:
+    if isinstance(result, te.Tensor) and result not in arguments:
+        return result
+    copy: te.Tensor = stage("copy", result.shape, lambda at: result[at])
+    return copy
+
+
+def _sources(results: Sequence[Operand]) -> set[object]:
+    """The buffers that these are computed from."""
+    found: set[object] = set()
+    pending = [result.buffer for result in results if isinstance(result, te.Tensor)]
+    while pending:
+        if (buffer := pending.pop()) not in found:
+            found.add(buffer)
+            pending += buffer.stage.inputs if isinstance(buffer, TensorBuffer) and buffer.stage else ()
+    return found

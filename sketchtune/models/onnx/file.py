@@ -1,0 +1,58 @@
+"""Reading the file, and the weights that lie beside it."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from sketchtune.errors import Error
+
+OLDEST_OPSET = 7  # before it, broadcasting had rules of its own
+
+
+def load(path: str) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
+    """The model without its weights, and the weights."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except DecodeError:
+        model = onnx.ModelProto()
+    # The opsets are written after the graph, so a file that happens to end between two fields lacks them.
+    if not model.graph.output or not model.opset_import:
+        size = os.path.getsize(path)
+        raise Error(f"{path} ({size:,} bytes) is cut short, or is not an ONNX model; download or export it again")
+    opset, newest = opsets(model.opset_import).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if opset < OLDEST_OPSET:
+        raise Error(f"{path} has opset {opset}; bring it to {OLDEST_OPSET} or later with onnx.version_converter")
+    if opset > newest:
+        raise Error(f"{path} has opset {opset}, but onnx {onnx.__version__} ends at {newest}; upgrade onnx")
+    weights = {tensor.name: to_array(tensor, os.path.dirname(path)) for tensor in model.graph.initializer}
+    model.graph.ClearField("initializer")
+    # A message keeps all the memory that it ever had, so only a copy is rid of the weights.
+    return onnx.ModelProto.FromString(model.SerializeToString()), weights
+
+
+def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(each): each.version for each in imports}
+
+
+def domain_of(message: onnx.OperatorSetIdProto | onnx.NodeProto | onnx.FunctionProto) -> str:
+    return "" if message.domain == "ai.onnx" else message.domain
+
+
+def to_array(tensor: onnx.TensorProto, folder: str) -> NDArray[Any]:
+    """`onnx` itself refuses data that lies outside the folder, or behind a link."""
+    try:
+        return onnx.numpy_helper.to_array(tensor, folder or os.curdir)
+    except (OSError, ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            raise Error(f"the tensor {tensor.name!r} is damaged ({error}); export the model again") from None
+        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+        raise Error(
+            f"cannot read the weights {tensor.name!r} from {location!r}: that file must be whole, lie in the model's "
+            f"folder, {os.path.abspath(folder)}, and not be a link ({error})"
+        ) from None
