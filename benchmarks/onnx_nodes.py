@@ -1,0 +1,123 @@
+"""Run the node tests that ship with `onnx` through compiled kernels, and count what passes and what is refused.
+
+The tests give shapes, axes and pads as inputs of the graph. Kernels have fixed sizes, so those are made constants here.
+"""
+
+import argparse
+import re
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+import sketchtune
+from benchmarks.table import print_head, print_row
+from sketchtune import te
+from sketchtune.models.onnx import read_onnx
+from sketchtune.models.onnx.walk import BUILT_IN
+
+# The first that a message matches is its reason.
+REASONS = {
+    "an operator that is not supported": "the operator is not supported",
+    "a type that is not supported": r"the type \S+ is not supported|is not a tensor|unknown dtype",
+    "a size that depends on data": "must be constant|only on constants",
+    "an attribute or output that is not supported": "is not supported|only its first|outputs of training",
+}
+
+
+def node_by_node(path, inputs):
+    """Each node as a kernel of its own, unscheduled."""
+    graph = read_onnx(path)
+    values = {**graph.constants, **inputs}
+    for node in graph.nodes:
+        tensors = [graph.types[name].placeholder("input") for name in node.inputs]
+        kernel = sketchtune.build(te.create_prim_func([*tensors, *node.compute(*tensors)]))
+        results = kernel(*(values[name] for name in node.inputs))
+        values.update(zip(node.outputs, results if isinstance(results, tuple) else [results]))
+    return {name: values[name] for name in graph.outputs}
+
+
+def fused(path, inputs):
+    """As a user runs a model that has not been tuned."""
+    with warnings.catch_warnings(action="ignore"):
+        return sketchtune.from_onnx(path).compile(database=None)(inputs)
+
+
+def sizing_inputs(graph):
+    """The values that some size depends on."""
+    found = set()
+    for node in reversed(graph.node):
+        if node.op_type in BUILT_IN:
+            found.update(name for at, name in enumerate(node.input) if at in BUILT_IN[node.op_type].static_inputs())
+        derived = found.intersection(node.output) and node.op_type not in ("Shape", "Size")
+        if derived or node.op_type in ("ConstantOfShape", "If", "Range"):
+            found.update(node.input[:1] if node.op_type == "CastLike" else node.input)
+    return found - {""}
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def check(case, run, folder):
+    """Raises `sketchtune.Error` if the case is refused, and anything else if it fails."""
+    ((given, expected),) = case.data_sets
+    model, path = onnx.ModelProto(), Path(folder) / "model.onnx"
+    model.CopyFrom(case.model)
+    inputs = {each.name: as_array(value) for each, value in zip(model.graph.input, given)}
+    for name in sizing_inputs(model.graph).intersection(inputs):
+        if isinstance(inputs[name], np.ndarray | np.generic):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name))
+    onnx.save(model, path)
+    read_onnx(path)
+    try:
+        results = run(path, {name: np.asarray(value) for name, value in inputs.items()})
+    except sketchtune.Error as error:
+        raise AssertionError(f"imported, but then: {error}") from error
+    for output, wanted in zip(model.graph.output, map(np.asarray, map(as_array, expected)), strict=True):
+        result = results[output.name]
+        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype), f"{result.dtype} {result.shape}"
+        if wanted.dtype.kind in "biu":
+            np.testing.assert_array_equal(result, wanted)
+        else:
+            rtol = (
+                max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+            )  # as onnx's own runner has it
+            np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol=rtol, atol=case.atol)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only the tests whose name matches this")
+    parser.add_argument("--fused", action="store_true", help="go through fusion, layout and the untuned schedules")
+    parser.add_argument("--verbose", action="store_true", help="print each refusal")
+    options = parser.parse_args()
+    with warnings.catch_warnings(action="ignore"):
+        cases = [case for case in load_model_tests(kind="node") if re.search(options.pattern, case.name)]
+    counts = defaultdict(Counter)
+    with tempfile.TemporaryDirectory() as folder:
+        for case in cases:
+            try:
+                check(case, fused if options.fused else node_by_node, folder)
+                outcome = "passed"
+            except sketchtune.Error as error:
+                reason = next((name for name, words in REASONS.items() if re.search(words, str(error))), "other")
+                outcome = f"refused: {reason}"
+                if options.verbose or reason == "other":
+                    print(case.name, outcome, error, flush=True)
+            except Exception as error:
+                outcome = "failed"
+                print(case.name, "FAILED", repr(error), flush=True)
+            counts[outcome]["_expanded" in case.name] += 1
+    print_head([f"onnx {onnx.__version__}", "One node", "Expanded into its definition", "All"])
+    for outcome in ["passed", *sorted(counts.keys() - {"passed", "failed"}), "failed"]:
+        print_row([outcome, counts[outcome][False], counts[outcome][True], counts[outcome].total()])
+    raise SystemExit(bool(counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()
