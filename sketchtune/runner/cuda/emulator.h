@@ -1,7 +1,7 @@
 // Enough of CUDA for a host compiler to run our kernels, and to catch what a device would let pass.
 //
-// Blocks run one after another. A block's threads are fibres, which run in a shuffled order from one barrier or
-// shuffle to the next. Every element that a kernel may write remembers who touched it last, and between which
+// Blocks run one after another. A block's threads are fibres, which run in a shuffled order each until it has to
+// wait for others. Every element that a kernel may write remembers who touched it last, and between which
 // barriers, so a race is found whichever way it happens to go.
 
 #undef _FORTIFY_SOURCE  // which forbids a longjmp to another stack
@@ -12,8 +12,6 @@
 #define __global__
 #define __device__
 #define __launch_bounds__(threads)
-#define __align__(bytes) __attribute__((aligned(bytes)))
-#define __shared__ thread_local  // static where it is defined, and allowed after `extern`
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
 
 #define FUNCTION(name) double name(double) noexcept; float name##f(float) noexcept;
@@ -72,7 +70,7 @@ struct Shadow { unsigned written, read; short writer, reader; };
 enum Memory { CONSTANT, GLOBAL, SHARED, LOCAL };
 
 struct Copy { char* to; const char* from; int bytes, group; };
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_MEETING, AT_SIGNAL, DONE };
 struct Thread {
   jmp_buf context;
   State state;
@@ -85,17 +83,17 @@ struct Thread {
 const int MAX_COPIES = 1 << 16;
 
 Thread threads[MAX_THREADS];
-int started, order[MAX_THREADS];
+int started, block_size, order[MAX_THREADS];
 jmp_buf scheduler;
 void (*kernel)();
 unsigned epoch, block_epoch, launch_epoch;
 Word seed = 1;
-char *global_start, *shared_low, *shared_high;
+char *global_start, *shared_window, *shared_start;  // an address in shared memory counts from the window
 long long shared_bytes;
 Shadow *global_shadow, shared_shadow[SHARED_WINDOW / GRANULE];
 
 inline Shadow* shadow(Memory memory, const char* at) {
-  return memory == SHARED ? shared_shadow + (Word)at % SHARED_WINDOW / GRANULE
+  return memory == SHARED ? shared_shadow + (at - shared_window) / GRANULE
                           : global_shadow + (at - global_start) / GRANULE;
 }
 
@@ -221,6 +219,13 @@ inline bool exchange(int count) {
   return any;
 }
 
+inline bool run_ready(int count) {
+  bool any = false;
+  for (int i = 0; i < count; ++i)
+    if (threads[order[i]].state == READY) resume(order[i]), any = true;
+  return any;
+}
+
 inline void run_block(int count) {
   block_epoch = epoch + 1;
   do {
@@ -229,10 +234,10 @@ inline void run_block(int count) {
       int j = (seed = seed * 6364136223846793005 + 1442695040888963407) / (1ull << 33) % (i + 1);
       order[i] = order[j], order[j] = i, threads[i].state = READY;
     }
-    do
+    while (run_ready(count) || exchange(count)) {}
+    for (State stuck = AT_SIGNAL; stuck >= AT_MEETING; stuck = State(stuck - 1))
       for (int i = 0; i < count; ++i)
-        if (threads[order[i]].state == READY) resume(order[i]);
-    while (exchange(count));
+        if (threads[i].state == stuck) resume(i);  // which finds that it is not ready, and says what it lacks
     for (int i = 1; i < count; ++i)
       if (threads[i].line != threads[0].line) {
         threadIdx.x = threads[i].line ? i : 0;
@@ -243,7 +248,7 @@ inline void run_block(int count) {
 
 inline void launch(void (*entry)(), int blocks, int count, long long shared) {
   while (started < count) start_thread();
-  kernel = entry, launch_epoch = epoch + 1, shared_bytes = shared, shared_low = shared_high = 0;
+  kernel = entry, launch_epoch = epoch + 1, shared_bytes = shared, block_size = count;
   for (int block = blocks - 1; block >= 0; --block) blockIdx.x = block, run_block(count);
 }
 
@@ -251,11 +256,13 @@ inline void launch(void (*entry)(), int blocks, int count, long long shared) {
 inline void begin(Word bytes) {
   global_start = map(bytes, 0);
   global_shadow = (Shadow*)map(bytes / GRANULE * sizeof(Shadow));
+  shared_window = map(SHARED_WINDOW);
 }
 
-}  // namespace emulator
+// In place of a kernel's declaration of its shared memory, which is aligned as that asks and no better.
+inline char* declare_shared(int alignment) { return shared_start = shared_window + alignment; }
 
-thread_local __align__(16) unsigned char shared[emulator::SHARED_WINDOW];
+}  // namespace emulator
 
 template <class T, long long count> struct Input : emulator::Span<T> {
   Input(emulator::Argument argument) : emulator::Span<T>{argument.pointer<T>(count), count, emulator::CONSTANT} {}
@@ -268,9 +275,8 @@ template <class T, long long count> struct Output : emulator::Span<T> {
 template <class T, long long count> struct Shared : emulator::Span<T> {
   Shared(T* start, int line = __builtin_LINE()) : emulator::Span<T>{start, count, emulator::SHARED} {
     using namespace emulator;
-    if (!shared_low || (char*)start < shared_low) shared_low = (char*)start;
-    if ((char*)(start + count) > shared_high) shared_high = (char*)(start + count);
-    if (shared_high - shared_low > shared_bytes) FAIL(line, "is out of bounds of %lld shared bytes", shared_bytes);
+    if ((char*)start < shared_start || (char*)(start + count) > shared_start + shared_bytes)
+      FAIL(line, "is out of bounds of %lld shared bytes", shared_bytes);
   }
 };
 

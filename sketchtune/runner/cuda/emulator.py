@@ -4,6 +4,7 @@ The source is compiled against emulator.h, and runs as a process of its own on a
 """
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -26,6 +27,12 @@ FAULT = 3  # the exit status with which emulator.h reports a fault
 POISON = 0xFF
 # Small kernels compile in half the time of -O1, which large ones win back. Floats are rounded as they are written.
 FLAGS = ("-std=c++17", "-Og", "-w", "-ffp-contract=off", "-fno-exceptions", "-fcf-protection=none", "-pipe")
+# Each is compiled only with a source that its pattern is found in, and builds on earlier ones.
+HEADERS = {
+    "emulator.h": "",
+    "emulator_matrices.h": r"_matrices\b",
+}
+SHARED_DECLARATION = re.compile(r"(?:extern )?__shared__ __align__\((\d+)\) unsigned char shared\[\d*\];")
 
 
 def emulate(code: CudaCompiled, arrays: Sequence[Array], written: Sequence[bool], scalars: Sequence[bool]) -> None:
@@ -69,7 +76,9 @@ def _compile(source: str, main: str) -> bytes:
     # Races are followed in units of the smallest element that kernels write to memory.
     kinds = [dtype for dtype, name in TYPES.items() if f"Output<{name}," in source or f"Shared<{name}," in source]
     granule = min(map(dtypes.itemsize, kinds), default=8)
-    header = files(__package__).joinpath("emulator.h").read_text()
+    needed = [name for name, pattern in HEADERS.items() if re.search(pattern, source)]
+    header = "".join(files(__package__).joinpath(name).read_text() for name in needed)
+    source = SHARED_DECLARATION.sub(r"char* shared = emulator::declare_shared(\1);", source)
     text = f'#define GRANULE {granule}\n{header}\n#line 1 "kernel.cu"\n{source}\n{main}\n'
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     with tempfile.TemporaryDirectory() as folder:
