@@ -9,6 +9,7 @@ import numpy as np
 from sketchtune.builder.cuda import nvrtc
 from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.errors import Error
+from sketchtune.runner.cuda.tensor_maps import encode
 from sketchtune.target import Target, cupy, current_device
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of the driver's CUfunction_attribute
@@ -61,6 +62,7 @@ class Program:
         """
         for function, launch in self._launches:
             arguments = [values[slot] + offset if offset else values[slot] for slot, offset in launch.arguments]
+            arguments += [encode(each, values[each.place[0]].ptr + each.place[1]) for each in launch.maps]
             function((launch.blocks,), (launch.threads,), arguments, launch.dynamic_bytes)
 
 

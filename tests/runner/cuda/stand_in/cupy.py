@@ -11,6 +11,7 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+from cuda.bindings import driver
 
 from sketchtune import Error
 from sketchtune.builder.cuda.compiled import CudaCompiled
@@ -137,15 +138,20 @@ class Function:
             return
         head, _, body = self.source.partition(f" {self.name}(")[2].partition(") {")
         sizes = iter(re.findall(r"put<(.+), (\d+)>", head))
+        encoded = [driver.decode(arg) for arg in args if isinstance(arg, np.ndarray) and arg.dtype == "V128"]
+        args = args[: len(args) - len(encoded)]
         scalars = [isinstance(arg, np.ndarray) for arg in args]
         arrays = [arg if scalar else _behind(arg, *next(sizes)) for arg, scalar in zip(args, scalars)]
         static = re.search(r"shared\[(\d+)\]", body.partition("__global__")[0].partition("Shared<")[0])
         shared = int(static[1]) if static else dynamic
-        launch = Launch(self.name, blocks, threads, shared, dynamic, tuple((slot, 0) for slot in range(len(args))))
+        maps = tuple(described._replace(place=(len(args) + n, 0)) for n, (described, _) in enumerate(encoded))
+        launch = Launch(self.name, blocks, threads, shared, dynamic, tuple((n, 0) for n in range(len(args))), maps)
+        written = [not scalar for scalar in scalars] + [False] * len(maps)
+        arrays, scalars = arrays + [memory for _, memory in encoded], scalars + [False] * len(maps)
         alignments = tuple(min(array.ctypes.data & -array.ctypes.data, 16) for array in arrays)
         try:
             code = CudaCompiled(None, self.source, (launch,), 0, alignments)
-            emulator.emulate(code, arrays, [not scalar for scalar in scalars], scalars)
+            emulator.emulate(code, arrays, written, scalars)
         except Error as error:
             state.fault = str(error)
 
