@@ -1,14 +1,17 @@
 """Tune workloads on the GPU from an empty database, check each kernel, and time it beside PyTorch with TF32 off.
 
-PyTorch's matmul is cuBLAS, and its dense convolution is cuDNN. Both sides are timed alike: calls in a row are recorded
-as a CUDA graph, and events time its replay. Prints a Markdown table, and fails if a kernel is wrong or a candidate
-failed the numerical check.
+PyTorch's matmul is cuBLAS, and its dense convolution is cuDNN. Both sides get the same random inputs and give the same
+type of result. They are timed alike and in turns: calls in a row are recorded as a CUDA graph, and events time its
+replay. Prints a Markdown table, and fails if a kernel is wrong or a candidate failed the numerical check.
+
+Workloads are spelt as on the command line. `,result=float16` at the end adds a cast, which the kernel has to fuse.
 """
 
 import argparse
 import statistics
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,16 +20,77 @@ import sketchtune
 from benchmarks import with_torch
 from benchmarks.table import print_head, print_row
 from benchmarks.timing import ROUNDS
+from sketchtune import te, workloads
+from sketchtune.cli.spelling import defined
 from sketchtune.ir.flops import flops
+from sketchtune.ir.rewrite import Rewrite
 from sketchtune.report.text import duration, figure
 
-# Sizes other than the defaults, and the seconds of tuning: six minutes in all.
-WORKLOADS = {"GMM": ({"m": 4096, "n": 4096, "k": 4096}, 120), **dict.fromkeys(["SFM", "NRM", "DEP", "CBR"], ({}, 60))}
+LARGE, HALF = "gmm:m=4096,n=4096,k=4096", "dtype=float16,result=float16"
+# With the seconds of tuning.
+WORKLOADS = {
+    LARGE: 20,
+    "gmm:m=1024,n=1024,k=1024": 10,
+    "sfm": 5,
+    "nrm": 5,
+    "dep": 10,
+    "cbr": 10,
+    f"{LARGE},dtype=float16": 15,
+    f"{LARGE},dtype=bfloat16": 15,
+    f"{LARGE},dtype=int8": 15,
+    f"{LARGE},{HALF}": 15,
+    f"c2d:batch=16,h=56,w=56,ci=64,co=64,kernel=3,stride=1,padding=1,{HALF}": 15,
+    f"tbg:batch=8,seq=512,{HALF}": 10,
+}
+OTHER_SECONDS = 10
 TOLERANCE = 1e-4  # of the largest value: well above float32's rounding in these sums, and below TF32's
 TURN = 0.01  # seconds of calls in one graph
 MOST_CALLS = 256
 DELAY_CYCLES = 300_000  # the events and the graph are queued behind this, so that queueing them takes no device time
-HEADINGS = "Workload", "Kernel", "GFLOP/s", "PyTorch", "Speed / PyTorch", "Right", "Trials", "Failed checks", "Failures"
+HEADINGS = "Workload", "Tuned for", "Kernel", "GFLOP/s", "PyTorch", "Speed / PyTorch", "Right", "Trials", "Failed"
+
+
+def program(spelling):
+    """A built-in workload's program, name and sizes."""
+    plain, _, dtype = spelling.partition(",result=")
+    name, _, settings = plain.partition(":")
+    known, func = workloads.sizes(name), defined(plain)
+    given = dict(setting.split("=") for setting in settings.lower().split(",") if setting)
+    sizes = {size: int(given.get(size, default)) for size, default in known.items()}
+    return with_cast(func, dtype) if dtype else func, name.upper(), sizes
+
+
+def with_cast(func, dtype):
+    *inputs, sums = func.buffers
+    source = te.placeholder(sums.shape, sums.dtype)
+    cast = te.create_prim_func([source, te.compute(sums.shape, lambda *i: source[i].astype(dtype), "result")])
+    body = func.root.body + Rewrite(buffers={cast.buffers[0]: sums}).body(cast.root.body)
+    root = replace(func.root, body=body, allocs=(*func.root.allocs, sums))
+    return replace(func, buffers=(*inputs, cast.buffers[1]), root=root)
+
+
+def random_tensor(param):
+    dtype = getattr(torch, param.dtype)
+    if dtype.is_floating_point:
+        return torch.randn(param.shape, dtype=dtype, device="cuda")
+    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, param.shape, dtype=dtype, device="cuda")
+
+
+def peer(name, sizes, inputs, dtype):
+    """PyTorch's call with this type of result. Only its matrix product can give a wider type than it takes."""
+    if dtype == inputs[0].dtype:
+        return with_torch.plain(name, sizes, *inputs)[0]
+    if name != "GMM" or sizes["batch"] > 1:
+        raise sketchtune.Error(f"PyTorch has no {name} from {inputs[0].dtype} to {dtype}; end the name with ,result=")
+    multiply = partial(torch.mm, out_dtype=dtype) if dtype.is_floating_point else torch._int_mm
+    return partial(multiply, inputs[0][0], inputs[1][0])
+
+
+def is_right(actual, name, sizes, inputs):
+    call, back = with_torch.plain(name, sizes, *(tensor.double() for tensor in inputs))
+    expected = back(call())
+    tolerance = max(TOLERANCE, torch.finfo(actual.dtype).eps) if actual.is_floating_point() else 0
+    return bool((actual.reshape(expected.shape) - expected).abs().max() <= tolerance * expected.abs().max())
 
 
 def torch_timer(call, calls):
@@ -53,40 +117,37 @@ def torch_timer(call, calls):
     return seconds
 
 
-def run(name, target, options):
+def run(spelling, target, options):
     """Print one workload's row, and return whether all was right."""
-    sizes, seconds = WORKLOADS[name]
-    func = sketchtune.workloads.get(name, **sizes)
-    peer = partial(with_torch.plain, name, sketchtune.workloads.sizes(name) | sizes)
-    with sketchtune.Database(None) as db:
-        settings = {"time_limit": options.time_limit or seconds, "seed": options.seed, "progress": False}
-        result = sketchtune.tune(func, target=target, database=db, **settings)
+    func, name, sizes = program(spelling)
+    *inputs, output = arrays = [random_tensor(param) for param in func.params]
+    their_call = peer(name, sizes, inputs, output.dtype)
+    seconds = options.time_limit or WORKLOADS.get(spelling, OTHER_SECONDS)
+    with sketchtune.Database(options.db) as db:
+        result = sketchtune.tune(
+            func, target=target, database=db, time_limit=seconds, seed=options.seed, progress=False
+        )
         outcomes = Counter((record.error or "").partition(":")[0] for record in db.records(func))
 
-    inputs = [torch.randn(param.shape, device="cuda") for param in func.params if param.role == "input"]
-    call, back = peer(*(tensor.double() for tensor in inputs))
-    expected = back(call())
-    actual = torch.from_dlpack(result.kernel(*inputs)).reshape(expected.shape)
-    right = bool((actual - expected).abs().max() <= TOLERANCE * expected.abs().max())
-
+    result.kernel(*arrays)
+    right = is_right(output, name, sizes, inputs)
     calls = max(1, min(MOST_CALLS, int(TURN / result.latency)))
-    sides = lambda: result.kernel.time(*inputs, repeats=calls), torch_timer(peer(*inputs)[0], calls)
+    sides = partial(result.kernel.time, *arrays, repeats=calls), torch_timer(their_call, calls)
     turns = [[side() / calls for side in sides] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*turns))
     speeds = duration(ours), figure(flops(func) / ours / 1e9), duration(theirs), f"{theirs / ours:.2f}"
-    failures = outcomes["mismatch"], outcomes.total() - outcomes[""] - outcomes["mismatch"]
-    print_row([name, *speeds, "yes" if right else "NO", outcomes.total(), *failures])
+    failed = ", ".join(f"{count} {kind}" for kind, count in outcomes.items() if kind) or 0
+    print_row([f"`{spelling}`", f"{seconds:g} s", *speeds, "yes" if right else "NO", outcomes.total(), failed])
     return right and not outcomes["mismatch"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", type=str.upper, help=f"some of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--time-limit", type=float, help="seconds of tuning for each; by default 120 for GMM, else 60")
+    parser.add_argument("workloads", nargs="*", help=f"by default {' '.join(WORKLOADS)}")
+    parser.add_argument("--time-limit", type=float, help="seconds of tuning for each; by default 5 to 20")
+    parser.add_argument("--db", help="a new file to keep the records in; by default they are not kept")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in WORKLOADS]:
-        parser.error(f"unknown workload {unknown[0]}; the known ones are {', '.join(WORKLOADS)}")
     try:
         target = sketchtune.Target("cuda")
     except sketchtune.Error as error:
@@ -97,10 +158,14 @@ def main():
     torch.manual_seed(options.seed)
     print(f"{target.model}, {target.arch}; PyTorch {torch.__version__}, TF32 off; seed {options.seed}.\n")
     print_head(HEADINGS)
-    with torch.no_grad():
-        wrong = [name for name in options.names or WORKLOADS if not run(name, target, options)]
-    if wrong:
-        sys.exit(f"failed: {', '.join(wrong)}")
+    failures = []
+    for spelling in options.workloads or WORKLOADS:
+        try:
+            if not run(spelling, target, options):
+                failures.append(f"{spelling}: a kernel or a candidate gave a wrong result")
+        except sketchtune.Error as error:
+            failures.append(f"{spelling}: {error}")
+    sys.exit("\n".join(failures) or 0)
 
 
 if __name__ == "__main__":
