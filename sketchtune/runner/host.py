@@ -1,6 +1,5 @@
 """The CPU as a device to measure on: its memory, its kernels and its clock."""
 
-from collections.abc import Iterable
 from math import prod
 
 import numpy as np
@@ -11,6 +10,7 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 from sketchtune.runner.arguments import aligned_bytes
+from sketchtune.runner.check import Check
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.kernel import Kernel
 from sketchtune.runner.reference import as_arguments
@@ -65,14 +65,16 @@ class Host:
     def load(self, func: PrimFunc, code: Compiled) -> "Loaded":
         return Loaded(func, code, self._guards, self._rng)
 
-    def send(self, arrays: Iterable[Array]) -> None:
-        """Make what the arrays hold visible to kernels. Here it always is."""
+    def poison(self, check: Check) -> None:
+        """Before a call that is to be judged."""
+        check.poison()
 
-    def fetch(self, arrays: Iterable[Array]) -> None:
-        """Make what kernels have written visible in the arrays. Here it always is."""
+    def mistake(self, check: Check) -> str | None:
+        return check.mistake()
 
-    def settle(self) -> None:
-        """Before each timed sample: if caches are to be cold, fill them with something else."""
+    def settle(self, check: Check) -> None:
+        """Before each timed sample: undo updates, and if caches are to be cold, fill them with something else."""
+        check.restore()
         self._sweep.max(initial=0)
 
 

@@ -136,8 +136,7 @@ class Jobs:
         seconds = []
         for check in reversed(self.checks):
             kernel.poison()
-            check.poison()
-            self.device.send(check.arrays)
+            self.device.poison(check)
             with time_limit(limit):
                 seconds.append(kernel.seconds(check.arrays, 1))
             if mistake := self._mistake(check, kernel):
@@ -145,8 +144,7 @@ class Jobs:
         return Measurement(min(seconds))
 
     def _mistake(self, check: Check, kernel: Loaded | LoadedOnCard) -> str | None:
-        self.device.fetch(check.arrays)
-        return check.mistake() or kernel.mistake()
+        return self.device.mistake(check) or kernel.mistake()
 
     def _time(
         self,
@@ -165,9 +163,7 @@ class Jobs:
             if best and _is_beaten(samples, spent, best):
                 return Measurement(min(samples))
             calls = 1 if self.cold_cache or check.restores else max(1, int(SAMPLE_SECONDS / estimate))
-            check.restore()
-            self.device.send(check.arrays[position] for position in check.restores)
-            self.device.settle()
+            self.device.settle(check)
             with time_limit(limit and limit + calls * estimate):
                 samples.append(kernel.seconds(check.arrays, calls))
             estimate, spent = min(estimate, samples[-1]), spent + calls * samples[-1]

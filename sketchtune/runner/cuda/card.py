@@ -1,7 +1,10 @@
-"""A GPU as a device to measure on. The check works on the host, on arrays that are mirrored there with their guards."""
+"""A GPU as a device to measure on. The check works on the host, on arrays that are mirrored there with their guards.
 
-from collections.abc import Iterable
-from functools import partial
+Copying and comparing large arrays takes a hundred times as long as a kernel. So inputs stay on the device, and a call
+that leaves the very bytes that passed last time, as most do, passes by their digest.
+"""
+
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +17,11 @@ from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
-from sketchtune.runner.cuda.device import Program, Stopwatch, allocate, require_device, warm_up
+from sketchtune.runner.check import Check
+from sketchtune.runner.cuda.device import Program, Stopwatch, allocate, digest, require_device, warm_up
 from sketchtune.runner.host import GUARD_BYTES, SCRATCH, Guard
 from sketchtune.runner.inputs import Array
+from sketchtune.runner.reference import POISON
 from sketchtune.target import Target, cupy, current_device
 
 # In one graph. Its own launch, a few microseconds, then adds under a percent to the shortest kernel.
@@ -50,23 +55,40 @@ class _Mirror:
 
     def __init__(self, name: str, size: int, rng: np.random.Generator) -> None:
         self.name = name
-        self.memory = np.empty(size + 2 * GUARD_BYTES, np.uint8)
-        self.data = self.memory[GUARD_BYTES : GUARD_BYTES + size]
-        sides = ("before the start", self.memory[:GUARD_BYTES]), ("past the end", self.memory[GUARD_BYTES + size :])
-        self.guards = [Guard(f"{side} of {name}", zone, rng) for side, zone in sides]
-        self._device: Any = None
+        self._memory = np.empty(size + -size % 8 + 2 * GUARD_BYTES, np.uint8)  # A digest reads whole words.
+        before, self.data, after = np.split(self._memory, [GUARD_BYTES, GUARD_BYTES + size])
+        self._zones = before, after[:GUARD_BYTES]
+        sides = zip(("before the start", "past the end"), self._zones)
+        self._guards = [Guard(f"{side} of {name}", zone, rng) for side, zone in sides]
 
-    @property
+    @cached_property
+    def span(self) -> tuple[Any, int]:
+        """The start and the size of all of it on the device."""
+        start = allocate(self._memory.size, self.name)
+        for zone in self._zones:
+            (start + self._offset(zone)).copy_from_host(zone.ctypes.data, zone.size)
+        return start, self._memory.size
+
+    @cached_property
     def pointer(self) -> Any:
-        if self._device is None:
-            self._device = allocate(self.memory.size, self.name)
-        return self._device + GUARD_BYTES
+        return self.span[0] + GUARD_BYTES
+
+    def fill(self, byte: int) -> None:
+        self.pointer.memset_async(byte, self.data.size)
 
     def send(self) -> None:
-        (self.pointer - GUARD_BYTES).copy_from_host(self.memory.ctypes.data, self.memory.size)
+        self.pointer.copy_from_host(self.data.ctypes.data, self.data.size)
 
     def fetch(self) -> None:
-        (self.pointer - GUARD_BYTES).copy_to_host(self.memory.ctypes.data, self.memory.size)
+        self.pointer.copy_to_host(self.data.ctypes.data, self.data.size)
+
+    def trespass(self) -> str | None:
+        for zone in self._zones:
+            (self.span[0] + self._offset(zone)).copy_to_host(zone.ctypes.data, zone.size)
+        return next((f"something was written {guard.place}" for guard in self._guards if not guard.is_intact()), None)
+
+    def _offset(self, part: Array) -> int:
+        return part.ctypes.data - self._memory.ctypes.data
 
 
 class Card:
@@ -78,6 +100,7 @@ class Card:
         self._mirrors: dict[int, tuple[Array, Array, _Mirror]] = {}  # an array, and its place in the declared layout
         self._sweep_bytes = 2 * target.l2_bytes * cold_cache
         self._sweep: Any = None
+        self._passed: dict[Check, int | None] = {}  # for those whose inputs were sent, the last right digest
 
     def allocate(self, buffer: Buffer) -> Array:
         mirror = _Mirror(buffer.name, _bytes(buffer), self._rng)
@@ -93,30 +116,53 @@ class Card:
         warm_up()
         return LoadedOnCard(self, func, code, _Mirror("the workspace", code.workspace_bytes, self._rng))
 
-    def send(self, arrays: Iterable[Array]) -> None:
-        for array, placed, mirror in (self._mirrors[id(array)] for array in arrays):
-            if placed is not array:
-                placed[...] = array
-            mirror.send()
+    def poison(self, check: Check) -> None:
+        """Before a call that is to be judged."""
+        for param, array in zip(check.params, check.arrays):
+            if param.role == "output":
+                self._mirror(array).fill(POISON)
+            elif param.role == "input" and check not in self._passed:
+                self._send(array)
+        self._passed.setdefault(check)
+        self._restore(check)
 
-    def fetch(self, arrays: Iterable[Array]) -> None:
-        for array, placed, mirror in (self._mirrors[id(array)] for array in arrays):
+    def mistake(self, check: Check) -> str | None:
+        """After one, the device's memory is not to be trusted."""
+        mirrors = [self._mirror(array) for array in check.arrays]
+        if (found := digest([mirror.span for mirror in mirrors])) == self._passed[check]:
+            return None
+        for array, placed, mirror in (self._mirrors[id(array)] for array in check.arrays):
             mirror.fetch()
             if placed is not array:
                 array[...] = placed
+        mistake = check.mistake() or next(filter(None, map(_Mirror.trespass, mirrors)), None)
+        # Only the last is kept: a later result may show that an earlier one was wrong outside the reference's sample.
+        self._passed[check] = None if mistake else found
+        return mistake
 
-    def settle(self) -> None:
-        """Before each timed sample: if the L2 cache is to be cold, fill it with something else."""
+    def settle(self, check: Check) -> None:
+        """Before each timed sample: undo updates, and if the L2 cache is to be cold, fill it with something else."""
+        self._restore(check)
         if self._sweep_bytes:
             self._sweep = self._sweep or allocate(self._sweep_bytes, "emptying the cache")
             self._sweep.memset_async(0, self._sweep_bytes)
 
     def pointer(self, array: Array) -> Any:
-        return self._mirrors[id(array)][2].pointer
+        return self._mirror(array).pointer
 
-    @property
-    def guards(self) -> list[Guard]:
-        return [guard for _, _, mirror in self._mirrors.values() for guard in mirror.guards]
+    def _mirror(self, array: Array) -> _Mirror:
+        return self._mirrors[id(array)][2]
+
+    def _restore(self, check: Check) -> None:
+        check.restore()
+        for position in check.restores:
+            self._send(check.arrays[position])
+
+    def _send(self, array: Array) -> None:
+        _, placed, mirror = self._mirrors[id(array)]
+        if placed is not array:
+            placed[...] = array
+        mirror.send()
 
 
 class LoadedOnCard:
@@ -128,8 +174,7 @@ class LoadedOnCard:
         self._watches: dict[tuple[int, int], Stopwatch] = {}
 
     def poison(self) -> None:
-        self._workspace.data.fill(SCRATCH)
-        self._workspace.send()
+        self._workspace.fill(SCRATCH)
 
     def seconds(self, arrays: list[Array], calls: int) -> float:
         """The time of one call, as the mean of about so many in a row."""
@@ -140,6 +185,4 @@ class LoadedOnCard:
         return max(self._watches[key].seconds(), 1e-9) / calls
 
     def mistake(self) -> str | None:
-        self._workspace.fetch()
-        guards = [*self._card.guards, *self._workspace.guards]
-        return next((f"something was written {guard.place}" for guard in guards if not guard.is_intact()), None)
+        return self._workspace.trespass()

@@ -16,7 +16,24 @@ MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of the driver's CUfunction_attribute
 
 # About 0.2 ms, in which Python has ample time to queue two events and a graph behind it.
 DELAY_CYCLES = 300_000
-_DELAY = 'extern "C" __global__ void delay(long long n) { for (long long end = clock64() + n; clock64() < end;) {} }'
+DIGEST_GRID = (512,), (256,)  # enough threads to keep the memory busy
+
+_TOOLS = """
+extern "C" __global__ void delay(long long n) { for (long long end = clock64() + n; clock64() < end;) {} }
+
+// Each word is mixed with its address by SplitMix64's last step, so the order of the sum does not matter.
+extern "C" __global__ void digest(const unsigned long long* words, long long count, unsigned long long* total) {
+  unsigned long long sum = 0;
+  for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    unsigned long long x = words[i] + (unsigned long long)(words + i) * 0x9e3779b97f4a7c15;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+    x = (x ^ x >> 27) * 0x94d049bb133111eb;
+    sum += x ^ x >> 31;
+  }
+  for (int step = 16; step; step /= 2) sum += __shfl_down_sync(0xffffffff, sum, step);
+  if (threadIdx.x % 32 == 0) atomicAdd(total, sum);
+}
+"""
 
 
 def require_device(target: Target) -> int:
@@ -92,6 +109,17 @@ class Stopwatch:
         return float(cupy().cuda.get_elapsed_time(start, end)) / 1000
 
 
+def digest(spans: Sequence[tuple[Any, int]]) -> int:
+    """A hash of 64 bits of the device's memory at these pointers, for so many bytes each."""
+    result, total = np.zeros(1, np.uint64), allocate(8, "a digest")
+    total.memset_async(0, result.nbytes)
+    for pointer, size in spans:
+        _tool("digest")(*DIGEST_GRID, [pointer, np.array(size // 8, np.int64), total])
+    cupy().cuda.runtime.deviceSynchronize()  # The copy is not on the current stream.
+    total.copy_to_host(result.ctypes.data, result.nbytes)
+    return int(result[0])
+
+
 @cache
 def warm_up() -> None:
     """A process's first timing compiles a kernel and starts much of the driver, which no candidate should pay for."""
@@ -100,7 +128,7 @@ def warm_up() -> None:
 
 
 def _delay() -> None:
-    _delay_kernel(current_device().number)((1,), (1,), [np.array(DELAY_CYCLES, np.int64)])
+    _tool("delay")((1,), (1,), [np.array(DELAY_CYCLES, np.int64)])
 
 
 def _module(cubin: bytes) -> Any:
@@ -109,6 +137,10 @@ def _module(cubin: bytes) -> Any:
     return module
 
 
+def _tool(name: str) -> Any:
+    return _tools(cupy().cuda.runtime.getDevice()).get_function(name)
+
+
 @cache
-def _delay_kernel(device: int) -> Any:
-    return _module(nvrtc.compile_source(_DELAY, Target("cuda").arch).code).get_function("delay")
+def _tools(device: int) -> Any:
+    return _module(nvrtc.compile_source(_TOOLS, Target("cuda").arch).code)

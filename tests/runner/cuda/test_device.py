@@ -8,6 +8,9 @@ from numpy.testing import assert_array_equal
 
 import sketchtune
 from sketchtune import Error, Target, workloads
+from sketchtune.runner.check import Check
+from sketchtune.runner.cuda.card import require_card
+from sketchtune.runner.jobs import Jobs
 from sketchtune.runner.local import LocalRunner
 from sketchtune.target import CUDA_ARCHS, cupy
 from tests.builder.cuda.schedules import build, matmul, on_device, whole_numbers
@@ -140,6 +143,24 @@ def test_a_wrong_kernel_an_illegal_access_and_a_hang_cost_one_trial_each():
         assert trial("C_[1LL << 44] = 0;").error.startswith("crash: ")
         assert trial("for (volatile int i = 0; i < 1;) {}", 0.5).error.startswith("timeout: ")
         assert trial("").latency > 0
+
+
+@pytest.mark.parametrize(
+    ("array", "offset", "message"),
+    [(2, 33, "C[1, 1] is"), (0, 5, "the input A was changed"), (2, 1024, "past the end of C"), (1, -1, "start of B")],
+)
+def test_results_that_passed_are_not_fetched_again_but_any_other_byte_shows(
+    kernel, monkeypatch, array, offset, message
+):
+    jobs = Jobs(kernel.func, Target("cuda"), gpu=require_card(kernel.func, Target("cuda")))
+    jobs.prepare()
+    assert jobs.trial(kernel._compiled, None, None).latency > 0
+    check, stray = jobs.checks[0], np.array(0.5, "float32")
+    with monkeypatch.context() as patch:
+        patch.delattr(Check, "mistake")
+        assert jobs.device.mistake(check) is None
+    (jobs.device.pointer(check.arrays[array]) + 4 * offset).copy_from_host(stray.ctypes.data, 4)
+    assert message in jobs.device.mistake(check)
 
 
 def test_an_array_that_is_updated_in_place_is_restored_for_each_call():

@@ -136,6 +136,10 @@ class Function:
     def run(self, blocks, threads, args, dynamic):
         if self.name == "delay":
             return
+        if self.name == "digest":
+            start, count, total = args
+            _behind(total, "long long", 1)[0] ^= hash((start.ptr, ctypes.string_at(start.ptr, 8 * int(count))))
+            return
         head, _, body = self.source.partition(f" {self.name}(")[2].partition(") {")
         sizes = iter(re.findall(r"put<(.+), (\d+)>", head))
         encoded = [driver.decode(arg) for arg in args if isinstance(arg, np.ndarray) and arg.dtype == "V128"]
