@@ -11,6 +11,7 @@
 
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __launch_bounds__(threads)
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
 
@@ -51,7 +52,7 @@ namespace emulator {
 typedef unsigned long long Word;
 const int WARP = 32, MAX_THREADS = 1024, SHARED_WINDOW = 1 << 18, STACK_BYTES = 1 << 20, POISON = 0xff;
 const int FAULT = 3;  // the exit status after a line "LINE: what is wrong" on the standard error
-const int SEVERAL = -1, IN_FLIGHT = -2;  // in place of a thread
+const int SEVERAL = -1, IN_FLIGHT = -2, COPY_ENGINE = -3;  // in place of a thread
 
 #define FAIL(line, format, ...) \
   (dprintf(2, "%d: block %d, thread %d " format "\n", line, blockIdx.x, threadIdx.x, ##__VA_ARGS__), \
@@ -68,6 +69,7 @@ inline char* map(Word bytes, int file = -1) {
 // The last accesses to GRANULE bytes. An epoch is the time between two barriers.
 struct Shadow { unsigned written, read; short writer, reader; };
 enum Memory { CONSTANT, GLOBAL, SHARED, LOCAL };
+enum Sums { UNFENCED, FENCED, BUSY };  // what a local buffer is to wgmma
 
 struct Copy { char* to; const char* from; int bytes, group; };
 enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_MEETING, AT_SIGNAL, DONE };
@@ -92,6 +94,9 @@ char *global_start, *shared_window, *shared_start;  // an address in shared memo
 long long shared_bytes;
 Shadow *global_shadow, shared_shadow[SHARED_WINDOW / GRANULE];
 
+// Set by emulator_order.h, in the kernels that need it.
+void (*follow_access)(char* at, bool writes, int line), (*follow_barrier)(bool ends_block);
+
 inline Shadow* shadow(Memory memory, const char* at) {
   return memory == SHARED ? shared_shadow + (at - shared_window) / GRANULE
                           : global_shadow + (at - global_start) / GRANULE;
@@ -101,11 +106,12 @@ inline Shadow* shadow(Memory memory, const char* at) {
 __attribute__((noinline)) void touch(Memory memory, char* at, int bytes, bool writes, int line) {
   const char *verb = writes ? "writes" : "reads", *place = memory == SHARED ? "shared" : "global";
   int me = threadIdx.x;
+  if (memory == SHARED && follow_access) follow_access(at, writes, line);
   for (char* end = at + bytes; at < end; at += GRANULE) {
     Shadow& s = *shadow(memory, at);
     if (s.writer == IN_FLIGHT && s.written >= block_epoch)
       FAIL(line, "%s shared memory that an asynchronous copy may not have filled yet: a wait is missing", verb);
-    if (s.written == epoch && s.writer != me)
+    if (s.written == epoch && s.writer != me && s.writer != COPY_ENGINE)
       FAIL(line, "%s %s memory that thread %d writes: a barrier is missing", verb, place, s.writer);
     if (writes && s.read == epoch && s.reader != me)
       FAIL(line, "writes %s memory that another thread reads: a barrier is missing", place);
@@ -142,7 +148,10 @@ template <class T> struct Element {
   void operator=(const Element& other) const { *this = (T)other; }
 };
 
-__attribute__((noinline)) char* locate(Memory memory, void* start, long long size, int item, At at, int width) {
+__attribute__((noinline)) char* locate(Memory memory, void* start, long long size, Sums& sums, int item, At at,
+                                       int width) {
+  if (sums == BUSY) FAIL(at.line, "uses sums that a product may still be adding to: a wait is missing");
+  sums = UNFENCED;
   const char* place = memory == SHARED ? "shared" : memory == LOCAL ? "local" : "global";
   if (at.index < 0 || at.index + width > size)
     FAIL(at.line, "is out of bounds: element %lld of a %s buffer of %lld", at.index + (at.index < 0 ? 0 : width - 1),
@@ -157,7 +166,8 @@ template <class T> struct Span {
   T* start;
   long long size;
   Memory memory;
-  T* address(At at, int width) const { return (T*)locate(memory, start, size, sizeof(T), at, width); }
+  mutable Sums sums;
+  T* address(At at, int width) const { return (T*)locate(memory, start, size, sums, sizeof(T), at, width); }
   Element<T> operator[](At at) const { return {address(at, 1), memory, at.line}; }
 };
 
@@ -243,6 +253,7 @@ inline void run_block(int count) {
         threadIdx.x = threads[i].line ? i : 0;
         FAIL(threads[threadIdx.x].line, "waits at a divergent barrier: thread %d does not reach it", i - threadIdx.x);
       }
+    if (follow_barrier) follow_barrier(threads[0].state == DONE);
   } while (threads[0].state != DONE);
 }
 
@@ -312,12 +323,13 @@ void copy_async(const emulator::Span<T>& to, emulator::At i, const emulator::Spa
 
 inline void commit_copies() { ++emulator::threads[threadIdx.x].groups; }
 
-template <int latest> void wait_for_copies() {
+template <int latest> void wait_for_copies(int line = __builtin_LINE()) {
   using namespace emulator;
   Thread& me = threads[threadIdx.x];
   int done = 0;
   for (; done < me.pending && me.copies[done].group < me.groups - latest; ++done) {
     Copy copy = me.copies[done];
+    if (follow_access) follow_access(copy.to, true, line);
     __builtin_memcpy(copy.to, copy.from, copy.bytes);
     for (int at = 0; at < copy.bytes; at += GRANULE) *shadow(SHARED, copy.to + at) = {epoch, 0, (short)threadIdx.x, 0};
   }

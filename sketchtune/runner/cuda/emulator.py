@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from sketchtune.builder.cuda.compiled import CudaCompiled
-from sketchtune.builder.cuda.emit import WORKSPACE_ALIGNMENT
+from sketchtune.builder.cuda.emit import WORKSPACE_ALIGNMENT, Launch, TensorMap
 from sketchtune.builder.cuda.expressions import TYPES
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
@@ -30,7 +30,10 @@ FLAGS = ("-std=c++17", "-Og", "-w", "-ffp-contract=off", "-fno-exceptions", "-fc
 # Each is compiled only with a source that its pattern is found in, and builds on earlier ones.
 HEADERS = {
     "emulator.h": "",
-    "emulator_matrices.h": r"_matrices\b",
+    "emulator_matrices.h": r"_(matrices|products|signal)\b|publish_shared",
+    "emulator_order.h": r"_(products|signal)\b|publish_shared",
+    "emulator_products.h": r"_products\b",
+    "emulator_signals.h": r"_signal\b",
 }
 SHARED_DECLARATION = re.compile(r"(?:extern )?__shared__ __align__\((\d+)\) unsigned char shared\[\d*\];")
 
@@ -49,12 +52,13 @@ def emulate(code: CudaCompiled, arrays: Sequence[Array], written: Sequence[bool]
         is_scalar = position < len(arrays) and scalars[position]
         return f"{text}.scalar<{TYPES[arrays[position].dtype.name]}>()" if is_scalar else text
 
-    calls = [
-        f"emulator::launch([] {{ {launch.name}({', '.join(argument(*place) for place in launch.arguments)}); }}, "
-        f"{launch.blocks}, {launch.threads}, {launch.shared_bytes});"
-        for launch in code.launches
-    ]
-    program = _compile(code.source, "\n".join([f"int main() {{ emulator::begin({end});", *calls, "}"]))
+    def call(launch: Launch) -> str:
+        arguments = [argument(*place) for place in launch.arguments]
+        arguments += [_encode(tensor, argument(*tensor.place), starts[tensor.place[0]]) for tensor in launch.maps]
+        kernel = f"[] {{ {launch.name}({', '.join(arguments)}); }}"
+        return f"emulator::launch({kernel}, {launch.blocks}, {launch.threads}, {launch.shared_bytes});"
+
+    program = _compile(code.source, f"int main() {{ emulator::begin({end}); {' '.join(map(call, code.launches))} }}")
     with tempfile.TemporaryDirectory() as folder:
         memory = np.memmap(Path(folder, "memory"), np.uint8, "w+", shape=end + 1)
         memory[starts[-1] :] = POISON
@@ -69,6 +73,24 @@ def emulate(code: CudaCompiled, arrays: Sequence[Array], written: Sequence[bool]
 
 def _span(array: Array) -> int:
     return sum((n - 1) * stride for n, stride in zip(array.shape, array.strides)) + array.itemsize if array.size else 0
+
+
+def _encode(tensor: TensorMap, argument: str, start: int) -> str:
+    """A map as emulator_signals.h takes it, if the driver's cuTensorMapEncodeTiled would."""
+    (_, offset), itemsize, shape, strides, box, swizzle = tensor
+    rules = {
+        "1 to 5 dimensions, in its shape, strides and box alike": len(shape) == len(strides) + 1 == len(box) <= 5,
+        "an address that is a multiple of 16": (start + offset) % 16 == 0,
+        "extents from 1 to 2^32": all(1 <= n <= 2**32 for n in shape),
+        "strides that are multiples of 16, below 2^40": all(n % 16 == 0 and 0 <= n < 2**40 for n in strides),
+        "a box with sides from 1 to 256": all(1 <= n <= 256 for n in box),
+        "a box whose rows are as long as its swizzle: 32, 64 or 128": box[0] * itemsize == swizzle in (32, 64, 128),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise Error(f"in the emulator, a tensor map needs {rule}\n  {tensor}")
+    lists = ["{" + ", ".join(map(str, numbers)) + "}" for numbers in (shape, (itemsize, *strides), box)]
+    return f"TensorMap{{{argument}, {len(shape)}, {', '.join(lists)}}}"
 
 
 @lru_cache(maxsize=16)

@@ -79,7 +79,8 @@ void multiply_matrices(const emulator::Span<C>& c, emulator::At i, const emulato
   using namespace emulator;
   static_assert(CAN_MULTIPLY<C, A, B>, "mma.sync does not take these types");
   const int packed = 4 / sizeof(A), depth = 8 * packed;  // elements in a register, and terms in a sum
-  struct Lane { C* c; A* a; B* b; } mine = {registers(c, i, 4), registers(a, j, 4 * packed), registers(b, k, 2 * packed)};
+  struct Lane { C* c; A* a; B* b; };
+  Lane mine = {registers(c, i, 4), registers(a, j, 4 * packed), registers(b, k, 2 * packed)};
   Lane** lanes = meet<WARP>(&mine, i.line);
   if (!lanes) return;
   decltype(widened(*mine.a)) rows[16][depth], columns[8][depth], sum;

@@ -8,7 +8,9 @@ from sketchtune import Target
 from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.builder.cuda.emit import Launch, _prelude
 from sketchtune.builder.cuda.expressions import TYPES
+from sketchtune.runner.cuda.device import Program
 from sketchtune.runner.cuda.emulator import emulate
+from sketchtune.target import cupy
 
 DEVICES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -20,20 +22,28 @@ def whole_numbers(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(low, high + 1, shape).astype(dtype)
 
 
-def run(body, arrays, *, threads, shared_bytes, device="emulator", edit=("", "")):
-    """Run a body on arrays named a, b and c, of the types A, B and C, with one piece of its text replaced. Returns c."""
-    assert edit[0] in body
+def run(body, arrays, *, threads, shared_bytes, blocks=1, maps=(), device="emulator", edit=("", "")):
+    """Run a body, with a piece of its text replaced, and return c. The arrays a, b, c have the types $A, $B, $C."""
     kinds = {name: TYPES[array.dtype.name] for name, array in arrays.items()}
     parameters = [f"{'Output' if n == 'c' else 'Input'}<{kinds[n]}, {x.size}> {n}" for n, x in arrays.items()]
+    parameters += [f"const __grid_constant__ TensorMap map{n}" for n in range(len(maps))]
     text = f"""
 extern "C" __global__ void kernel({", ".join(parameters)}) {{
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
   __shared__ __align__(1024) unsigned char shared[{shared_bytes}];
 {body}
-}}""".replace(*edit)
+}}"""
+    assert edit[0] in text
+    text = text.replace(*edit)
     for name, kind in kinds.items():
         text = text.replace(f"${name.upper()}", kind)
-    launch = Launch("kernel", 1, threads, shared_bytes, 0, tuple((n, 0) for n in range(len(arrays))))
+    launch = Launch("kernel", blocks, threads, shared_bytes, 0, tuple((n, 0) for n in range(len(arrays))), tuple(maps))
     code = CudaCompiled(Target("cuda", arch="sm_90"), _prelude(text) + text, (launch,), 0, (16,) * len(arrays))
+    if device == "gpu":
+        if Target("cuda").arch != code.target.arch:
+            pytest.skip("needs an sm_90 device")
+        mirrors = [cupy().asarray(array.view("uint8")) for array in arrays.values()]
+        Program(code).launch([mirror.data for mirror in mirrors])
+        return mirrors[-1].get().view(arrays["c"].dtype)
     emulate(code, list(arrays.values()), [name == "c" for name in arrays], [False] * len(arrays))
     return arrays["c"]
