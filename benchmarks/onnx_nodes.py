@@ -5,6 +5,7 @@ The tests give shapes, axes and pads as inputs of the graph. Kernels have fixed 
 
 import argparse
 import re
+import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
@@ -13,11 +14,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import sketchtune
 from benchmarks.table import print_head, print_row
 from sketchtune import te
 from sketchtune.models.onnx import read_onnx
+from sketchtune.models.onnx.file import OLDEST_OPSET
 from sketchtune.models.onnx.walk import BUILT_IN
 
 # The first that a message matches is its reason.
@@ -29,9 +32,9 @@ REASONS = {
 }
 
 
-def node_by_node(path, inputs):
+def node_by_node(path, inputs, **options):
     """Each node as a kernel of its own, unscheduled."""
-    graph = read_onnx(path)
+    graph = read_onnx(path, **options)
     values = {**graph.constants, **inputs}
     for node in graph.nodes:
         tensors = [graph.types[name].placeholder("input") for name in node.inputs]
@@ -45,6 +48,11 @@ def fused(path, inputs):
     """As a user runs a model that has not been tuned."""
     with warnings.catch_warnings(action="ignore"):
         return sketchtune.from_onnx(path).compile(database=None)(inputs)
+
+
+def by_reference(path, inputs):
+    evaluator = ReferenceEvaluator(str(path))
+    return dict(zip(evaluator.output_names, evaluator.run(None, inputs)))
 
 
 def sizing_inputs(graph):
@@ -72,6 +80,9 @@ def check(case, run, folder):
     for name in sizing_inputs(model.graph).intersection(inputs):
         if isinstance(inputs[name], np.ndarray | np.generic):
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(inputs.pop(name)), name))
+    for opset in model.opset_import:
+        if not opset.domain:  # a test has the opset in which its operator last changed, which for Not is 1
+            opset.version = max(opset.version, OLDEST_OPSET)
     onnx.save(model, path)
     read_onnx(path)
     try:
@@ -90,6 +101,22 @@ def check(case, run, folder):
             np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol=rtol, atol=case.atol)
 
 
+def outcome_of(case, run, folder):
+    """The row of the table that counts the case, and the error if there was one."""
+    try:
+        check(case, run, folder)
+    except sketchtune.Error as error:
+        reason = next((name for name, words in REASONS.items() if re.search(words, str(error))), "other")
+        return f"refused: {reason}", error
+    except Exception as error:
+        try:
+            check(case, by_reference, folder)
+        except AssertionError:
+            return "failed, as onnx's own evaluator does", error
+        return "failed", error
+    return "passed", None
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the tests whose name matches this")
@@ -101,20 +128,12 @@ def main():
     counts = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as folder:
         for case in cases:
-            try:
-                check(case, fused if options.fused else node_by_node, folder)
-                outcome = "passed"
-            except sketchtune.Error as error:
-                reason = next((name for name, words in REASONS.items() if re.search(words, str(error))), "other")
-                outcome = f"refused: {reason}"
-                if options.verbose or reason == "other":
-                    print(case.name, outcome, error, flush=True)
-            except Exception as error:
-                outcome = "failed"
-                print(case.name, "FAILED", repr(error), flush=True)
+            outcome, error = outcome_of(case, fused if options.fused else node_by_node, folder)
+            if outcome in ("failed", "refused: other") or (error and options.verbose):
+                print(case.name, outcome, repr(error), file=sys.stderr)
             counts[outcome]["_expanded" in case.name] += 1
     print_head([f"onnx {onnx.__version__}", "One node", "Expanded into its definition", "All"])
-    for outcome in ["passed", *sorted(counts.keys() - {"passed", "failed"}), "failed"]:
+    for outcome in ["passed", *sorted(counts.keys() - {"passed", "failed"}, reverse=True), "failed"]:
         print_row([outcome, counts[outcome][False], counts[outcome][True], counts[outcome].total()])
     raise SystemExit(bool(counts["failed"]))
 

@@ -41,7 +41,7 @@ def _absorbing(layer: Call, factor: NDArray[Any], shift: NDArray[Any], values: V
     """The layer with weights and a bias that include the norm, if it has constant ones."""
     if layer.implementation is BUILT_IN["Conv"]:
         axis = 0
-    elif layer.implementation is BUILT_IN["Gemm"]:
+    elif layer.implementation is BUILT_IN["Gemm"] and len(values.types[layer.inputs[0]].shape) == 2:
         axis = 0 if layer.settings.get("transB") else 1
     else:
         return None

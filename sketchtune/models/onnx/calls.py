@@ -1,7 +1,7 @@
 """Matching a node's inputs and attributes to the function that implements its operator."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sketchtune.errors import Error
 from sketchtune.ir import te
+from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.te.tensor import TensorBuffer
 from sketchtune.models.graph import Node, TensorType
@@ -78,6 +79,8 @@ class Call:
         results = tuple(result) if isinstance(result, tuple | list) else (result,)
         if not all(isinstance(each, te.Tensor | View) for each in results):
             raise Error(f"your implementation must return te tensors, not {result!r}")
+        if self.implementation.custom:
+            _require_pure(results, operands)
         return results
 
     def operands(self, types: Mapping[str, TensorType], constants: Constants) -> list[Operand | None]:
@@ -123,12 +126,22 @@ def _computed(result: Operand, arguments: Sequence[Operand | None]) -> te.Tensor
     return copy
 
 
-def _sources(results: Sequence[Operand]) -> set[object]:
+def _require_pure(results: Sequence[Operand], operands: Sequence[Operand | None]) -> None:
+    inputs = {x.buffer for x in operands if isinstance(x, te.Tensor)}
+    for buffer in _sources(results, stop=inputs) - inputs:
+        if not isinstance(buffer, TensorBuffer) or not buffer.stage:
+            raise Error(f"your implementation reads {buffer.name}, which is not one of the node's inputs")
+        if inputs.intersection(buffer.stage.updated):
+            raise Error("your implementation overwrites an input, which other nodes may read; give it an output")
+
+
+def _sources(results: Sequence[Operand], stop: Container[Buffer] = ()) -> set[Buffer]:
     """The buffers that these are computed from."""
-    found: set[object] = set()
+    found: set[Buffer] = set()
     pending = [result.buffer for result in results if isinstance(result, te.Tensor)]
     while pending:
         if (buffer := pending.pop()) not in found:
             found.add(buffer)
-            pending += buffer.stage.inputs if isinstance(buffer, TensorBuffer) and buffer.stage else ()
+            if isinstance(buffer, TensorBuffer) and buffer.stage and buffer not in stop:
+                pending += buffer.stage.inputs
     return found

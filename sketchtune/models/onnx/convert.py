@@ -11,6 +11,7 @@ from sketchtune.models.graph import Graph
 from sketchtune.models.onnx.batch_norms import fold_batch_norms
 from sketchtune.models.onnx.calls import Call, custom_implementation
 from sketchtune.models.onnx.file import load, opsets
+from sketchtune.models.onnx.indices import index_limits
 from sketchtune.models.onnx.inputs import input_types
 from sketchtune.models.onnx.values import Values
 from sketchtune.models.onnx.walk import BUILT_IN, Scope, Walk, operator_of
@@ -36,6 +37,7 @@ def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) 
         raise Error(_refusal(path, calls))
 
     calls = _with_outputs(calls, {name: scope.names[name] for name in outputs}, values)
+    limits = index_limits(calls, list(inputs), values)
     nodes = [call.as_node(values.types, values.constants) for call in fold_batch_norms(calls, outputs, values)]
     # A formula need not read every input of its node.
     needed, kept = set(outputs), []
@@ -45,7 +47,7 @@ def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) 
             kept.append(node)
     types = {name: type for name, type in values.types.items() if name in needed or name in inputs}
     constants = {name: array for name, array in values.constants.items() if name in needed}
-    return Graph(tuple(inputs), tuple(outputs), tuple(reversed(kept)), types, constants)
+    return Graph(tuple(inputs), tuple(outputs), tuple(reversed(kept)), types, constants, limits)
 
 
 def _needed(calls: Sequence[Call], results: Sequence[str]) -> list[Call]:

@@ -14,10 +14,9 @@ from sketchtune.models.onnx.dtypes import from_proto, to_proto
 from sketchtune.models.onnx.file import domain_of
 
 SHAPE_ELEMENTS = 64  # inference reads a constant only as a shape, axes or pads: at most two numbers for each dimension
-# Random ones; and those for which onnx.reference has only the meaning of opset 13, or sums over the wrong channels.
 NEVER_FOLDED = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-) | {"Hardmax", "LogSoftmax", "Softmax", "LRN"}
+) | {"Hardmax", "LogSoftmax", "Softmax"}  # onnx.reference has only the meaning that these three have from opset 13 on
 
 
 def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
@@ -36,7 +35,11 @@ def inferred(
 ) -> dict[str, TensorType]:
     """The types of the outputs, where ONNX can tell them. A node that breaks its rules is an `Error`."""
     protos = {name: to_proto(type) for name, type in types.items()}
-    data = {name: onnx.numpy_helper.from_array(a, name) for name, a in constants.items() if a.size <= SHAPE_ELEMENTS}
+    # Some operators allow int32 axes, but their inference does not.
+    sizes = {
+        name: array for name, array in constants.items() if array.size <= SHAPE_ELEMENTS and array.dtype != "int32"
+    }
+    data = {name: onnx.numpy_helper.from_array(array, name) for name, array in sizes.items()}
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, protos, data)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:

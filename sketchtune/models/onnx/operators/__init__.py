@@ -9,7 +9,7 @@
 It returns its outputs. To return an input says that the node does nothing.
 """
 
-from sketchtune.models.onnx.operators import elementwise, movement, normalisation, products, reductions, windows
+from sketchtune.models.onnx.operators import elementwise, movement, normalisation, products, reductions, resize, windows
 from sketchtune.models.onnx.operators.operands import OPERATORS
 
-__all__ = ["OPERATORS", "elementwise", "movement", "normalisation", "products", "reductions", "windows"]
+__all__ = ["OPERATORS", "elementwise", "movement", "normalisation", "products", "reductions", "resize", "windows"]

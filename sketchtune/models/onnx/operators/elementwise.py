@@ -76,7 +76,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Sigmoid": lambda x, /: te.sigmoid(x),
     "Sign": lambda x, /: te.Select(x > 0, 1, te.Select(x < 0, -1, x)),
     "Sin": lambda x, /: te.sin(x),
-    "Softplus": lambda x, /: te.max(x, 0) + te.log(1.0 + te.exp(-abs(x))),
+    "Softplus": lambda x, /: te.max(x, 0) + log1p(te.exp(-abs(x))),
     "Sqrt": lambda x, /: te.sqrt(x),
     "Sub": lambda a, b, /: a - b,
     "Sum": lambda *xs: sum(xs[1:], xs[0]),
@@ -123,6 +123,13 @@ def is_inf(x: Value, /, *, detect_negative: int = 1, detect_positive: int = 1) -
 @pointwise("LeakyRelu")
 def leaky_relu(x: Value, /, *, alpha: float = 0.01) -> Value:
     return te.Select(x < 0, x * alpha, x)
+
+
+@pointwise("Log1p")
+def log1p(x: Value, /) -> Value:
+    """The quotient undoes the rounding of `1 + x`."""
+    rounded = 1.0 + x
+    return te.Select(te.any(rounded == 1, x == math.inf), x, te.log(rounded) * (x / (rounded - 1.0)))
 
 
 @pointwise("Mod")

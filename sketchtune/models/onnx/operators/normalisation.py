@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from sketchtune.errors import Error
 from sketchtune.ir import te
+from sketchtune.models.onnx.operators.elementwise import log1p
 from sketchtune.models.onnx.operators.operands import (
     Ints,
     Operand,
@@ -15,6 +16,7 @@ from sketchtune.models.onnx.operators.operands import (
     replaced,
     stage,
     stretched,
+    widened,
 )
 from sketchtune.models.onnx.operators.reductions import outside, reduced
 
@@ -22,27 +24,35 @@ EPSILON = 1e-5  # ONNX's default
 
 
 @operator("Softmax")
-@in_float32
 def softmax(x: Operand, /, *, axis: int | None = None, opset: int) -> Any:
-    dims, _, exp, total = _exponentials(x, axis, opset)
-    return stage("softmax", x.shape, lambda at: exp[at] / total[outside(dims, at)])
+    """Half floats are rounded at each step, as in ONNX's definition; a sum is one step."""
+    dims = _row(x, axis, opset)
+    top = reduced("top", te.max, x, dims)
+    exp = stage("exp", x.shape, lambda at: te.exp(x[at] - top[outside(dims, at)]))
+    total = reduced("total", te.sum, widened(exp), dims)
+    return stage("softmax", x.shape, lambda at: exp[at] / total[outside(dims, at)].astype(x.dtype))
 
 
 @operator("LogSoftmax")
 @in_float32
 def log_softmax(x: Operand, /, *, axis: int | None = None, opset: int) -> Any:
-    dims, top, _, total = _exponentials(x, axis, opset)
-    log = stage("log", total.shape, lambda at: te.log(total[at]))
-    return stage("log_softmax", x.shape, lambda at: x[at] - top[outside(dims, at)] - log[outside(dims, at)])
-
-
-def _exponentials(x: Operand, axis: int | None, opset: int) -> tuple[Ints, Any, Any, Any]:
-    dims: Ints = [axis_of(-1 if axis is None else axis, x.ndim)]
-    if opset < 13:  # a row was then all the axes from `axis` on
-        dims = range(axis_of(1 if axis is None else axis, x.ndim), x.ndim)
+    """The greatest terms, which are 1, are counted apart: added to 1, the small ones would be lost."""
+    dims = _row(x, axis, opset)
     top = reduced("top", te.max, x, dims)
-    exp = stage("exp", x.shape, lambda at: te.exp(x[at] - top[outside(dims, at)]))
-    return dims, top, exp, reduced("total", te.sum, exp, dims)
+
+    def gap(at: tuple[Any, ...]) -> Any:
+        return x[at] - top[outside(dims, at)]
+
+    ties = reduced("ties", te.sum, View(x.shape, x.dtype, lambda at: (gap(at) == 0).astype(x.dtype)), dims)
+    rest = reduced("rest", te.sum, View(x.shape, x.dtype, lambda at: te.Select(gap(at) == 0, 0, te.exp(gap(at)))), dims)
+    log = stage("log", top.shape, lambda at: log1p(te.max(ties[at] - 1.0, 0) + rest[at]))
+    return stage("log_softmax", x.shape, lambda at: gap(at) - log[outside(dims, at)])
+
+
+def _row(x: Operand, axis: int | None, opset: int) -> Ints:
+    if opset < 13:
+        return range(axis_of(1 if axis is None else axis, x.ndim), x.ndim)
+    return [axis_of(-1 if axis is None else axis, x.ndim)]
 
 
 @operator("LayerNormalization")

@@ -8,6 +8,7 @@ from sketchtune.errors import Error
 from sketchtune.ir import te
 from sketchtune.models.onnx.operators.operands import (
     Operand,
+    View,
     broadcast,
     common_shape,
     in_float32,
@@ -22,7 +23,9 @@ from sketchtune.models.onnx.operators.operands import (
 def matmul(a: Operand, b: Operand, /) -> Any:
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()  # a vector has neither
-    k = _shared_axis(a.shape[-1], b.shape[-1 - len(columns)])
+    if a.shape[-1] != b.shape[-1 - len(columns)]:
+        raise Error(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
+    k = te.reduce_axis((0, a.shape[-1]), "k")
 
     def element(at: tuple[Any, ...]) -> Any:
         outer, row, column = at[: len(batch)], at[len(batch) :][: len(rows)], at[len(batch) + len(rows) :]
@@ -44,27 +47,22 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    a_order, b_order = (slice(None, None, -1 if transposed else 1) for transposed in (transA, transB))
-    (m, a_depth), (b_depth, n) = a.shape[a_order], b.shape[b_order]
-    k = _shared_axis(a_depth, b_depth)
-    product = te.compute((m, n), lambda i, j: te.sum(a[(i, k)[a_order]] * b[(k, j)[b_order]], k), "matmul")
-    bias = None if c is None or beta == 0 else stretched(c, (m, n))
+    product = matmul(_transposed(a) if transA and a.ndim > 1 else a, _transposed(b) if transB else b)
+    bias = None if c is None or beta == 0 else stretched(c, product.shape)
 
     def element(at: tuple[Any, ...]) -> Any:
         scaled = _times(product[at], alpha)
         return (scaled if bias is None else scaled + _times(bias[at], beta)).astype(a.dtype)
 
-    return product if alpha == 1 and bias is None else stage("bias", (m, n), element)
+    return product if alpha == 1 and bias is None else stage("bias", product.shape, element)
+
+
+def _transposed(x: Operand) -> View:
+    return View((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype, lambda at: x[*at[:-2], at[-1], at[-2]])
 
 
 def _times(value: Any, factor: float) -> Any:
     return value if factor == 1 else value * (int(factor) if factor % 1 == 0 else factor)
-
-
-def _shared_axis(left: int, right: int) -> Any:
-    if left != right:
-        raise Error(f"rows of {left} cannot be multiplied by columns of {right}")
-    return te.reduce_axis((0, left), "k")
 
 
 @operator("Einsum")

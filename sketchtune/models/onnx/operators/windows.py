@@ -35,6 +35,11 @@ class Slide(NamedTuple):
         last = -(-room // self.stride)
         return last + (last * self.stride < self.before + self.size)  # no window starts past the input
 
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the padding, as it may with `ceil_mode`."""
+        return max((self.positions - 1) * self.stride + self.reach - (self.before + self.size + self.after), 0)
+
     def taps_within(self, position: Any, start: int, stop: int) -> Any:
         """How many taps of the window at `position` fall on the input's elements from `start` up to `stop`."""
         origin = position * self.stride - self.before
@@ -64,7 +69,7 @@ def _slides(
 
 def _windows(x: Operand, slides: Sequence[Slide], fill: Any) -> tuple[Callable[..., Any], list[Any]]:
     """A function from a batch, a channel and a position to the element under the taps; and the taps' axes."""
-    after = [max(s.after, (s.positions - 1) * s.stride + s.reach - s.before - s.size) for s in slides]
+    after = [s.after + s.overhang for s in slides]
     whole = padded(x, (0, 0, *(s.before for s in slides)), (0, 0, *after), fill)
     taps = [te.reduce_axis((0, s.taps), f"r{dim}") for dim, s in enumerate(slides)]
 
@@ -192,6 +197,9 @@ def average_pool(
     strides: Ints = (),
 ) -> Any:
     slides = _slides(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if count_include_pad and any(s.overhang and s.dilation > 1 for s in slides):
+        # onnx's reference counts the taps past the padding, and ONNX Runtime does not.
+        raise Error("count_include_pad is not supported with both ceil_mode and dilations")
     under, taps = _windows(x, slides, 0)
     total = stage("pool", (*x.shape[:2], *(s.positions for s in slides)), lambda at: te.sum(under(*at), taps))
     counted = [(-s.before, s.size + s.after) if count_include_pad else (0, s.size) for s in slides]
