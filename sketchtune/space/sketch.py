@@ -51,6 +51,11 @@ class Sketch:
         steps = [args["position"] if name == "get_block" else [name, args] for name, args, *_ in self.trace.as_json()]
         return hashlib.sha256(json.dumps(steps).encode()).hexdigest()[:8]
 
+    @property
+    def example(self) -> Trace:
+        """The trace with the decisions that the rules met."""
+        return self._example.trace
+
     @cached_property
     def sites(self) -> list[Site]:
         return [Site(site.kind, site.choices.size) for site in self._example.trace.sites if site.choices]

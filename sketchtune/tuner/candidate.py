@@ -1,9 +1,10 @@
-"""A candidate as the search holds it, and the two kinds of model that can rank candidates."""
+"""A candidate as the search holds it, what makes one, and the two kinds of model that can rank candidates."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from random import Random
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +24,22 @@ CURSE = 0.008
 @dataclass(eq=False)
 class Candidate:
     sketch: Sketch
-    schedule: Schedule = field(repr=False)
+    trace: Trace = field(repr=False)
     parent: str | None = None  # the key of the candidate that it is a mutation of
     seeded: bool = False  # its decisions were given, not found
     predicted: float = 0.0
     latency: float | None = None
 
+    @classmethod
+    def of(cls, sketch: Sketch, schedule: Schedule, latency: float | None = None) -> Self:
+        candidate = cls(sketch, schedule.trace, latency=latency)
+        candidate.schedule = schedule
+        return candidate
+
     @cached_property
-    def trace(self) -> Trace:
-        return self.schedule.trace
+    def schedule(self) -> Schedule:
+        self.trace.apply_to_schedule(sch := Schedule(self.sketch.func, seed=0))
+        return sch
 
     @cached_property
     def key(self) -> str:
@@ -54,6 +62,22 @@ class Candidate:
 
 def key_of(sketch: str, decisions: Sequence[Any]) -> str:
     return sketch + repr(decisions)
+
+
+# Waits for a candidate, or raises the `ScheduleError` that rejects it.
+Making: TypeAlias = Callable[[], Candidate]
+
+
+class Maker:
+    """Makes each candidate in this process, when it is waited for."""
+
+    ahead = 0  # how many may be left under way when the next is started
+
+    def start(self, sketch: Sketch, decisions: Sequence[Any], rng: Random) -> Making:
+        return lambda: Candidate.of(sketch, sketch.candidate(rng, decisions))
+
+    def close(self) -> None:
+        pass
 
 
 class Ranker(Protocol):

@@ -23,7 +23,7 @@ from sketchtune.space import Rules
 from sketchtune.space.generate import sketches_within
 from sketchtune.target import Target
 from sketchtune.tuner import resume
-from sketchtune.tuner.candidate import BuiltInRanker, Candidate, UsersRanker
+from sketchtune.tuner.candidate import BuiltInRanker, Candidate, Maker, UsersRanker
 from sketchtune.tuner.progress import Budget, Progress, is_past
 from sketchtune.tuner.race import race, retime, time_in_turns
 from sketchtune.tuner.search import Search
@@ -78,6 +78,7 @@ class Run:
         cost_model: object = None,
         hints: Sequence[Record] = (),
         share: float = 1.0,
+        maker: Maker | None = None,
     ) -> None:
         started = time.monotonic()
         self.func, self.target, self.name = func, target, name
@@ -96,7 +97,7 @@ class Run:
 
         ranker = BuiltInRanker() if cost_model is None else UsersRanker(cost_model)
         sketches = sketches_within(func, target, rules, self._within(SPACE_SHARE))
-        self.search = Search(sketches, ranker, Random(seed), self._deadline)
+        self.search = Search(sketches, ranker, Random(seed), self._deadline, maker)
         resume.resume(self.search, database, func, target, runner.timing)
         resume.adapt_hints(self.search, hints, self._within(FIRST_SEARCH_SHARE / 2))
         if isinstance(ranker, BuiltInRanker):

@@ -45,7 +45,7 @@ def as_candidate(record: Record, search: Search) -> Candidate | None:
     for sketch in search.sketches:
         if sketch.name == record.sketch:
             with suppress(ScheduleError):
-                return Candidate(sketch, record.schedule, latency=record.latency)
+                return Candidate.of(sketch, record.schedule, record.latency)
     return None
 
 

@@ -1,16 +1,16 @@
 """Evolutionary search: vary the candidates that measured or look best, and let the cost model pick among them."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain, takewhile
 from math import sqrt
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from sketchtune.errors import ScheduleError
 from sketchtune.space import Sketch
 from sketchtune.space.mutate import cross, mutate
-from sketchtune.tuner.candidate import BuiltInRanker, Candidate, Ranker, key_of
+from sketchtune.tuner.candidate import BuiltInRanker, Candidate, Maker, Making, Ranker, key_of
 from sketchtune.tuner.progress import is_past
 
 Seed = tuple[Sketch, list[Any]]
@@ -31,12 +31,31 @@ NEIGHBOUR_FACTOR = 1.3  # where the leader's neighbours are favoured, as if they
 TWIN_FACTOR = 1.4  # one that looks just like a measured one, as if it took this much longer
 
 
+class _Order(NamedTuple):
+    """A candidate that is being made."""
+
+    sketch: Sketch
+    decisions: list[Any]  # none for a random one
+    parent: Candidate | None
+    seeded: bool
+    result: Making
+
+
 class Search:
-    def __init__(self, sketches: Sequence[Sketch], ranker: Ranker, rng: Random, deadline: float | None) -> None:
+    def __init__(
+        self,
+        sketches: Sequence[Sketch],
+        ranker: Ranker,
+        rng: Random,
+        deadline: float | None,
+        maker: Maker | None = None,
+    ) -> None:
         self.sketches = sketches
         self.ranker = ranker
         self.rng = rng
         self.deadline = deadline
+        self._maker = maker or Maker()
+        self._orders: deque[_Order] = deque()
         self.leader: Candidate | None = None
         self._polishing = False  # then the search keeps to the leader's neighbours, while it has good ones
         self.rejections: Counter[str] = Counter()  # by the first line of the message
@@ -61,9 +80,8 @@ class Search:
     def sow(self, seeds: Iterable[Seed]) -> None:
         """Make these candidates. They go ahead of the others, whatever the model thinks of them."""
         for sketch, decisions in seeds:
-            if child := self._make(sketch, decisions):
-                child.seeded = True
-                self._seeded.append(child)
+            self._make(sketch, decisions, seeded=True)
+        self._catch_up()
 
     def study(self, lessons: Iterator[object]) -> None:
         """Take a step of this iterator with each candidate that is made, so that it holds nothing up."""
@@ -100,6 +118,7 @@ class Search:
         while (self._work < work or len(self.population) < count) and not (self.population and is_past(until)):
             if not self.work():
                 break
+        self._catch_up()
         self._rank()
 
     def propose(self, count: int, work: int, until: float | None) -> list[Candidate]:
@@ -150,26 +169,39 @@ class Search:
             return sketch.weight * promise * (1 - self._repeats[sketch] / (drawn + 1))
 
         (sketch,) = self.rng.choices(self.sketches, list(map(weight, self.sketches)))
-        child = self._make(sketch, [])
         self._drawn[sketch] += 1
-        self._repeats[sketch] += child is None
-        return child
+        return self._make(sketch, [])
 
-    def _make(self, sketch: Sketch, decisions: list[Any], parent: Candidate | None = None) -> Candidate | None:
-        asked = key_of(sketch.name, decisions)
-        if decisions and asked in self._known:
+    def _make(
+        self, sketch: Sketch, decisions: list[Any], parent: Candidate | None = None, seeded: bool = False
+    ) -> Candidate | None:
+        """Order a candidate. Returns the new one that has come in its place: itself, unless the maker works ahead."""
+        if decisions and key_of(sketch.name, decisions) in self._known:
             return None
         self._work += 1
+        self._orders.append(_Order(sketch, decisions, parent, seeded, self._maker.start(sketch, decisions, self.rng)))
+        return self._receive() if len(self._orders) > self._maker.ahead else None
+
+    def _catch_up(self) -> None:
+        while self._orders:
+            self._receive()
+
+    def _receive(self) -> Candidate | None:
+        sketch, decisions, parent, seeded, result = self._orders.popleft()
         try:
-            child = Candidate(sketch, sketch.candidate(self.rng, decisions), parent.key if parent else None)
+            child = result()
         except ScheduleError as refusal:
             self.rejections[getattr(refusal, "summary", None) or str(refusal)] += 1
+            self._repeats[sketch] += not (decisions or seeded)
             return None
         is_new = child.key not in self._known
-        self._known |= {child.key, asked} if decisions else {child.key}
+        self._known |= {child.key, key_of(sketch.name, decisions)} if decisions else {child.key}
         if not is_new:
+            self._repeats[sketch] += not (decisions or seeded)
             return None
+        child.parent, child.seeded = parent.key if parent else None, seeded
         self.population.append(child)
+        self._seeded += [child] * seeded
         self._unranked += 1
         return child
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -101,10 +101,12 @@ class Session:
             func, target = task.func, runner.target
             refuse_unbuildable(func, target)
             from sketchtune.tuner.loop import Run
+            from sketchtune.tuner.makers import maker_for
 
+            maker = stack.enter_context(closing(maker_for(target)))
             self._measured_on, database = target, self.database()
             options = {**self.run_options, "hints": hints(database, func, target), "share": 1 / len(self.tasks)}
-            run = Run(func, target, task.name, database, runner, self.budget, report, **options)
+            run = Run(func, target, task.name, database, runner, self.budget, report, maker=maker, **options)
             database.add(func, target, [], task.given_name)
             return run, stack.pop_all()
 
