@@ -1,4 +1,4 @@
-"""ResNet-18 in PyTorch, with timm's names for its weights. timm itself needs a torchvision built for the same PyTorch."""
+"""ResNet-18 in PyTorch, under timm's names. timm itself needs a torchvision that was built for the same PyTorch."""
 
 from collections import OrderedDict
 

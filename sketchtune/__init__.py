@@ -20,6 +20,7 @@ from sketchtune.target import Target
 if TYPE_CHECKING:
     from sketchtune import testing, workloads
     from sketchtune.database import Database
+    from sketchtune.models.model import from_onnx
     from sketchtune.space import design_space, register_rule
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "compile",
     "design_space",
     "evaluate",
+    "from_onnx",
     "measure",
     "parse",
     "register_rule",
@@ -52,7 +54,7 @@ __all__ = [
 
 # These load on first use: a worker process needs none of them, and one that replays a record only the database.
 _LAZY_MODULES = ("testing", "workloads")
-_LAZY_NAMES = {"Database": "database", "design_space": "space", "register_rule": "space"}
+_LAZY_NAMES = {"Database": "database", "design_space": "space", "from_onnx": "models.model", "register_rule": "space"}
 
 
 def __getattr__(name: str) -> Any:

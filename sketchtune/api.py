@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from sketchtune.builder import compile_func
+from sketchtune.builder import Compiled, compile_func
 from sketchtune.builder.refuse import refuse_unbuildable, require_features
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.trace import Trace
 from sketchtune.ir.tracing import checked_seed
 from sketchtune.runner import open_runner
 from sketchtune.runner.kernel import Kernel
@@ -197,18 +198,36 @@ def compile(
     With no record it is a good guess, from similar programs or the estimate, and comes with a warning; or, if `strict`,
     an `Error`. `kernel.origin` says which. Nothing is written to the database.
     """
-    func, target = Schedule(func).original, Target.of(target)
-    refuse_unbuildable(func, target)
-    with _opened(database) as db:
-        if record := db.nearest(func, target):
-            return load_kernel(func, record.trace, compile_func(record.schedule.func, target), "record")
-        from sketchtune.tuner import fallback
+    func = Schedule(func).original
+    (built,) = best_code([func], Target.of(target), database, strict)
+    return load_kernel(func, *built)
 
-        if strict:
-            raise Error(fallback.what_is_missing(db, func, target))
-        guess = fallback.guess(db, func, target)
-    warnings.warn(guess.notice, stacklevel=2)
-    return load_kernel(func, guess.trace, guess.compiled, guess.origin)
+
+class Built(NamedTuple):
+    trace: Trace
+    compiled: Compiled
+    origin: str
+
+
+def best_code(funcs: Sequence[PrimFunc], target: Target, database: DatabaseLike, strict: bool) -> list[Built]:
+    """What `compile` makes its kernel of, for several programs and with one warning. That names its caller's caller."""
+    for func in funcs:
+        refuse_unbuildable(func, target)
+    built = {}
+    with _opened(database) as db:
+        records = {func: db.nearest(func, target) for func in funcs}
+        if missing := [func for func, record in records.items() if not record]:
+            from sketchtune.tuner import fallback
+
+            if strict:
+                raise Error("\n".join(fallback.what_is_missing(db, func, target) for func in missing))
+            guesses = dict(zip(missing, fallback.guess_all(db, missing, target)))
+            built = {func: Built(guess.trace, guess.compiled, guess.origin) for func, guess in guesses.items()}
+            warnings.warn(fallback.notice(db, guesses, target), stacklevel=3)
+    for func, record in records.items():
+        if record:
+            built[func] = Built(record.trace, compile_func(record.schedule.func, target), "record")
+    return [built[func] for func in funcs]
 
 
 def _results(programs: Sequence[tuple[PrimFunc, Task]]) -> list[TuneResult | None]:

@@ -10,7 +10,7 @@ from sketchtune.builder import CpuCompiled
 from sketchtune.runner.arguments import Array, aligned_bytes
 from sketchtune.runner.runtime import Code
 
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Bound(NamedTuple):
@@ -29,7 +29,7 @@ class Bound(NamedTuple):
         # Vector code loads the padding of a panel too, and would be slowed down by a subnormal there.
         packed = aligned_bytes(compiled.packed_bytes, zeroed=True)
         args, workspace = self.addresses(parameters), aligned_bytes(compiled.scratch_bytes)
-        _ENTRY(code.prepare)(args.ctypes.data, packed.ctypes.data, workspace.ctypes.data)
+        ENTRY(code.prepare)(args.ctypes.data, packed.ctypes.data, workspace.ctypes.data)
         return Bound({at: m if at in compiled.run_reads else aligned_bytes(0) for at, m in self.memory.items()}, packed)
 
 

@@ -5,6 +5,7 @@
 The weights come transformed already, by `winograd_weights`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,20 +42,26 @@ def winograd_weights(weights: NDArray[Any], layout: str = "NHWC") -> NDArray[np.
         raise Error(f"unknown layout {layout!r}; the layouts are NHWC and NCHW")
     if np.ndim(weights) != 4 or np.shape(weights)[:2] != (_KERNEL, _KERNEL):
         raise Error(f"the weights must have the shape (3, 3, ci, co), not {np.shape(weights)}")
-    scales = [polyval(point, _vanishing_except(point)) for point in _POINTS]
-    g = _powers(_KERNEL) / np.array([*scales, 1.0])[:, None]
+    _, g, _ = matrices(_POINTS, _KERNEL)
     transformed = np.einsum(f"ah,hwio,bw->{_LAYOUTS[layout.lower()]['weight']}", g, weights, g)
     return np.ascontiguousarray(transformed, np.float32)
 
 
-def _powers(count: int) -> NDArray[np.float64]:
-    """The matrix that evaluates a polynomial of `count` coefficients at each point."""
-    return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
+def matrices(points: Sequence[float], kernel: int) -> tuple[NDArray[np.float64], ...]:
+    """A, G and B for tiles of input with an element for each point and one for infinity."""
+    alpha = len(points) + 1
 
+    def powers(count: int) -> NDArray[np.float64]:
+        """The matrix that evaluates a polynomial of `count` coefficients at each point."""
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
-def _vanishing_except(point: float | None) -> NDArray[np.float64]:
-    coefficients = polyfromroots([other for other in _POINTS if other != point])
-    return np.pad(np.asarray(coefficients, np.float64), (0, _ALPHA - len(coefficients)))
+    def vanishing_except(point: float | None) -> NDArray[np.float64]:
+        coefficients = polyfromroots([other for other in points if other != point])
+        return np.pad(np.asarray(coefficients, np.float64), (0, alpha - len(coefficients)))
+
+    scales = np.array([*(polyval(point, vanishing_except(point)) for point in points), 1.0])
+    b = np.array([vanishing_except(point) for point in (*points, None)]).T
+    return powers(alpha - kernel + 1), powers(kernel) / scales[:, None], b
 
 
 def _constant(matrix: NDArray[np.float64], name: str) -> Any:
@@ -87,8 +94,8 @@ def _winograd(layout: str, batch: int, h: int, w: int, ci: int, co: int, padding
     whole = order("image", n=batch, h=rows * _TILE + margin, w=columns * _TILE + margin, c=ci)
     before = order("image", n=0, h=padding, w=padding, c=0)
     padded = padded_with(0.0, data, before, whole, "data_pad", schedule_rule="None")
-    b_matrix = _constant(np.array([_vanishing_except(point) for point in (*_POINTS, None)]).T, "B")
-    a_matrix = _constant(_powers(_TILE), "A")
+    a_values, _, b_values = matrices(_POINTS, _KERNEL)
+    a_matrix, b_matrix = _constant(a_values, "A"), _constant(b_values, "B")
     r_a, r_b = te.reduce_axis((0, _ALPHA), "r_a"), te.reduce_axis((0, _ALPHA), "r_b")
     rc = te.reduce_axis((0, ci), "rc")
 

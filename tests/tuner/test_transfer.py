@@ -25,7 +25,7 @@ print(kernel.origin, *{"alembic", "sklearn", "xgboost"} & sys.modules.keys())
 
 @pytest.fixture
 def brief(monkeypatch):
-    for stage in ("ESTIMATING", "RACING"):
+    for stage in ("ESTIMATING", "BUILDING", "RACING"):
         monkeypatch.setattr(fallback, stage, 0.05)
 
 

@@ -58,7 +58,7 @@ def compute(
         definitions = [Definition(store.buffer.name, (), (store,), attrs=attributes(attrs)) for store in stores]
     _require_bound(exprs, [*spatial, *reduced], name)
     stage.inputs = tuple(buffer for buffer in loaded(exprs) if buffer not in stage.outputs)
-    stage.body = tuple(stmt for definition in definitions for stmt in _nest(definition, spatial, reduced))
+    stage.body = tuple(stmt for definition in definitions for stmt in in_loops(definition, spatial, reduced))
     return _tensors(stage.outputs)
 
 
@@ -100,7 +100,7 @@ def _simultaneous(updates: dict[Buffer, Expr], at: tuple[Index, ...]) -> tuple[B
     return (*stores, *last), tuple(temporaries)
 
 
-def _nest(formula: Definition, spatial: Sequence[Var], reduced: Sequence[Var]) -> Body:
+def in_loops(formula: Definition, spatial: Sequence[Var], reduced: Sequence[Var]) -> Body:
     """A block with an axis for each variable of `formula`, under a loop for each."""
     variables = [*spatial, *reduced]
     limits.require(len(variables), limits.NESTING - 1, f"the number of axes of {formula.name}", "merge some")

@@ -56,7 +56,7 @@ class CudaKernel(Kernel):
 
     def bind(self, /, **arrays: Any) -> Kernel:
         """The copies are kept on the host, so binding needs no GPU. Each device gets its own at its first call."""
-        on_host = {name: _from_device(name, given).get() for name, given in arrays.items() if _is_on_device(given)}
+        on_host = {name: from_device(name, given).get() for name, given in arrays.items() if is_on_device(given)}
         return super().bind(**arrays | on_host)
 
     def emulate(self, /, *args: object, **keywords: object) -> Any:
@@ -102,15 +102,15 @@ class CudaKernel(Kernel):
         return partial(program.launch, [*(values[at] for at in sorted(values)), workspace]), given, copies
 
 
-def _is_on_device(given: Any) -> bool:
+def is_on_device(given: Any) -> bool:
     return hasattr(given, "__dlpack_device__") and given.__dlpack_device__()[0] in DLPACK_ON_DEVICE
 
 
-def _from_device(name: str, given: Any) -> Any:
+def from_device(name: str, given: Any) -> Any:
     """`given` as a CuPy array on the same memory."""
     if isinstance(given, cupy().ndarray):
         return given
-    if not _is_on_device(given):
+    if not is_on_device(given):
         raise Error(
             f"argument {name} is a {type(given).__name__} on the host, and this is a CUDA kernel; "
             "move it to the device with cupy.asarray, or call kernel.emulate"
@@ -141,7 +141,7 @@ class _DeviceParameter(Parameter):
         """`given` as a CuPy array on the same memory; a scalar as a NumPy array."""
         if self.is_scalar:
             return self.view(given)
-        array = _from_device(self.name, given)
+        array = from_device(self.name, given)
         if array.size and array.device.id != device:
             raise Error(
                 f"argument {self.name} is on device {array.device.id}, and the current device is {device}; "

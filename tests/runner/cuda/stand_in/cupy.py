@@ -96,6 +96,9 @@ class ndarray:
     def __dlpack_device__(self):
         return 2, self.device.id
 
+    def copy(self):
+        return asarray(self._array)
+
     def get(self):
         _enter()
         return self._array.copy()

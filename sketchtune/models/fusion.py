@@ -1,0 +1,89 @@
+"""Which formulas share a kernel. Only how they read decides it, never what they are called.
+
+Only the last formula of a group is seen from outside it, so the groups can run in the order of their last formulas.
+
+    a product or a window, with what prepares its operand and what finishes its result       convolution, dense, pool
+    reductions along rows, with the element-wise work around them                            softmax, norms
+    such rows between two products of activations                                            attention
+"""
+
+from dataclasses import replace
+
+from sketchtune.ir import ops
+from sketchtune.models import winograd
+from sketchtune.models.formulas import Call, Formula, Program, Step, View, as_call, nodes_of
+
+MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
+
+
+def fuse(program: Program) -> Program:
+    """The same program in calls and views alone."""
+    groups, constants = _Groups(program), dict(program.constants)
+    steps: list[Call | View] = []
+    for step in program.steps:
+        if not isinstance(step, Formula):
+            steps.append(step)
+        elif (group := groups.of[step])[-1] is step:
+            body = tuple(nest for formula in group for nest in formula.nest())
+            steps += winograd.steps(group, constants) or [as_call(body, step.output, nodes_of(group), constants)]
+    return replace(program, steps=steps, constants=constants)
+
+
+def _has_reuse(formula: Formula) -> bool:
+    """Whether different elements of a reduction take their terms from the same place, as in a product or a window."""
+    for load in formula.loads:
+        indices = [index.vars for index in load.indices if not index.vars.isdisjoint(formula.terms)]
+        slides = any(not used.isdisjoint(formula.axes) for used in indices)
+        if slides or (indices and not ops.variables(load).issuperset(formula.axes)):
+            return True
+    return False
+
+
+class _Groups:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        formulas = [step for step in program.steps if isinstance(step, Formula)]
+        self._position = {formula: position for position, formula in enumerate(formulas)}
+        self._heavy = set(filter(_has_reuse, formulas))
+        self.of: dict[Step, list[Formula]] = {formula: [formula] for formula in formulas}
+        for fits in (self._is_finished_by, self._is_light_with, self._prepares):
+            for formula in reversed(formulas):
+                if (reading := self._sole_reader(formula)) and fits(self.of[formula], reading):
+                    self._join(self.of[formula], reading)
+        for formula in formulas:
+            second = (rows := self._sole_reader(formula)) and self._sole_reader(rows[-1])
+            if rows and second and self._is_chain(self.of[formula], rows, second):
+                self._join(self.of[formula], rows, second)
+
+    def _sole_reader(self, formula: Formula) -> list[Formula] | None:
+        """If a formula ends its group: the group that holds all that reads it, if there is one."""
+        if self.of[formula][-1] is not formula or formula.output in self._program.exposed:
+            return None
+        first, *others = (self.of[reader] for reader in self._program.readers[formula.output])
+        return first if all(other is first for other in others) else None
+
+    def _join(self, *groups: list[Formula]) -> None:
+        joined = sorted((formula for group in groups for formula in group), key=self._position.__getitem__)
+        self.of |= dict.fromkeys(joined, joined)
+
+    def _is_finished_by(self, own: list[Formula], reading: list[Formula]) -> bool:
+        return own[0] in self._heavy and len(reading) == 1 and reading[0].reads_one_to_one(own[-1].output)
+
+    def _is_light_with(self, own: list[Formula], reading: list[Formula]) -> bool:
+        return self._heavy.isdisjoint(own + reading) and _reductions(own + reading) <= MAX_REDUCTIONS
+
+    def _prepares(self, own: list[Formula], reading: list[Formula]) -> bool:
+        return not _reductions(own) and self._heavy.issuperset(self._program.readers[own[-1].output])
+
+    def _is_chain(self, first: list[Formula], rows: list[Formula], second: list[Formula]) -> bool:
+        """Both products are of activations alone. One with weights gains more from being tiled on its own."""
+        if [len(self._heavy.intersection(group)) for group in (first, rows, second)] != [1, 0, 1]:
+            return False
+        operands = [f.inputs for f in self._heavy.intersection(first + second)]
+        are_products = all(len(pair) > 1 and self._program.constants.keys().isdisjoint(pair) for pair in operands)
+        are_rows = 0 < _reductions(rows) <= MAX_REDUCTIONS - 2
+        return are_products and are_rows and self._heavy.issuperset(self._program.readers[rows[-1].output])
+
+
+def _reductions(group: list[Formula]) -> int:
+    return sum(bool(formula.terms) for formula in group)

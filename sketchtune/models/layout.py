@@ -1,0 +1,94 @@
+"""The order of each buffer's dimensions, chosen once for the whole model.
+
+A product with weights is fastest with its vectors along the axis that the weights have, since those can be packed for
+it ahead. So that axis goes last in its result, and stays last in what is computed from that: an image gets its channels
+last. Inputs and outputs keep their order, and the formulas beside them transpose as they read or write.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from sketchtune.ir.expr import Buffer, Load
+from sketchtune.ir.index import Var, ravel
+from sketchtune.models.formulas import Constant, Formula, Program, Step
+
+Moved = dict[Buffer, tuple[Buffer, list[int]]]  # the new buffer, and the old dimension that each of its own is
+
+
+def lay_out(program: Program) -> Program:
+    moved: Moved = {}
+    constants = dict(program.constants)
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Formula):
+            last = None if step.output in program.exposed else _last_axis(step, moved, program)
+            if last and last is not step.axes[-1]:
+                order = [dim for dim, axis in enumerate(step.axes) if axis is not last] + [step.axes.index(last)]
+                moved[step.output] = _permuted(step.output, order)
+            step = _with_weights_in_order(_with_terms_in_order(_moved(step, moved), constants), constants)
+        steps.append(step)
+    return replace(program, steps=steps, constants=constants)
+
+
+def _last_axis(formula: Formula, moved: Moved, program: Program) -> Var | None:
+    if axis := _axis_of_weights(formula, program):
+        return axis
+    for load in formula.loads:
+        if load.buffer in moved:
+            return next((a for a in formula.axes if a in load.indices[moved[load.buffer][1][-1]].vars), None)
+    match program.readers[formula.output]:
+        case [Formula() as reader] if _axis_of_weights(reader, program) and not formula.terms:
+            # A padded copy is made anyway, so it may as well put last what the windows do not slide along.
+            indices = next(load.indices for load in reader.loads if load.buffer is formula.output)
+            still = [axis for axis, index in zip(formula.axes, indices) if index.atom in reader.terms]
+            is_padded = any(len(index.vars) > 1 for index in indices)
+            return still[-1] if still and is_padded else None
+    return None
+
+
+def _axis_of_weights(formula: Formula, program: Program) -> Var | None:
+    weights = [load for load in formula.loads if load.buffer in program.constants]
+    used = [{index.atom for index in load.indices} for load in weights]
+    axes = [axis for axis in formula.axes if any(axis in atoms and atoms & {*formula.terms} for atoms in used)]
+    return axes[-1] if axes else None
+
+
+def _with_terms_in_order(formula: Formula, constants: dict[Buffer, Constant]) -> Formula:
+    """The terms are taken in the order in which the activations hold them."""
+    offsets = [ravel(load.indices, load.buffer.shape) for load in formula.loads if load.buffer not in constants]
+    if not offsets or not formula.commutes:
+        return formula
+    return replace(formula, terms=tuple(sorted(formula.terms, key=lambda term: -abs(offsets[0].coefficient(term)))))
+
+
+def _with_weights_in_order(formula: Formula, constants: dict[Buffer, Constant]) -> Formula:
+    """Each constant gets the order of the loops that read it, as `[k, n]` for a product."""
+    loops, moved = [*formula.axes[:-1], *formula.terms, *formula.axes[-1:]], Moved()
+    for load in formula.loads:
+        depths = [loops.index(index.atom) for index in load.indices if isinstance(index.atom, Var)]
+        if load.buffer in constants and len(depths) == len(load.indices) and depths != sorted(depths):
+            new, order = moved[load.buffer] = _permuted(load.buffer, sorted(range(len(depths)), key=depths.__getitem__))
+            constants[new] = partial(_transposed, constants[load.buffer], order)
+    return _moved(formula, moved)
+
+
+def _moved(formula: Formula, moved: Moved) -> Formula:
+    def in_new_order(load: Load) -> Load:
+        if load.buffer not in moved:
+            return load
+        buffer, order = moved[load.buffer]
+        return Load(buffer, tuple(load.indices[dim] for dim in order))
+
+    output, order = moved.get(formula.output, (formula.output, range(len(formula.axes))))
+    return replace(formula.with_loads(in_new_order), output=output, axes=tuple(formula.axes[dim] for dim in order))
+
+
+def _permuted(buffer: Buffer, order: list[int]) -> tuple[Buffer, list[int]]:
+    return replace(buffer, shape=tuple(buffer.shape[dim] for dim in order)), order
+
+
+def _transposed(constant: Constant, order: list[int]) -> NDArray[Any]:
+    return constant().transpose(order)

@@ -1,0 +1,132 @@
+"""A whole model: its workloads, tuning them on one budget, and putting their kernels together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sketchtune import api
+from sketchtune.api import DEFAULT_DATABASE, DatabaseLike, TuneResult
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.flops import flops
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.script.spelling import Namer, identifier
+from sketchtune.models import memory
+from sketchtune.models.compiled import CompiledModel, LayerTime
+from sketchtune.models.formulas import Call, as_program
+from sketchtune.models.fusion import fuse
+from sketchtune.models.graph import Graph, Node, TensorType
+from sketchtune.models.layout import lay_out
+from sketchtune.models.simplify import simplify
+from sketchtune.runner.host import require_arch
+from sketchtune.runner.sequence import HostSequence, Launch, Layout, Port
+from sketchtune.target import Target
+
+NAMED_OPERATORS = 3  # in a workload's name; a decomposed layer norm has seven kinds
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of a workload, with the nodes of the graph whose work it does."""
+
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    func: PrimFunc = field(repr=False)
+    layers: tuple[Layer, ...] = field(repr=False)
+
+    @property
+    def count(self) -> int:
+        """How often one run of the model calls it."""
+        return len(self.layers)
+
+
+class Model:
+    """`inputs` and `outputs` give a shape and a dtype by name. `workloads` are in the order of their first call."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.inputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.inputs}
+        self.outputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.outputs}
+        self._index_limits = graph.index_limits
+        self._program = fuse(lay_out(simplify(as_program(graph))))
+        order = {node: position for position, node in enumerate(graph.nodes)}
+        calls = [step for step in self._program.steps if isinstance(step, Call)]
+        self._layers = {call: Layer(tuple(sorted(call.nodes, key=order.__getitem__))) for call in calls}
+        layers: dict[PrimFunc, list[Layer]] = {}
+        for call, layer in self._layers.items():
+            layers.setdefault(call.func, []).append(layer)
+        names, workloads = Namer(), []
+        for func, own in layers.items():
+            name = names.fresh(_name(func, own[0]))
+            workloads.append(Workload(name, replace(func, name=name), tuple(own)))
+        self.workloads = tuple(workloads)
+
+    def tune(self, **options: Any) -> list[TuneResult]:
+        """Tune all workloads on one budget, each weighed by its count. It takes the options of `tune_many`."""
+        funcs, names = [workload.func for workload in self.workloads], [workload.name for workload in self.workloads]
+        return api.tune_many(funcs, [workload.count for workload in self.workloads], names=names, **options)
+
+    def compile(
+        self, *, target: Target | str = "cpu", database: DatabaseLike = DEFAULT_DATABASE, strict: bool = False
+    ) -> CompiledModel:
+        """The model on the best record of each workload.
+
+        Those without one get a good guess, and one warning for all; or, if `strict`, an `Error`.
+        """
+        target = Target.of(target)
+        sequence = _sequence_for(target)
+        funcs = [workload.func for workload in self.workloads]
+        built = dict(zip(funcs, api.best_code(funcs, target, database, strict)))
+        names, (offsets, size) = {func: func.name for func in funcs}, memory.place(self._program)
+        launches, rows = [], []
+        for call, layer in self._layers.items():
+            arguments, constants = dict(enumerate(call.inputs + call.outputs)), self._program.constants
+            fixed = {at: constants[buffer] for at, buffer in arguments.items() if buffer in constants}
+            placed = {at: offsets[buffer] for at, buffer in arguments.items() if at not in fixed}
+            cleared = range(len(call.inputs), len(arguments)) if call.clears else ()
+            launches.append(Launch(call.func, built[call.func].compiled, fixed, placed, cleared))
+            operators = tuple(node.operator for node in layer.nodes)
+            origin = built[call.func].origin
+            rows.append(LayerTime(layer.nodes[0].name, operators, names[call.func], origin, 0.0, flops(call.func)))
+
+        def ports(types: Mapping[str, TensorType], buffers: Mapping[str, Buffer]) -> list[Port]:
+            return [Port(Buffer(name, kind.shape, kind.dtype), offsets[buffers[name]]) for name, kind in types.items()]
+
+        layout = Layout(size, ports(self.inputs, self._program.inputs), ports(self.outputs, self._program.outputs))
+        return CompiledModel(self.inputs, self.outputs, self._index_limits, target, sequence(launches, layout), rows)
+
+    def __repr__(self) -> str:
+        return f"<Model({', '.join(self.inputs)}) with {len(self._layers)} layers of {len(self.workloads)} workloads>"
+
+
+def from_onnx(
+    path: str | os.PathLike[str],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    operators: Mapping[str, Any] | None = None,
+) -> Model:
+    """Read a model. `shapes` fix the inputs that have dynamic sizes, and `operators` are your own, by ONNX's names."""
+    from sketchtune.models.onnx import read_onnx
+
+    return Model(read_onnx(path, shapes, operators))
+
+
+def _sequence_for(target: Target) -> Any:
+    """What runs kernels there. A target that this machine cannot run is refused before anything is built."""
+    if target.kind == "cpu":
+        require_arch(target)
+        return HostSequence
+    from sketchtune.runner.cuda.device import require_device
+    from sketchtune.runner.cuda.sequence import DeviceSequence
+
+    require_device(target)
+    return DeviceSequence
+
+
+def _name(func: PrimFunc, layer: Layer) -> str:
+    operators = list(dict.fromkeys(node.operator.lower() for node in layer.nodes))[:NAMED_OPERATORS]
+    return identifier("_".join([*operators, "x".join(map(str, func.params[-1].shape)) or "scalar"]))

@@ -1,0 +1,114 @@
+"""Getting rid of the steps that need no memory of their own: reshapes, transposes, and links of element-wise chains."""
+
+from dataclasses import replace
+from itertools import islice
+from math import prod
+
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Expr, Load
+from sketchtune.ir.index import Var, ravel, unravel
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.models.formulas import Formula, Program, Step, View, nodes_of, substituted
+
+# Nodes in a formula. A GELU of a biased sum has 40; a chain that uses each value twice would double with each link.
+MAX_NODES = 200
+
+
+def simplify(program: Program) -> Program:
+    views = replace(program, steps=[_as_view(step, program) for step in program.steps])
+    return _inline(_reshape_late(_inline(_pruned(views))))
+
+
+def _as_view(step: Step, program: Program) -> Step:
+    """A copy that keeps the elements in their order. Between equal shapes, it is better inlined if it can be."""
+    match step:
+        case Formula(output, value=Load(source, indices), terms=()) if source not in program.constants:
+            keeps_order = ravel(indices, source.shape) == ravel(step.element, output.shape)
+            is_whole = prod(source.shape) == prod(output.shape)
+            if keeps_order and is_whole and (source.shape != output.shape or output in program.exposed):
+                return View(output, source)
+    return step
+
+
+def _inline(program: Program) -> Program:
+    """From the last step back, so that the branches of a GELU have joined by the time that their source is reached."""
+    readers: dict[Buffer, dict[int, None]] = {}
+    kept: dict[int, Step] = {}
+    for position, step in reversed(list(enumerate(program.steps))):
+        places = {place: None for output in step.outputs for place in readers.get(output, ())}
+        formulas = [reader for place in places if isinstance(reader := kept[place], Formula)]
+        is_hidden = isinstance(step, Formula) and step.output not in program.exposed
+        if isinstance(step, Formula) and is_hidden and (merged := _inlined(step, formulas)):
+            kept |= dict(zip(places, merged))
+        else:
+            kept[position], places = step, {position: None}
+        for buffer in step.inputs:
+            readers.setdefault(buffer, {}).update({p: None for p in places if buffer in kept[p].inputs})
+    return replace(program, steps=[kept[position] for position in sorted(kept)])
+
+
+def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
+    """The readers with the formula in them, if that adds no work."""
+    value = formula.value
+    renames = isinstance(value, Load) and _is_affine(value)
+    is_link = len(readers) == 1 and readers[0].reads_one_to_one(formula.output)
+    if formula.terms or formula.attrs or not (renames or is_link):
+        return []
+    merged = [inlined(formula, reader) for reader in readers]
+    is_too_large = is_link and next(islice(ops.subexpressions(merged[0].value), MAX_NODES, None), None)
+    return [] if is_too_large else merged
+
+
+def inlined(formula: Formula, reader: Formula) -> Formula:
+    merged = reader.with_loads(lambda load: substituted(load, formula.output, formula.axes, formula.value))
+    return replace(merged, nodes=nodes_of([formula, reader]))
+
+
+def _reshape_late(program: Program) -> Program:
+    """Element-wise work on a reshaped result is done in the result's own shape, where it can join its producer."""
+    sources: dict[Buffer, Buffer] = {}  # of the views that have one reader, and are their source's only one
+    steps: list[Step] = []
+    for step in program.steps:
+        made = [step]
+        if isinstance(step, Formula) and not step.terms:
+            viewed = [load.buffer for load in step.loads if load.buffer in sources and load.indices == step.element]
+            if viewed and viewed[0].shape == step.output.shape:
+                made = _in_shape_of(sources[viewed[0]], viewed[0], step, program) or made
+        if isinstance(view := made[-1], View) and len(program.readers[view.output]) == 1:
+            is_shared = len(program.readers.get(view.source, ())) > 1 or view.source in program.inputs.values()
+            sources |= {} if is_shared else {view.output: view.source}
+        steps += made
+    return _pruned(replace(program, steps=steps))
+
+
+def _in_shape_of(source: Buffer, view: Buffer, formula: Formula, program: Program) -> list[Step]:
+    """The formula between views of its other operands and a view of its result; nothing if it would have to divide."""
+    axes = tuple(Var(f"i{dim}", extent) for dim, extent in enumerate(source.shape))
+    element = tuple(axis.index for axis in axes)
+    old = unravel(ravel(element, source.shape), view.shape)
+    seen = {view: source}
+
+    def reshaped(load: Load) -> Expr:
+        if load.indices != old or load.buffer.shape != view.shape or load.buffer in program.constants:
+            return load
+        return Load(seen.setdefault(load.buffer, replace(load.buffer, shape=source.shape)), element)
+
+    value = Rewrite(dict(zip(formula.axes, old)), on_load=reshaped).expr(formula.value)
+    moved = replace(formula, output=replace(formula.output, shape=source.shape), axes=axes, value=value)
+    if not all(map(_is_affine, moved.loads)):
+        return []
+    operands = [View(new, buffer) for buffer, new in seen.items() if buffer is not view]
+    return [*operands, moved, View(formula.output, moved.output)]
+
+
+def _pruned(program: Program) -> Program:
+    wanted, steps = set(program.outputs.values()), []
+    for step in reversed(program.steps):
+        if wanted.intersection(step.outputs):
+            wanted.update(step.inputs)
+            steps.append(step)
+    return replace(program, steps=steps[::-1])
+
+
+def _is_affine(load: Load) -> bool:
+    return all(isinstance(atom, Var) for index in load.indices for atom, _ in index.terms)

@@ -1,0 +1,185 @@
+"""A sum over channels and a 3x3 window as Winograd's product, where that takes fewer cycles.
+
+    spread[a, b, tile, ci]   = B' input B                                  for each tile of the input
+    product[a, b, tile, co]  = sum of spread[a, b, tile, ci] * (G weight G')[a, b, ci, co]
+    result                   = finish(A' product A)
+
+A tile of 4x4 results takes 36 products a channel instead of 144, but the weights grow fourfold. Each of the three steps
+is a workload, so that layers which differ only in how they finish share the other two.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sketchtune.ir import ops, stage
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
+from sketchtune.ir.index import Index, Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Body, Definition, If, Stmt, Store
+from sketchtune.ir.te.stages import in_loops
+from sketchtune.models.formulas import Call, Constant, Formula, View, as_call, nodes_of, substituted
+from sketchtune.workloads.winograd import matrices
+
+WINDOW = 3
+POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 1.0, -1.0, 2.0, -2.0)}  # for each side of a tile; larger ones lose precision
+
+# In multiply-adds: to transform an element and take it through the cache and back, and to fetch a weight from memory.
+# Fitted to ResNet's layers on two cores of a Zen 3.
+TRANSFORM_COST = 16
+WEIGHT_COST = 6
+MIN_GAIN = 1.2  # below which the direct sum, with its one kernel and its smaller error, is kept
+MIN_CHANNELS = 16  # the transforms are vectors along the channels
+
+
+class _Convolution(NamedTuple):
+    """`formula` sums `image[..., y + i, x + j, ci] * weight[i, j, ci, co]` into `[..., y, x, co]`."""
+
+    formula: Formula
+    image: Buffer
+    weight: Buffer
+
+    def tiles(self, side: int) -> tuple[int, ...]:
+        *batch, height, width, _ = self.formula.output.shape
+        return *batch, -(-height // side), -(-width // side)
+
+    def cost(self, side: int | None) -> float:
+        """Of tiles with this side, or of the direct sum."""
+        *_, ci, co = self.weight.shape
+        if side is None:
+            return prod(self.weight.shape) * (prod(self.formula.output.shape[:-1]) + WEIGHT_COST)
+        tiles = prod(self.tiles(side))
+        return (side + WINDOW - 1) ** 2 * (ci * co * (tiles + WEIGHT_COST) + TRANSFORM_COST * tiles * (ci + co))
+
+
+def steps(group: Sequence[Formula], constants: dict[Buffer, Constant]) -> list[Call | View]:
+    """The steps that do a group's work, or none if it does better as it is. Their weights join the `constants`."""
+    sums = [formula for formula in group if formula.terms]
+    found = _recognised(sums[0], constants) if len(sums) == 1 else None
+    if found is None or MIN_GAIN * found.cost(side := min(POINTS, key=found.cost)) > found.cost(None):
+        return []
+    position = group.index(found.formula)
+    before, after = list(group[:position]), group[position + 1 :]
+    if after and not _is_in_order(after[0]):
+        return []
+    a, g, b = matrices(POINTS[side], WINDOW)
+    (*_, ci, co), tiles, places = found.weight.shape, found.tiles(side), len(b) ** 2
+    spread, sums_in_tiles = (Buffer(name, (places, *tiles, c)) for name, c in (("spread", ci), ("products", co)))
+    flat, weight = Buffer("spread", (places, prod(tiles), ci)), Buffer("weight", (places, ci, co))
+    constants[weight] = partial(_transformed, constants[found.weight], g)
+
+    pad = before.pop() if before and _is_in_order(before[-1]) else None
+    spreading = (*(nest for formula in before for nest in formula.nest()), *_spread(found.image, pad, spread, b, side))
+    multiply = _product(flat, weight, found.formula)
+    finish = _gather(sums_in_tiles, found.formula, after[0] if after else None, a)
+    return [
+        as_call(spreading, spread, nodes_of(group[: position + 1]), constants),
+        View(flat, spread),
+        as_call(multiply.nest(), multiply.output, multiply.nodes, constants),
+        View(sums_in_tiles, multiply.output),
+        as_call(finish, group[-1].output, nodes_of(group[position:]), constants),
+    ]
+
+
+def _recognised(formula: Formula, constants: dict[Buffer, Constant]) -> _Convolution | None:
+    update = stage.reducer(Store(formula.output, formula.element, formula.value))
+    if len(formula.axes) < 3 or len(formula.terms) != 3 or formula.init != ops.const(0, "float32"):
+        return None
+    match update:
+        case "add", Op("mul", (Load() as first, Load() as second)):
+            image, weight = sorted((first, second), key=lambda load: load.buffer in constants)
+            (*batch, y, x, co), (i, j, ci) = formula.element, (term.index for term in formula.terms)
+            *window, inputs, outputs = extents = tuple(var.extent for var in (*formula.terms, formula.axes[-1]))
+            reads_so = (image.indices, weight.indices) == ((*batch, y + i, x + j, ci), (i, j, ci, co))
+            has_sizes = window == [WINDOW] * 2 and min(inputs, outputs) >= MIN_CHANNELS
+            if reads_so and has_sizes and weight.buffer in constants and weight.buffer.shape == extents:
+                return _Convolution(formula, image.buffer, weight.buffer)
+    return None
+
+
+def _is_in_order(formula: Formula) -> bool:
+    """Whether vectors along its last axis can be loaded whole."""
+    return all(formula.axes[-1] not in index.vars for load in formula.loads for index in load.indices[:-1])
+
+
+def _spread(image: Buffer, pad: Formula | None, spread: Buffer, b: NDArray[np.float64], side: int) -> Body:
+    """One block that stores all the places of a tile, so that they share their loads and the first of the two sums."""
+    axes = _tile_axes(spread)
+    *batch, row, column, channel = (axis.index for axis in axes)
+
+    def pixel(i: int, j: int) -> Expr:
+        y, x = row * side + i, column * side + j
+        value: Expr = Load(image, (*batch, y, x, channel))
+        value = substituted(value, image, pad.axes, pad.value) if pad else value
+        return ops.op("if_then_else", _is_inside(y, x, image), value, 0.0)
+
+    values = _both_sides(b, pixel).values()
+    stores = (Store(spread, (Index(place), *batch, row, column, channel), value) for place, value in enumerate(values))
+    return in_loops(Definition("spread", (), tuple(stores)), axes, ())
+
+
+def _product(spread: Buffer, weight: Buffer, direct: Formula) -> Formula:
+    output = Buffer("products", (*spread.shape[:-1], weight.shape[-1]))
+    axes, ci = tuple(map(Var, ("place", "tile", "co"), output.shape)), Var("ci", spread.shape[-1])
+    place, tile, co = (axis.index for axis in axes)
+    term = ops.op("mul", Load(spread, (place, tile, ci.index)), Load(weight, (place, ci.index, co)))
+    return replace(
+        direct, output=output, axes=axes, terms=(ci,), value=ops.op("add", Load(output, (place, tile, co)), term)
+    )
+
+
+def _gather(products: Buffer, direct: Formula, finish: Formula | None, a: NDArray[np.float64]) -> Body:
+    axes, (alpha, side) = _tile_axes(products), a.shape
+    *batch, row, column, channel = tile = [axis.index for axis in axes]
+    body: list[Stmt] = []
+    for (i, j), value in _both_sides(a, lambda i, j: Load(products, (Index(i * alpha + j), *tile))).items():
+        element = *batch, (y := row * side + i), (x := column * side + j), channel
+        store = Store(direct.output, element, value)
+        if finish:
+            read = next(load for load in finish.loads if load.buffer is direct.output)
+            own = Rewrite({axis: element[read.indices.index(axis.index)] for axis in finish.axes})
+            finished = substituted(own.expr(finish.value), direct.output, (), value)
+            store = Store(finish.output, own.indices(finish.element), finished)
+        inside = _is_inside(y, x, direct.output)
+        body += [store] if inside == ops.TRUE else [] if inside == ops.FALSE else [If(inside, (store,))]
+    return in_loops(Definition("gathered", (), tuple(body)), axes, ())
+
+
+def _tile_axes(buffer: Buffer) -> list[Var]:
+    names = [*(f"n{dim}" for dim in range(len(buffer.shape) - 4)), "row", "column", "channel"]
+    return list(map(Var, names, buffer.shape[1:]))
+
+
+def _is_inside(y: Index, x: Index, image: Buffer) -> Expr:
+    return ops.all_of([ops.op("lt", y, image.shape[-3]), ops.op("lt", x, image.shape[-2])])
+
+
+def _both_sides(matrix: NDArray[np.float64], element: Callable[[int, int], Expr]) -> dict[tuple[int, int], Expr]:
+    """The elements of `matrix' X matrix`."""
+    inner, outer = map(range, matrix.shape)
+    given = {(i, j): element(i, j) for i, j in product(inner, inner)}
+    half = {(i, j): _combined(matrix[:, i], [given[k, j] for k in inner]) for i, j in product(outer, inner)}
+    return {(i, j): _combined(matrix[:, j], [half[i, k] for k in inner]) for i, j in product(outer, outer)}
+
+
+def _combined(factors: NDArray[np.float64], values: Sequence[Expr]) -> Expr:
+    """A sum of multiples. It starts with a factor of 1, so that each further term is one instruction."""
+    pairs = sorted(((float(f), value) for f, value in zip(factors, values) if f), key=lambda pair: pair[0] != 1)
+    terms = [(factor, value if abs(factor) == 1 else ops.op("mul", value, factor)) for factor, value in pairs]
+    start = ops.op("neg", terms[0][1]) if terms[0][0] == -1 else terms[0][1]
+    return reduce(lambda total, term: ops.op("sub" if term[0] == -1 else "add", total, term[1]), terms[1:], start)
+
+
+def _transformed(weight: Constant, g: NDArray[np.float64]) -> NDArray[Any]:
+    """One place at a time, so that the sums in float64 take little memory."""
+    *_, ci, co = (taps := np.ascontiguousarray(weight())).shape
+    result = np.empty((len(g) ** 2, ci, co), np.float32)
+    for place, factors in zip(result, np.kron(g, g)):
+        place[...] = sum(factor * tap for factor, tap in zip(factors, taps.reshape(-1, ci, co)) if factor)
+    return result

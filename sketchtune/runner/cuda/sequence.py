@@ -1,0 +1,86 @@
+"""Kernels that always run one after another on a GPU. They are recorded once as a graph, which each run replays."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import Lock
+from typing import Any
+
+from sketchtune.builder.cuda.compiled import CudaCompiled
+from sketchtune.errors import Error
+from sketchtune.ir import dtypes
+from sketchtune.ir.arguments import as_array, check_form
+from sketchtune.runner.cuda.device import Program, Stopwatch, allocate
+from sketchtune.runner.cuda.kernel import from_device, is_on_device
+from sketchtune.runner.sequence import Launch, Layout, Port, byte_size, constant_bytes
+from sketchtune.target import cupy, current_device
+
+
+class DeviceSequence:
+    """It lives on the device that was current when it was made. Runs take turns, and each waits for its results."""
+
+    def __init__(self, launches: Sequence[Launch], layout: Layout) -> None:
+        self._layout, self._device, self._lock = layout, current_device().number, Lock()
+        self._block = allocate(layout.size, "the model's activations")
+        scratch = allocate(max(launch.compiled.workspace_bytes for launch in launches), "the model's workspace")
+        programs: dict[str, Program] = {}
+        self._steps: list[Callable[[], None]] = []
+        for func, compiled, constants, offsets, cleared in launches:
+            assert isinstance(compiled, CudaCompiled)
+            if compiled.source not in programs:
+                programs[compiled.source] = Program(compiled)
+            values = {at: self._block + offset for at, offset in offsets.items()}
+            values |= {
+                at: cupy().asarray(constant_bytes(func, at, constant)).data for at, constant in constants.items()
+            }
+            spans = [(values[at], byte_size(func.buffers[at])) for at in cleared]
+            arguments = [*(values[at] for at in sorted(values)), scratch]
+            self._steps.append(partial(_queue, programs[compiled.source], arguments, spans))
+        cupy().cuda.runtime.deviceSynchronize()  # runs may come on any stream
+        with cupy().cuda.Stream(non_blocking=True) as stream:  # the default stream cannot be recorded
+            stream.begin_capture()
+            try:
+                for step in self._steps:
+                    step()
+            finally:
+                self._graph = stream.end_capture()
+
+    def run(self, inputs: Sequence[object]) -> list[Any]:
+        """The outputs are on the device if any input is."""
+        with self._lock:
+            self._fill(inputs)
+            self._graph.launch()
+            results = [self._placed(port) for port in self._layout.outputs]
+            if not any(map(is_on_device, inputs)):
+                return [result.get() for result in results]
+            copies = [result.copy() for result in results]
+            (done := cupy().cuda.Event()).record()
+            done.synchronize()
+            return copies
+
+    def times(self, inputs: Sequence[object]) -> list[float]:
+        """The seconds that each kernel takes in one run."""
+        with self._lock:
+            self._fill(inputs)
+            return [Stopwatch(step, 1).seconds() for step in self._steps]
+
+    def _fill(self, inputs: Sequence[object]) -> None:
+        if (device := current_device().number) != self._device:
+            raise Error(
+                f"this model was compiled on device {self._device}, and the current device is {device}; "
+                f"call it within `with cupy.cuda.Device({self._device})`"
+            )
+        for port, given in zip(self._layout.inputs, inputs):
+            if is_on_device(given):
+                check_form(port.buffer, array := from_device(port.buffer.name, given))
+            else:
+                array = cupy().asarray(as_array(port.buffer, given, False))
+            self._placed(port)[...] = array
+
+    def _placed(self, port: Port) -> Any:
+        return cupy().ndarray(port.buffer.shape, dtypes.numpy(port.buffer.dtype), self._block + port.offset)
+
+
+def _queue(program: Program, arguments: list[Any], cleared: list[tuple[Any, int]]) -> None:
+    for pointer, size in cleared:
+        pointer.memset_async(0, size)
+    program.launch(arguments)

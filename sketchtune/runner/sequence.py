@@ -1,0 +1,133 @@
+"""Kernels that always run one after another, on fixed places in one block of memory."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import c_void_p
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sketchtune.builder import Compiled, CpuCompiled
+from sketchtune.ir import dtypes
+from sketchtune.ir.arguments import as_array
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.func import PrimFunc
+from sketchtune.runner.arguments import Array, Parameter, aligned_bytes
+from sketchtune.runner.bound import ENTRY, Bound
+from sketchtune.runner.runtime import Code, runtime
+
+
+class Launch(NamedTuple):
+    """One kernel. Each of its parameters, by position, is a constant or has an offset into the block."""
+
+    func: PrimFunc
+    compiled: Compiled
+    constants: Mapping[int, Callable[[], Array]]
+    offsets: Mapping[int, int]
+    cleared: Sequence[int]  # the parameters that start as zeros
+
+
+class Port(NamedTuple):
+    """Where an input or an output lies."""
+
+    buffer: Buffer
+    offset: int
+
+
+class Layout(NamedTuple):
+    size: int  # of the block, in bytes
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+
+
+def byte_size(buffer: Buffer) -> int:
+    return prod(buffer.shape) * dtypes.itemsize(buffer.dtype)
+
+
+class _Loaded(NamedTuple):
+    code: Code
+    bound: Bound
+    offsets: Mapping[int, int]
+    cleared: list[slice]
+
+
+class _Frame(NamedTuple):
+    """What one run at a time needs."""
+
+    inputs: list[Array]
+    outputs: list[Array]
+    steps: list[list[Callable[[], object]]]  # for each kernel
+
+
+class HostSequence:
+    """Constants are packed once, and only what the kernels still read is kept. Each thread that runs gets a block."""
+
+    def __init__(self, launches: Sequence[Launch], layout: Layout) -> None:
+        self._layout, self._scratch_bytes = layout, 0
+        self._loaded: list[_Loaded] = []
+        self._idle: list[_Frame] = []
+        codes: dict[bytes, Code] = {}
+        for func, compiled, constants, offsets, cleared in launches:
+            assert isinstance(compiled, CpuCompiled)
+            if compiled.object_code not in codes:
+                codes[compiled.object_code] = runtime().load(compiled.object_code)
+            code = codes[compiled.object_code]
+            bound = Bound({at: constant_bytes(func, at, constant) for at, constant in constants.items()})
+            spans = [slice(offsets[at], offsets[at] + byte_size(func.buffers[at])) for at in cleared]
+            self._loaded.append(_Loaded(code, bound.pack(compiled, code, len(func.params)), offsets, spans))
+            self._scratch_bytes = max(self._scratch_bytes, compiled.scratch_bytes)
+
+    def run(self, inputs: Sequence[object]) -> list[Any]:
+        with self._frame_with(inputs) as frame:
+            for step in frame.steps:
+                for call in step:
+                    call()
+            return [output.copy() for output in frame.outputs]
+
+    def times(self, inputs: Sequence[object]) -> list[float]:
+        """The seconds that each kernel takes in one run."""
+        with self._frame_with(inputs) as frame:
+            clock = [time.perf_counter()]
+            for step in frame.steps:
+                for call in step:
+                    call()
+                clock.append(time.perf_counter())
+        return list(np.diff(clock))
+
+    @contextmanager
+    def _frame_with(self, inputs: Sequence[object]) -> Iterator[_Frame]:
+        arrays = [as_array(port.buffer, given, False) for port, given in zip(self._layout.inputs, inputs)]
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self._new_frame()
+        try:
+            for place, array in zip(frame.inputs, arrays):
+                place[...] = array
+            yield frame
+        finally:
+            self._idle.append(frame)
+
+    def _new_frame(self) -> _Frame:
+        block, scratch = aligned_bytes(self._layout.size, zeroed=True), aligned_bytes(self._scratch_bytes, zeroed=True)
+        steps: list[list[Callable[[], object]]] = []
+        for code, bound, offsets, cleared in self._loaded:
+            assert bound.packed is not None
+            args = bound.addresses(len(bound.memory) + len(offsets))
+            args[list(offsets)] = [block.ctypes.data + offset for offset in offsets.values()]
+            # Each of these pointers keeps its array alive.
+            run = partial(ENTRY(code.run), *(array.ctypes.data_as(c_void_p) for array in (args, bound.packed, scratch)))
+            steps.append([*(partial(block[span].fill, 0) for span in cleared), run])
+
+        def placed(port: Port) -> Array:
+            return np.ndarray(port.buffer.shape, dtypes.numpy(port.buffer.dtype), block, port.offset)
+
+        return _Frame(list(map(placed, self._layout.inputs)), list(map(placed, self._layout.outputs)), steps)
+
+
+def constant_bytes(func: PrimFunc, position: int, constant: Callable[[], Array]) -> Array:
+    parameter = Parameter(func, position)
+    return parameter.memory_with(constant().reshape(parameter.shape))
