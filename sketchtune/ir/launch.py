@@ -8,13 +8,20 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.access import Access, accesses, writes
 from sketchtune.ir.dependence import by_buffer, private_loops
 from sketchtune.ir.expr import Buffer, Region
+from sketchtune.ir.instructions import INSTRUCTIONS
+from sketchtune.ir.instructions.cuda import FRAGMENT_LANES
 from sketchtune.ir.primitives.storage import ALIGNMENT
 from sketchtune.ir.region import touched
 from sketchtune.ir.stmt import Block, Body, For, Stmt, memoised, substatements, walk
+from sketchtune.ir.tensor_intrin import INSTRUCTION
 from sketchtune.target import Target
 
 # On the serial loop that directly holds the copies into shared memory: how many iterations' copies are kept at once.
 PIPELINE_STAGES = "sketchtune.pipeline_stages"
+# On the same loop: Hopper's copy engine makes those copies, which are then left as two serial loops each.
+COPY_ENGINE = "sketchtune.copy_engine"
+
+SCOPES = ("global", "shared", "local")  # and those of fragments
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -62,12 +69,19 @@ def is_bound(loop: For, *axes: str) -> bool:
     return loop.thread is not None and loop.thread.startswith(axes)
 
 
+def lanes_of(scope: str) -> int:
+    """The threads that hold a buffer of this scope together."""
+    return FRAGMENT_LANES.get(scope, 1)
+
+
 @memoised
 def launch(kernel: Stmt) -> Launch:
     longest: dict[str, int] = {}
     for loop in walk((kernel,)):
         if isinstance(loop, For) and loop.thread:
             longest[loop.thread] = max(longest.get(loop.thread, 1), loop.extent)
+        elif isinstance(loop, For) and (instruction := INSTRUCTIONS.get(loop.attrs.get(INSTRUCTION, ""))):
+            longest["threadIdx.x"] = max(longest.get("threadIdx.x", 1), lanes_of(instruction.pattern.c.scope))
     grid, block = (tuple(longest.get(f"{name}.{axis}", 1) for axis in "xyz") for name in ("blockIdx", "threadIdx"))
     return Launch(grid, block, prod(extent for thread, extent in longest.items() if thread.startswith("vthread")))
 
@@ -100,7 +114,8 @@ def shared_bytes(kernel: Stmt) -> int:
 
 def local_bytes(kernel: Stmt) -> int:
     """For each thread."""
-    return sum(held.bytes for buffer, held in storage(kernel).items() if not buffer.scope.startswith("shared"))
+    own = [(buffer, held) for buffer, held in storage(kernel).items() if not buffer.scope.startswith("shared")]
+    return sum(held.bytes // lanes_of(buffer.scope) for buffer, held in own)
 
 
 def resident_blocks(threads: int, registers: int, shared: int, target: Target) -> int:

@@ -23,9 +23,14 @@ class CudaCompiled:
     kept_cubin: nvrtc.Cubin | None = field(default=None, repr=False)
 
     @property
+    def arch(self) -> str:
+        """To compile for. Code with `wgmma` runs on that one generation alone, which the "a" says."""
+        return self.target.arch + "a" * ("wgmma.mma_async" in self.source)
+
+    @property
     def cubin(self) -> nvrtc.Cubin:
         """Made only when asked for, so that the source needs no NVRTC."""
-        return self.kept_cubin or nvrtc.compile_source(self.source, self.target.arch)
+        return self.kept_cubin or nvrtc.compile_source(self.source, self.arch)
 
     @property
     def object_code(self) -> bytes:

@@ -6,15 +6,29 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from sketchtune.builder.cuda.expressions import TYPES, Expressions, identifier, index_type
-from sketchtune.builder.cuda.kernels import COPY_ASYNC, LOAD_VECTOR, STORE_VECTOR, allocated, kernels_of, used, written
+from sketchtune.builder.cuda.expressions import INT_LIMIT, TYPES, Expressions, identifier, index_type
+from sketchtune.builder.cuda.kernels import (
+    COPY_ASYNC,
+    LOAD_VECTOR,
+    MULTIPLY_MATRICES,
+    MULTIPLY_SHARED,
+    SHARED_ALIGNMENT,
+    STORE_VECTOR,
+    TENSOR_MAP,
+    allocated,
+    kernels_of,
+    used,
+    written,
+)
 from sketchtune.builder.cuda.plan_shared import OFFSETS, byte_range, shared_bytes
+from sketchtune.builder.cuda.prelude import Product, with_prelude
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.builder.tree import expressions
 from sketchtune.builder.workspace import pack
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
-from sketchtune.ir.expr import Buffer, Extern, Load
+from sketchtune.ir.boxes import BOX_ALIGNMENT
+from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Index
 from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store, walk
@@ -67,24 +81,44 @@ def emit(func: PrimFunc, scalars: set[Buffer], target: Target) -> Emitted:
         touched, size = used(kernel.body), shared_bytes(kernel.attrs[OFFSETS])
         arguments = [buffer for buffer in places if buffer in touched]
         shape = kernel.extent, kernel.attrs[THREAD].extent, size, size * (size > target.limits.static_shared_bytes)
-        launches.append(
-            Launch(f"{identifier(func.name)}_kernel{number}", *shape, tuple(map(places.__getitem__, arguments)))
-        )
-        texts.append(_Kernel(scalars).text(kernel, launches[-1], arguments))
+        maps = {expr: _tensor_map(expr, places) for expr in _calls(kernel.body, TENSOR_MAP)}
+        name, passed = f"{identifier(func.name)}_kernel{number}", tuple(map(places.__getitem__, arguments))
+        launches.append(Launch(name, *shape, passed, tuple(maps.values())))
+        texts.append(_Kernel(scalars, list(maps)).text(kernel, launches[-1], arguments))
     alignments = {buffer: dtypes.itemsize(buffer.dtype) for buffer in func.buffers}
-    for width, load in _vector_operands(tuple(kernels)):
-        if load.buffer in alignments:
-            alignments[load.buffer] = max(alignments[load.buffer], width * dtypes.itemsize(load.dtype))
-    code = "\n".join(texts)
+    for buffer, alignment in _wide_accesses(tuple(kernels)):
+        if buffer in alignments:
+            alignments[buffer] = max(alignments[buffer], alignment)
+    source = with_prelude("\n".join(texts), map(_product, _calls(tuple(kernels), MULTIPLY_MATRICES, MULTIPLY_SHARED)))
     size = max((byte_range(buffer, offset).stop for buffer, offset in offsets.items()), default=0)
-    return Emitted(_prelude(code) + code, tuple(launches), size, tuple(alignments.values()))
+    return Emitted(source, tuple(launches), size, tuple(alignments.values()))
 
 
-def _vector_operands(body: Body) -> Iterator[tuple[int, Load]]:
-    for expr in expressions(body):
-        match expr:
-            case Extern(name, (Index() as width, Load() as target, Load() as source)) if name in _MOVES:
-                yield from ((width.const, target), (width.const, source))
+def _calls(body: Body, *names: str) -> list[Extern]:
+    return [expr for expr in expressions(body) if isinstance(expr, Extern) and expr.name in names]
+
+
+def _product(expr: Extern) -> Product:
+    c, a, b = (arg.dtype for arg in expr.args if isinstance(arg, Load))
+    return Product(c, a, b, columns.const if isinstance(columns := expr.args[0], Index) else None)
+
+
+def _tensor_map(expr: Extern, places: dict[Buffer, tuple[int, int]]) -> TensorMap:
+    first, numbers = expr.args[0], [arg.const for arg in expr.args if isinstance(arg, Index)]
+    assert isinstance(first, Load)
+    rank, size = len(numbers) // 3, dtypes.itemsize(first.dtype)
+    shape, strides, box = (tuple(numbers[start : start + rank]) for start in range(0, len(numbers), rank))
+    return TensorMap(places[first.buffer], size, shape, tuple(size * step for step in strides[1:]), box, box[0] * size)
+
+
+def _wide_accesses(body: Body) -> Iterator[tuple[Buffer, int]]:
+    """Buffers, with an alignment in bytes that each needs."""
+    for expr in _calls(body, *_MOVES, TENSOR_MAP):
+        match expr.args:
+            case (Index() as width, Load() as target, Load() as source):
+                yield from ((load.buffer, width.const * dtypes.itemsize(load.dtype)) for load in (target, source))
+            case (Load() as first, *_):
+                yield first.buffer, BOX_ALIGNMENT
 
 
 def _changed(body: Body) -> set[Buffer]:
@@ -93,6 +127,10 @@ def _changed(body: Body) -> set[Buffer]:
 
 
 class _Kernel(Expressions):
+    def __init__(self, scalars: set[Buffer], maps: list[Extern]) -> None:
+        super().__init__(scalars)
+        self.maps = {expr: f"map{number}" for number, expr in enumerate(maps)}
+
     def text(self, kernel: For, launch: Launch, arguments: list[Buffer]) -> str:
         local = list(dict.fromkeys(allocated(kernel.body)))
         if (size := sum(len(byte_range(buffer, 0)) for buffer in local)) > MAX_LOCAL_BYTES:
@@ -105,16 +143,18 @@ class _Kernel(Expressions):
             f"{TYPES[b.dtype]} {self.name(b)}" if b in self.scalars else self.declaration(b, b in changed)
             for b in arguments
         ]
+        parameters += [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]
         self.lines = [
             f"// {launch.blocks} blocks of {launch.threads} threads",
             f'extern "C" __global__ void __launch_bounds__({launch.threads}) {launch.name}(',
             "    " + ",\n    ".join(parameters) + ") {",
             f"  const int {self.name(kernel.var)} = blockIdx.x, {self.name(kernel.attrs[THREAD])} = threadIdx.x;",
         ]
+        alignment = kernel.attrs.get(SHARED_ALIGNMENT, 16)
         if launch.dynamic_bytes:
-            self.lines.append("  extern __shared__ __align__(16) unsigned char shared[];")
+            self.lines.append(f"  extern __shared__ __align__({alignment}) unsigned char shared[];")
         elif launch.shared_bytes:
-            self.lines.append(f"  __shared__ __align__(16) unsigned char shared[{launch.shared_bytes}];")
+            self.lines.append(f"  __shared__ __align__({alignment}) unsigned char shared[{launch.shared_bytes}];")
         for buffer, offset in kernel.attrs[OFFSETS].items():
             self.lines.append(f"  {self.declaration(buffer)} = ({TYPES[buffer.dtype]}*)(shared + {offset});")
         head, self.lines = self.lines, []
@@ -156,25 +196,13 @@ class _Kernel(Expressions):
             case Store():
                 self.lines.append(f"{indent}{self.expr(Load(stmt.buffer, stmt.indices))} = {self.bare(stmt.value)};")
             case Evaluate(Extern(name, args)):
-                constants = "".join(f"<{arg.const}>" for arg in args if isinstance(arg, Index))
-                places = [f"{self.name(a.buffer)}, {self.bare(a.indices[0])}" for a in args if isinstance(a, Load)]
-                self.lines.append(f"{indent}{name}{constants}({', '.join(places)});")
+                numbers = [arg.const for arg in args if isinstance(arg, Index)]
+                constants = ", ".join(str(number) if number < INT_LIMIT else f"{number:#x}ULL" for number in numbers)
+                operands = ", ".join(self.operand(arg) for arg in args if isinstance(arg, Const | Load | Op | Extern))
+                self.lines.append(f"{indent}{name}{f'<{constants}>' * bool(numbers)}({operands});")
 
-
-def _prelude(code: str) -> str:
-    """The paragraphs of prelude.cuh that `code` needs. Each needs only earlier ones."""
-    device: list[str] = []
-    portable: list[str] = []
-    words = set(re.findall(r"\w+", code))
-    for name, is_device, text in reversed(_paragraphs()):
-        if name in words:
-            words.update(re.findall(r"\w+", text))
-            (device if is_device else portable).insert(0, text)
-    return "\n".join(["#ifdef __CUDACC__", *device, "#endif", *portable, "\n"])
-
-
-@cache
-def _paragraphs() -> list[tuple[str, bool, str]]:
-    _, *paragraphs = files(__package__).joinpath("prelude.cuh").read_text().strip().split("\n\n")
-    parts = [paragraph.removeprefix("// ").partition("\n") for paragraph in paragraphs]
-    return [(head.partition(":")[0], head.endswith(": device"), text) for head, _, text in parts]
+    def operand(self, arg: Expr) -> str:
+        """Of one of the device's operations. An element is passed as its buffer and its index."""
+        if isinstance(arg, Load):
+            return f"{self.name(arg.buffer)}, {self.bare(arg.indices[0])}"
+        return self.maps[arg] if isinstance(arg, Extern) else self.bare(arg)

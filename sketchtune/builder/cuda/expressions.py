@@ -124,6 +124,9 @@ class Expressions:
         if isinstance(atom, Var):
             return self.name(atom)
         if not isinstance(atom, Digit):
+            match atom.expr:
+                case Op("bitxor", (Index() as a, Index() as b)) if index_type(a.lo, a.hi, b.lo, b.hi) == "int":
+                    return f"({self._index(a)} ^ {self._index(b)})"
             text = self.expr(atom.expr)
         else:
             text = self._index(atom.source)

@@ -21,6 +21,14 @@ COMMIT = "commit_copies"  # closes a group of asynchronous copies
 WAIT = "wait_for_copies"  # (n): until no more than the n latest groups are under way
 LOAD_VECTOR, STORE_VECTOR, COPY_ASYNC = "load_vector", "store_vector", "copy_async"  # (width, to, from)
 COMBINE = "combine"  # (operator, value, thread axis, count): a reduction across threads that is yet to be written out
+LOAD_MATRICES, MULTIPLY_MATRICES, MULTIPLY_SHARED = "load_matrices", "multiply_matrices", "multiply_shared"
+START_PRODUCTS, COMMIT_PRODUCTS, WAIT_FOR_PRODUCTS = "start_products", "commit_products", "wait_for_products"
+PUBLISH = "publish_shared"
+INIT_SIGNAL, ARRIVE, ARRIVE_EXPECTING, WAIT_FOR_SIGNAL = "init_signal", "arrive", "arrive_expecting", "wait_for_signal"
+COPY_TENSOR = "copy_tensor"  # (to, signal, map, *start)
+TENSOR_MAP = "tensor_map"  # (first element, *shape, *strides, *box), each from the innermost dimension
+
+SHARED_ALIGNMENT = "shared_alignment"  # an attribute of a kernel whose shared buffers need more than a vector's
 
 
 def call(name: str, *args: Expr) -> Evaluate:
@@ -105,8 +113,10 @@ def used(body: Body) -> set[Buffer]:
 def exchanged(body: Body, thread: Var) -> set[Buffer]:
     """The buffers with an element that two threads may touch in the phases of `body`, one of them to write it."""
     found = [a._replace(loops=(thread, *(var for var in a.loops if var is not thread))) for a in accesses(body)]
+    # A matrix instruction names one element, and reads many.
+    tiles = loaded(tuple(stmt for stmt in walk(body) if is_call(stmt, LOAD_MATRICES) or is_call(stmt, MULTIPLY_SHARED)))
     return {
         buffer
         for buffer, own in by_buffer(found).items()
-        if buffer.scope != "local" and any(access.write for access in own) and conflicting(own, [thread])
+        if buffer.scope != "local" and any(a.write for a in own) and (buffer in tiles or conflicting(own, [thread]))
     }

@@ -5,12 +5,16 @@ together, down to the *phases*: loops over `threadIdx.x`, within which no thread
 stand only between phases, so every thread reaches them.
 """
 
+from sketchtune.builder.cuda.await_products import await_products, publish_shared
 from sketchtune.builder.cuda.bindings import check_threads, find_kernels, form_grids, settle_rebinding
+from sketchtune.builder.cuda.copy_engine import feed_by_engine
 from sketchtune.builder.cuda.pipeline import pipeline
 from sketchtune.builder.cuda.place_barriers import place_barriers
 from sketchtune.builder.cuda.place_buffers import place_buffers
 from sketchtune.builder.cuda.plan_shared import plan_shared
 from sketchtune.builder.cuda.reductions import exchange_partials, split_reductions
+from sketchtune.builder.cuda.spread_fragments import check_instructions, spread_fragments
+from sketchtune.builder.cuda.swizzle_tiles import swizzle_tiles
 from sketchtune.builder.cuda.threads import form_phases, inject_virtual_threads
 from sketchtune.builder.cuda.unroll import unroll
 from sketchtune.builder.cuda.vectorize import vectorize
@@ -28,6 +32,7 @@ PASSES = (
     note_alignments,
     sink_allocations,
     open_blocks,
+    check_instructions,
     shrink_buffers,
     find_kernels,
     place_buffers,
@@ -35,14 +40,19 @@ PASSES = (
     split_reductions,
     check_threads,
     form_grids,
+    spread_fragments,
     inject_virtual_threads,
     form_phases,
     widen_phases,
     exchange_partials,
     pipeline,
+    swizzle_tiles,
+    await_products,
+    feed_by_engine,
     flatten_buffers,
     plan_shared,
     place_barriers,
+    publish_shared,
     whole_tiles,
     hoist_guards,
     vectorize,

@@ -34,7 +34,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.image import told_apart
 from sketchtune.ir.index import Index, Var
-from sketchtune.ir.launch import PIPELINE_STAGES
+from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, substatements
 from sketchtune.target import Target
@@ -54,7 +54,7 @@ def pipeline(func: PrimFunc, target: Target) -> PrimFunc:
             return tuple(new for stmt in body for new in statement(stmt))
 
         def statement(stmt: Stmt) -> Body:
-            if bound_to(stmt, "threadIdx"):
+            if bound_to(stmt, "threadIdx") or (isinstance(stmt, For) and COPY_ENGINE in stmt.attrs):
                 return (stmt,)
             # Waiting counts a thread's groups of copies, so of nested loops only the innermost has a pipeline.
             inner = [loop for loop in _loops_outside_phases(substatements(stmt)) if PIPELINE_STAGES in loop.attrs]
@@ -73,11 +73,15 @@ def _loops_outside_phases(body: Body) -> list[For]:
     return [stmt for stmt in outside if isinstance(stmt, For)] + inner
 
 
-def _pipelined(loop: For, thread: Var, asynchronous: bool) -> Body:
-    stages = loop.attrs[PIPELINE_STAGES]
+def stages_of(loop: For) -> int:
+    stages = loop.attrs.get(PIPELINE_STAGES, 1)
     if type(stages) is not int or stages < 1:
         raise Error(f"{PIPELINE_STAGES} of loop {loop.var} is {stages!r}; give a whole number, 1 or more")
-    stages = min(stages, loop.extent)
+    return stages
+
+
+def _pipelined(loop: For, thread: Var, asynchronous: bool) -> Body:
+    stages = min(stages_of(loop), loop.extent)
     match loop.body:
         case (Block(definition),) if stages > 1:
             fetches = _fetches(definition.body, definition.allocs)

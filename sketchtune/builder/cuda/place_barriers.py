@@ -8,6 +8,7 @@ from sketchtune.builder.cuda.plan_shared import OFFSETS, byte_range
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.launch import COPY_ENGINE
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, walk
 from sketchtune.target import Target
 
@@ -15,7 +16,12 @@ Touches = frozenset[tuple[Buffer, bool]]  # each buffer, and whether it is writt
 
 
 def place_barriers(func: PrimFunc, target: Target) -> PrimFunc:
-    return map_kernels(func, lambda kernel: replace(kernel, body=_Barriers(kernel).body(kernel.body, frozenset())[0]))
+    def place(kernel: For) -> For:
+        if COPY_ENGINE in kernel.attrs:  # its threads meet by signals alone
+            return kernel
+        return replace(kernel, body=_Barriers(kernel).body(kernel.body, frozenset())[0])
+
+    return map_kernels(func, place)
 
 
 class _Barriers:

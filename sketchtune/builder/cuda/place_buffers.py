@@ -14,6 +14,8 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Index, Var
+from sketchtune.ir.instructions.cuda import FRAGMENT_LANES
+from sketchtune.ir.launch import SCOPES
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, If, Stmt, Store, walk
 from sketchtune.target import Target
@@ -51,6 +53,8 @@ def moving(moves: Moves) -> Rewrite:
 
 def place_buffers(func: PrimFunc, target: Target) -> PrimFunc:
     outermost, kernels = kernels_of(func)
+    if fragment := next((buffer for buffer in outermost if buffer.scope in FRAGMENT_LANES), None):
+        raise _strays(fragment)
     moves: dict[Buffer, tuple[Buffer, Sequence[Var]]] = {b: (replace(b, scope="global"), ()) for b in outermost}
 
     def visit(body: Body, around: tuple[Var, ...]) -> Body:
@@ -72,10 +76,22 @@ def place_buffers(func: PrimFunc, target: Target) -> PrimFunc:
     return with_body(func, scope(workspace, moving(moves).body(body)))
 
 
+def _strays(fragment: Buffer) -> Error:
+    return Error(
+        f"the fragment {fragment.name} would pass between warps or kernels, but lies in the registers of one; write "
+        "and read it under the same loop over warps, and leave the loops over it serial"
+    )
+
+
 def _memory(buffer: Buffer, body: Body) -> str:
+    if buffer.scope in FRAGMENT_LANES:
+        if buffer in used(tuple(bound_loops(body, "blockIdx", "threadIdx"))):
+            raise _strays(buffer)
+        return buffer.scope
     wanted = buffer.scope.partition(".")[0]
-    if wanted not in ("global", "shared", "local"):
-        raise Error(f'buffer {buffer.name} has the scope {buffer.scope!r}; CUDA has "global", "shared" and "local"')
+    if wanted not in SCOPES:
+        known = ", ".join(f'"{name}"' for name in (*SCOPES, *FRAGMENT_LANES))
+        raise Error(f"buffer {buffer.name} has the scope {buffer.scope!r}; CUDA has {known}")
     if bound_loops(body, "blockIdx"):
         return "global"
     # A condition around a thread loop ends up inside it.

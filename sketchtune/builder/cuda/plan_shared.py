@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sketchtune.builder.cuda.kernels import allocated, map_kernels, used
+from sketchtune.builder.cuda.kernels import SHARED_ALIGNMENT, allocated, map_kernels, used
 from sketchtune.builder.tree import map_bodies, scope
 from sketchtune.builder.workspace import pack
 from sketchtune.errors import Error
@@ -18,7 +18,7 @@ OFFSETS = "shared_offsets"  # an attribute of a kernel, in place of the scopes o
 def plan_shared(func: PrimFunc, target: Target) -> PrimFunc:
     def plan(kernel: For) -> For:
         buffers = _shared(allocated(kernel.body))
-        offsets = pack(buffers, _steps(kernel.body), target.vector_bytes)
+        offsets = pack(buffers, _steps(kernel.body), kernel.attrs.get(SHARED_ALIGNMENT, target.vector_bytes))
         if (needed := shared_bytes(offsets)) > target.limits.shared_bytes:
             sizes = ", ".join(f"{buffer.name} {byte_range(buffer, 0).stop:,}" for buffer in offsets)
             raise Error(

@@ -94,7 +94,7 @@ template <int transposed, class T> __device__ __forceinline__ void load_matrices
 }
 
 // Shape: device
-template <int columns, class A, class B> struct Shape {};  // picks among the instructions that products.py writes
+template <int columns, class A, class B> struct Shape {};  // picks among the instructions that prelude.py writes
 
 // multiply_matrices: device
 template <class C, class A, class B>

@@ -1,7 +1,18 @@
 """The GPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, postprocess
-from sketchtune.space.cuda import binding, classic, contraction, copies, cross_thread, kernels, rows, screen, streaming
+from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space.cuda import (
+    binding,
+    classic,
+    contraction,
+    copies,
+    cross_thread,
+    kernels,
+    rows,
+    screen,
+    streaming,
+    tensor_cores,
+)
 
 _CLASSIC = [
     classic.multi_level_tiling,
@@ -11,6 +22,7 @@ _CLASSIC = [
     binding.auto_bind,
 ]
 _HARDWARE = [
+    intrinsics.use_intrinsics(tensor_cores.tile_for_intrinsics),
     contraction.tile_for_warps,
     inline.inline_either_way,
     rows.reduce_rows,

@@ -1,12 +1,15 @@
 """Kernels written by hand, run in the emulator or on a GPU."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from sketchtune import Target
 from sketchtune.builder.cuda.compiled import CudaCompiled
-from sketchtune.builder.cuda.emit import Launch, _prelude
+from sketchtune.builder.cuda.emit import Launch
+from sketchtune.builder.cuda.prelude import Product, with_prelude
 from sketchtune.builder.cuda.expressions import TYPES
 from sketchtune.runner.cuda.device import Program
 from sketchtune.runner.cuda.emulator import emulate
@@ -38,7 +41,10 @@ extern "C" __global__ void kernel({", ".join(parameters)}) {{
     for name, kind in kinds.items():
         text = text.replace(f"${name.upper()}", kind)
     launch = Launch("kernel", blocks, threads, shared_bytes, 0, tuple((n, 0) for n in range(len(arrays))), tuple(maps))
-    code = CudaCompiled(Target("cuda", arch="sm_90"), _prelude(text) + text, (launch,), 0, (16,) * len(arrays))
+    types = [arrays[name].dtype.name for name in "cab"]
+    calls = re.findall(r"multiply_(?:matrices|shared<(\d+))", text)
+    source = with_prelude(text, [Product(*types, int(columns) if columns else None) for columns in calls])
+    code = CudaCompiled(Target("cuda", arch="sm_90"), source, (launch,), 0, (16,) * len(arrays))
     if device == "gpu":
         if Target("cuda").arch != code.target.arch:
             pytest.skip("needs an sm_90 device")

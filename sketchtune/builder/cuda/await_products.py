@@ -1,0 +1,59 @@
+"""`wgmma` runs beside the threads that start it, and reads shared memory by a way of its own.
+
+Each run of such products is started together and waited for at its end. What threads have written to shared memory
+they publish to that other way before every barrier.
+"""
+
+from dataclasses import replace
+
+from sketchtune.builder.cuda.kernels import (
+    BARRIER,
+    COMMIT_PRODUCTS,
+    MULTIPLY_SHARED,
+    PUBLISH,
+    START_PRODUCTS,
+    WAIT_FOR_PRODUCTS,
+    call,
+    is_call,
+    map_kernels,
+)
+from sketchtune.builder.tree import expressions, map_bodies
+from sketchtune.ir.expr import Load
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import ZERO
+from sketchtune.ir.stmt import Body, For, Stmt, walk
+from sketchtune.target import Target
+
+
+def await_products(func: PrimFunc, target: Target) -> PrimFunc:
+    def visit(body: Body) -> Body:
+        return tuple(new for stmt in body for new in statement(stmt))
+
+    def statement(stmt: Stmt) -> Body:
+        if sums := sums_of(stmt):
+            return (call(START_PRODUCTS, sums), stmt, call(COMMIT_PRODUCTS), call(WAIT_FOR_PRODUCTS, ZERO, sums))
+        return map_bodies(stmt, visit)
+
+    return map_kernels(func, lambda kernel: replace(kernel, body=visit(kernel.body)) if _multiplies(kernel) else kernel)
+
+
+def publish_shared(func: PrimFunc, target: Target) -> PrimFunc:
+    def visit(body: Body) -> Body:
+        return tuple(new for stmt in body for new in statement(stmt))
+
+    def statement(stmt: Stmt) -> Body:
+        return (call(PUBLISH), stmt) if is_call(stmt, BARRIER) else map_bodies(stmt, visit)
+
+    return map_kernels(func, lambda kernel: replace(kernel, body=visit(kernel.body)) if _multiplies(kernel) else kernel)
+
+
+def sums_of(run: Stmt) -> Load | None:
+    """The first of the sums, if this is nothing but loops and products into one buffer."""
+    if not all(isinstance(stmt, For) or is_call(stmt, MULTIPLY_SHARED) for stmt in walk((run,))):
+        return None
+    sums = {expr.buffer for expr in expressions((run,)) if isinstance(expr, Load) and expr.buffer.scope == "local"}
+    return Load(buffer := sums.pop(), (ZERO,) * len(buffer.shape)) if len(sums) == 1 else None
+
+
+def _multiplies(kernel: For) -> bool:
+    return any(is_call(stmt, MULTIPLY_SHARED) for stmt in walk(kernel.body))

@@ -1,0 +1,178 @@
+"""Feed a loop of `wgmma` by Hopper's copy engine. One thread of an extra warp fetches, and the others only multiply.
+
+    for tile, k:                                    for tile:
+        wait until slot is empty                        sums = 0
+        S[slot] = box, and signal "full"                for k:
+                                                            wait until slot is full
+                                                            start sums += S[slot]
+                                                            wait for the products before, and signal their slot "empty"
+                                                        C = sums
+
+A block stays for one tile after another, so the next one's boxes arrive while this one's results are written.
+"""
+
+from dataclasses import replace
+from math import prod
+
+from sketchtune.builder.cuda.await_products import sums_of
+from sketchtune.builder.cuda.kernels import (
+    ARRIVE,
+    ARRIVE_EXPECTING,
+    BARRIER,
+    COPY_TENSOR,
+    INIT_SIGNAL,
+    TENSOR_MAP,
+    WAIT_FOR_PRODUCTS,
+    WAIT_FOR_SIGNAL,
+    Site,
+    allocated,
+    bound_to,
+    call,
+    map_kernels,
+    sites,
+    used,
+    written,
+)
+from sketchtune.builder.cuda.pipeline import stages_of
+from sketchtune.builder.cuda.place_buffers import moving, with_copies
+from sketchtune.builder.cuda.swizzle_tiles import swizzled
+from sketchtune.builder.cuda.threads import THREAD, phase
+from sketchtune.builder.flatten_buffers import span_of, strides_of
+from sketchtune.builder.tree import branch, loops_in, map_loops, scope
+from sketchtune.errors import Error
+from sketchtune.ir import dtypes, launch, ops
+from sketchtune.ir.boxes import MAX_BOX, boxed
+from sketchtune.ir.expr import Buffer, Expr, Extern, Load
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import ZERO, Index, Var
+from sketchtune.ir.instructions.cuda import WARP
+from sketchtune.ir.launch import COPY_ENGINE
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Block, Body, For, If
+from sketchtune.target import Target
+
+SPARE_REGISTERS = 40  # that a thread takes beside its sums
+
+
+def feed_by_engine(func: PrimFunc, target: Target) -> PrimFunc:
+    def feed(kernel: For) -> For:
+        loops = [loop for loop in loops_in(kernel.body) if COPY_ENGINE in loop.attrs]
+        return _Fed(kernel, loops[0]).kernel(target) if loops else kernel
+
+    return map_kernels(func, feed)
+
+
+class _Fed:
+    def __init__(self, kernel: For, loop: For) -> None:
+        self.old, self.loop, self.thread = kernel, loop, kernel.attrs[THREAD]
+        self.stages = max(stages_of(loop), 2)  # a slot is given back only once the next is in use
+        match kernel.body:
+            case (Block(outer),) if loop in outer.body:
+                self.sums, at = outer.allocs, outer.body.index(loop)
+                self.before, self.after = outer.body[:at], outer.body[at + 1 :]
+            case _:
+                raise self.refusal("it must stand directly in its kernel's thread loops, beside the sums' init")
+        match loop.body:
+            case (Block(inner),) if len(inner.body) > 4 and (sums := sums_of(inner.body[-3])):
+                self.tiles, self.first_sum = inner.allocs, sums
+                self.fetches, self.products = list(sites(inner.body[:-4])), inner.body[-4:-1]
+            case _:
+                raise self.refusal("it must hold copies into shared memory, then loops of wgmma, and no more")
+        if sorted(map(id, self.tiles)) != sorted(id(site.store.buffer) for site in self.fetches):
+            raise self.refusal("each of its shared buffers must be filled by one copy")
+        # The fetching warp would not reach a barrier, so no thread may need what another writes.
+        results = {buffer for buffer in written(self.before + self.after) if buffer.scope != "local"}
+        if (
+            any(buffer.scope != "local" for buffer in (*self.sums, *allocated(self.before + self.after)))
+            or not results.isdisjoint(used((*self.before, loop, *self.after[:-1])))
+            or not all(bound_to(stmt, "threadIdx") for stmt in self.before + self.after)
+        ):
+            raise self.refusal("the rest of its kernel must be the sums' init and one nest that writes them out")
+        self.signals = Buffer("signals", (2, self.stages), "uint64", "shared")
+        self.slot = Var("slot", self.stages)
+        self.ring = {tile: (with_copies(tile, [self.slot]), [self.slot]) for tile in self.tiles}
+
+    def refusal(self, reason: str) -> Error:
+        return Error(f"the copy engine cannot feed loop {self.loop.var}: {reason}; or remove {COPY_ENGINE}")
+
+    def kernel(self, target: Target) -> For:
+        multipliers, tiles = self.thread.extent, self.old.extent
+        thread, rings = Var("thread", multipliers + WARP), [ring for ring, _ in self.ring.values()]
+        registers = sum(map(span_of, self.sums)) + SPARE_REGISTERS
+        resident = launch.resident_blocks(thread.extent, registers, sum(map(_bytes, rings)), target)
+        block = Var("block", min(tiles, target.cores * max(resident, 1)))
+        turn = Var("turn", -(-tiles // block.extent))
+        tile, first = turn.index * block.extent + block.index, turn.index * self.loop.extent
+
+        def each_tile(body: Body) -> Body:
+            body = Rewrite({self.old.var: tile, self.thread: thread.index % multipliers}).body(body)
+            body = map_loops(body, lambda loop: (replace(loop, var=thread) if loop.thread else loop,))
+            return (For(turn, branch([ops.op("lt", tile, tiles)], body)),)
+
+        full, empty = self.signals_of(self.slot.index)
+        inits = call(INIT_SIGNAL, Index(1), full), call(INIT_SIGNAL, Index(multipliers // WARP), empty)
+        start = phase(thread, branch([ops.op("eq", thread.index, 0)], (For(self.slot, inits, "unroll"),)))
+        fetching = branch([ops.op("eq", thread.index, multipliers)], each_tile(self.fetching(first)))
+        roles = If(ops.op("lt", thread.index, multipliers), each_tile(self.multiplying(first)), fetching)
+        body = scope((*rings, self.signals), (*start, call(BARRIER), roles))
+        return replace(self.old, var=block, body=body, attrs={**self.old.attrs, THREAD: thread, COPY_ENGINE: True})
+
+    def signals_of(self, step: Index) -> tuple[Load, Load]:
+        """That the slot for this step is full, and that it is empty."""
+        return Load(self.signals, (ZERO, step % self.stages)), Load(self.signals, (Index(1), step % self.stages))
+
+    def in_slot(self, step: Index, body: Body) -> Body:
+        return (For(self.loop.var, Rewrite({self.slot: step % self.stages}).body(moving(self.ring).body(body))),)
+
+    def fetching(self, first: Index) -> Body:
+        step = first + self.loop.var.index
+        full, empty = self.signals_of(step)
+        # A signal that is new counts as having ended the phase before its first.
+        wait = call(WAIT_FOR_SIGNAL, empty, ops.cast((step // self.stages + 1) % 2, "int32"))
+        expect = call(ARRIVE_EXPECTING, Index(sum(map(_bytes, self.tiles))), full)
+        return self.in_slot(step, (wait, expect, *(copy for site in self.fetches for copy in self.copies(site, full))))
+
+    def multiplying(self, first: Index) -> Body:
+        step, leads = first + self.loop.var.index, ops.op("eq", self.thread.index % WARP, 0)
+
+        def release(done: Index, under_way: int, *conditions: Expr) -> Body:
+            wait = call(WAIT_FOR_PRODUCTS, Index(under_way), self.first_sum)
+            return (wait, *branch([*conditions, leads], (call(ARRIVE, self.signals_of(done)[1]),)))
+
+        wait = call(WAIT_FOR_SIGNAL, self.signals_of(step)[0], ops.cast(step // self.stages % 2, "int32"))
+        earlier = release(step + self.stages - 1, 1, ops.op("gt", self.loop.var.index, 0))
+        loop = self.in_slot(step, (wait, *self.products, *earlier))
+        return scope(self.sums, (*self.before, *loop, *release(first + self.loop.extent - 1, 0), *self.after))
+
+    def copies(self, site: Site, full: Load) -> Body:
+        """One for each panel of the tile."""
+        tile, loops = site.store.buffer, [loop.var for loop in site.loops if not loop.thread]
+        *leading, panels, rows, width = (1, 1, 1, *tile.shape)
+        is_whole = [var.extent for var in loops] == [rows, panels * width] and prod(leading) == 1
+        if (
+            not is_whole
+            or rows > MAX_BOX
+            or site.store.indices[-3:] != swizzled(tile, *(var.index for var in loops))
+            or any(ops.variables(condition) != {self.thread} for condition in site.conditions)
+        ):
+            raise self.refusal(f"{tile.name} must be filled whole, by two serial loops, and have up to {MAX_BOX} rows")
+        if not (source := boxed(site.store.value, *loops)):
+            raise self.refusal(
+                f"{tile.name} must be a plain box of a global buffer, with rows a multiple of 16 bytes apart and "
+                "zeros past its edges"
+            )
+        buffer, (row, column) = source.buffer, loops
+        box = [rows if row in index.vars else width if column in index.vars else 1 for index in source.indices]
+        dims = [dim for dim in reversed(range(len(box))) if buffer.shape[dim] * box[dim] > 1]
+        facts = (Index(side[dim]) for side in (buffer.shape, strides_of(buffer), box) for dim in dims)
+        tensor_map = Extern(TENSOR_MAP, (Load(buffer, (ZERO,) * len(box)), *facts), "int32")
+        copies = []
+        for panel in range(panels):
+            corner = Rewrite({row: ZERO, column: Index(panel * width)})
+            starts = (ops.cast(corner.index(source.indices[dim]), "int32") for dim in dims)
+            copies.append(call(COPY_TENSOR, Load(tile, corner.indices(site.store.indices)), full, tensor_map, *starts))
+        return tuple(copies)
+
+
+def _bytes(buffer: Buffer) -> int:
+    return span_of(buffer) * dtypes.itemsize(buffer.dtype)

@@ -1,0 +1,68 @@
+"""Which thread holds which element of a fragment, and in which register.
+
+All fragments are made of pieces that have 8 lines, shared out four lanes to a line. The lines of A and of the sums are
+rows, and those of B are columns. A warp's tile is two pieces by two; in a warpgroup, the warps' tiles are stacked.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from sketchtune.errors import Error
+from sketchtune.ir import dtypes
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.index import Index, ravel, unravel
+from sketchtune.ir.instructions.cuda import FRAGMENT_LANES, MATRIX_A, MATRIX_B, WARP
+
+LINES, LANES_PER_LINE, PIECES = 8, 4, 4
+REGISTER_BYTES = 4
+
+
+class Layout(NamedTuple):
+    lanes: int
+    run: int  # the elements that a lane has of one piece, which are neighbours in their line
+    by_columns: bool
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and columns that give each lane `PIECES` runs."""
+        lines, length = self.lanes // WARP * 2 * LINES, 2 * LANES_PER_LINE * self.run
+        return (length, lines) if self.by_columns else (lines, length)
+
+    def element(self, lane: Index, piece: Index, within: Index) -> tuple[Index, Index]:
+        """A row and a column of the tile."""
+        warp, line, quarter = unravel(lane, (self.lanes // WARP, LINES, LANES_PER_LINE))
+        right, down = unravel(piece, (2, 2))
+        across, along = (right, down) if self.by_columns else (down, right)
+        line, place = (warp * 2 + across) * LINES + line, (along * LANES_PER_LINE + quarter) * self.run + within
+        return (place, line) if self.by_columns else (line, place)
+
+    def holder(self, indices: tuple[Index, ...]) -> tuple[Index, tuple[Index, ...]]:
+        """The lane that has an element of the fragment, and its indices among that lane's registers."""
+        *leading, row, column = indices
+        rows, columns = self.tile
+        line, place = (column % columns, row % rows) if self.by_columns else (row % rows, column % columns)
+        warp, across, line = unravel(line, (self.lanes // WARP, 2, LINES))
+        along, quarter, within = unravel(place, (2, LANES_PER_LINE, self.run))
+        piece = across * 2 + along if self.by_columns else along * 2 + across
+        lane = ravel((warp, line, quarter), (self.lanes // WARP, LINES, LANES_PER_LINE))
+        return lane, (*leading, row // rows, column // columns, piece * self.run + within)
+
+
+def layout_of(fragment: Buffer) -> Layout:
+    size = dtypes.itemsize(fragment.dtype)
+    is_operand = fragment.scope in (MATRIX_A, MATRIX_B)
+    if len(fragment.shape) < 2 or (is_operand and size > 2):
+        raise Error(
+            f"buffer {fragment.name} has the scope {fragment.scope}, which is for matrices"
+            f'{" of 8 or 16 bits" * is_operand}; give it the scope "local"'
+        )
+    return Layout(
+        FRAGMENT_LANES[fragment.scope], REGISTER_BYTES // size if is_operand else 2, fragment.scope == MATRIX_B
+    )
+
+
+def registers_of(fragment: Buffer) -> Buffer:
+    """One lane's share."""
+    layout = layout_of(fragment)
+    tiles = (-(-extent // size) for extent, size in zip(fragment.shape[-2:], layout.tile))
+    return replace(fragment, shape=(*fragment.shape[:-2], *tiles, PIECES * layout.run), strides=None, scope="local")

@@ -1,0 +1,252 @@
+"""Give the work on fragments to the lanes that hold them. In the tree a warp is one thread; here it gets threadIdx.x.
+
+    for i, j in grid(16, 16):                   for lane in threadIdx.x(32):
+        C[i, j] = sums[i, j] + bias[j]    ->        for piece, within in grid(4, 2):
+                                                        C[row, column] = sums[piece * 2 + within] + bias[column]
+
+So an init or an epilogue is ordinary code. Only two kinds of nest become instructions: one that is annotated as such,
+and a plain copy from shared memory into an operand, which is `ldmatrix`.
+"""
+
+from dataclasses import replace
+
+from sketchtune.builder.cuda.fragments import PIECES, Layout, layout_of, registers_of
+from sketchtune.builder.cuda.kernels import (
+    LOAD_MATRICES,
+    MULTIPLY_MATRICES,
+    MULTIPLY_SHARED,
+    Site,
+    allocated,
+    bound_loops,
+    bound_to,
+    map_kernels,
+    sites,
+    used,
+)
+from sketchtune.builder.tree import branch, expressions, loops_in, map_bodies, scope
+from sketchtune.errors import Error
+from sketchtune.ir import ops
+from sketchtune.ir.dependence import carried
+from sketchtune.ir.expr import Buffer, Expr, Extern, Load
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir.instructions.cuda import FRAGMENT_LANES, MATRIX_A, MATRIX_B
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store
+from sketchtune.ir.tensor_intrin import INSTRUCTION, instruction_operands
+from sketchtune.target import Target
+
+
+def check_instructions(func: PrimFunc, target: Target) -> PrimFunc:
+    """While buffers still have their declared shapes."""
+    for loop in loops_in(func.root.body):
+        if INSTRUCTION in loop.attrs:
+            instruction_operands(loop, target.features)
+            if bound := bound_loops((loop,), ""):
+                raise Error(f"loop {bound[0].var} is part of the instruction {loop.attrs[INSTRUCTION]}; do not bind it")
+    return func
+
+
+def spread_fragments(func: PrimFunc, target: Target) -> PrimFunc:
+    def spread(kernel: For) -> For:
+        fragments = [buffer for buffer in allocated(kernel.body) if buffer.scope in FRAGMENT_LANES]
+        if not fragments:
+            return kernel
+        body = _Spread(fragments).body(kernel.body)
+        widest = max(bound_loops(body, "threadIdx.x"), key=lambda loop: loop.extent)
+        for fragment in fragments:
+            if (lanes := FRAGMENT_LANES[fragment.scope]) != widest.extent:
+                raise Error(
+                    f"{fragment.name} lies across {lanes} threads, but the kernel has {widest.extent} along "
+                    f"threadIdx.x; keep that axis at {lanes}, and bind further warps to threadIdx.y"
+                )
+        return replace(kernel, body=body)
+
+    return map_kernels(func, spread)
+
+
+class _Spread:
+    def __init__(self, fragments: list[Buffer]) -> None:
+        self.registers = {fragment: registers_of(fragment) for fragment in fragments}
+
+    def body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self.statement(stmt))
+
+    def statement(self, stmt: Stmt) -> Body:
+        if isinstance(stmt, Block):
+            own = (self.registers.get(buffer, buffer) for buffer in stmt.definition.allocs)
+            return scope(own, self.body(stmt.definition.body))
+        if not (touched := sorted(buffer.name for buffer in used((stmt,)) & self.registers.keys())):
+            return (stmt,)
+        if bound_to(stmt, "threadIdx.x"):
+            raise Error(
+                f"loop {stmt.var} is bound to threadIdx.x, the axis that {touched[0]} lies across; bind warps to "
+                "threadIdx.y, and leave the loops over a fragment serial"
+            )
+        if isinstance(stmt, For) and INSTRUCTION in stmt.attrs:
+            return self.multiply(next(sites((stmt,))))
+        if isinstance(stmt, For | Store) and _is_perfect(stmt):
+            (site,) = sites((stmt,))
+            fragment = next(load for load in _elements(site) if load.buffer in self.registers)
+            over = _loops_over(fragment, site)
+            if isinstance(stmt, Store) or (over and stmt in over):
+                return self.load_matrices(site, over) or self.share_out(site, fragment, over)
+        if isinstance(stmt, If) and not used((If(stmt.condition, ()),)).isdisjoint(self.registers):
+            raise _uneven(touched[0])
+        return map_bodies(stmt, self.body)
+
+    def first_register(self, corner: Load, further: int = 0) -> Load:
+        """Of the tile that starts at an element."""
+        lane, indices = layout_of(corner.buffer).holder(corner.indices)
+        if lane != ZERO or indices[-1] != ZERO:
+            raise _uneven(corner.buffer.name)
+        return Load(self.registers[corner.buffer], (*indices[:-1], Index(further)))
+
+    def multiply(self, site: Site) -> Body:
+        _, columns, _ = site.loops
+        corner = Rewrite({loop.var: ZERO for loop in site.loops})
+        c, *others = dict.fromkeys(_elements(site))
+        a, b = sorted(others[:2], key=lambda load: columns.var in ops.variables(load))
+        a, b, c = (Load(load.buffer, corner.indices(load.indices)) for load in (a, b, c))
+        layout = layout_of(c.buffer)
+        if a.buffer not in self.registers:
+            return _in_lanes(layout, _update(self.first_register(c), MULTIPLY_SHARED, Index(columns.extent), a, b))
+        halves = [
+            _update(
+                self.first_register(c, piece * layout.run),
+                MULTIPLY_MATRICES,
+                self.first_register(a),
+                self.first_register(b, piece * layout_of(b.buffer).run),
+            )
+            for piece in (0, PIECES // 2)
+        ]
+        return _in_lanes(layout, *halves)
+
+    def load_matrices(self, site: Site, over: list[For | None] | None) -> Body:
+        """Nothing, unless the nest copies whole tiles of an operand from aligned tiles of shared memory."""
+        fragment, source = site.store.buffer, site.store.value
+        if (
+            fragment.scope not in (MATRIX_A, MATRIX_B)
+            or not isinstance(source, Load)
+            or source.buffer.scope != "shared"
+        ):
+            return ()
+        layout, loops = layout_of(fragment), [loop for loop in over or () if loop]
+        if (
+            site.conditions
+            or len(loops) < 2
+            or len(site.loops) > 2
+            or MEMORY in ops.variables(sum(source.indices, ZERO))
+        ):
+            return ()
+        if any(loop.extent % size for loop, size in zip(loops, layout.tile)) or len(source.indices) < 2:
+            return ()
+        is_crossed = loops[0].var in source.indices[-1].vars
+        order = list(zip(loops, layout.tile))[:: -1 if is_crossed else 1]
+        starts = (
+            *source.indices[:-2],
+            *(index - loop.var.index for index, (loop, _) in zip(source.indices[-2:], order)),
+        )
+        if any(loop.var in start.vars for loop in loops for start in starts):
+            return ()
+        if any(start % size != ZERO for start, (_, size) in zip(starts[-2:], order)):
+            return ()
+        tiles = [Var(loop.var.name, loop.extent // size) for loop, size in zip(loops, layout.tile)]
+        corner = Rewrite({loop.var: _value(tile) * size for loop, tile, size in zip(loops, tiles, layout.tile)})
+        target = self.first_register(Load(fragment, corner.indices(site.store.indices)))
+        call = Extern(LOAD_MATRICES, (Index(layout.by_columns), Index(is_crossed), corner.expr(source)), fragment.dtype)
+        return _in_lanes(layout, *_unrolled(tiles, (Store(target.buffer, target.indices, call),)))
+
+    def share_out(self, site: Site, fragment: Load, over: list[For | None] | None) -> Body:
+        """Each lane runs the iterations for its own elements."""
+        layout = layout_of(fragment.buffer)
+        if not over or any(carried(loop, set()) for loop in over if loop):
+            raise _uneven(fragment.buffer.name)
+        lane, piece, within = Var("lane", layout.lanes), Var("piece", PIECES), Var("within", layout.run)
+        values, inside, tiles = dict[Var, Index](), list[Expr](), list[Var]()
+        for loop, size, place in zip(over, layout.tile, layout.element(lane.index, piece.index, within.index)):
+            var = loop.var if loop else Var("only", 1)
+            tiles.append(Var(var.name, -(-var.extent // size)))
+            values[var] = _value(tiles[-1]) * size + place
+            inside.append(ops.op("lt", values[var], var.extent))
+
+        def held(load: Load) -> Load:
+            if load.buffer.scope == "local":
+                raise Error(
+                    f"{load.buffer.name} is local to one thread, but is used with {fragment.buffer.name}, which lies "
+                    'across a warp; inline it, or give it the scope "shared"'
+                )
+            if load.buffer not in self.registers:
+                return load
+            # Without a loop, the guard leaves only the lanes at the tile's edge, where this offset is zero.
+            offsets = [ZERO if loop else value for loop, value in zip(over, values.values())]
+            row, column = (index + offset for index, offset in zip(load.indices[-2:], offsets))
+            holder, indices = layout_of(load.buffer).holder((*load.indices[:-2], row, column))
+            if holder != lane.index:
+                raise _uneven(load.buffer.name)
+            return Load(self.registers[load.buffer], indices)
+
+        def stored(store: Store) -> Store:
+            target = held(Load(store.buffer, store.indices))
+            return Store(target.buffer, target.indices, store.value)
+
+        body = Rewrite(values, on_load=held, on_store=stored).body(branch(site.conditions, (site.store,)))
+        body = _unrolled([*tiles, piece, within], branch(inside, body))
+        others = [loop for loop in site.loops if loop not in over]
+        for loop in reversed(others):
+            body = (replace(loop, body=body),)
+        return (For(lane, body, "thread_binding", "threadIdx.x"),) if body else ()
+
+
+def _is_perfect(stmt: Stmt) -> bool:
+    """Whether this is one store, under nothing but unbound loops and guards."""
+    match stmt:
+        case For(body=(inner,), thread=None) if INSTRUCTION not in stmt.attrs:
+            return _is_perfect(inner)
+        case If(body=(inner,), orelse=()):
+            return _is_perfect(inner)
+    return isinstance(stmt, Store)
+
+
+def _elements(site: Site) -> list[Load]:
+    """The one that is stored, then those that are loaded."""
+    loads = [expr for expr in expressions(branch(site.conditions, (site.store,))) if isinstance(expr, Load)]
+    return [Load(site.store.buffer, site.store.indices), *loads]
+
+
+def _loops_over(fragment: Load, site: Site) -> list[For | None] | None:
+    """The loops over its rows and its columns, from the start of a tile; None where only the first is used."""
+    found: list[For | None] = []
+    for index, size in zip(fragment.indices[-2:], layout_of(fragment.buffer).tile):
+        starts = {loop: index - loop.var.index if loop else index for loop in (None, *site.loops)}
+        fitting = [loop for loop, start in starts.items() if start % size == ZERO and not (loop and loop in found)]
+        if not fitting:
+            return None
+        found.append(fitting[0])
+    return found
+
+
+def _uneven(name: str) -> Error:
+    return Error(
+        f"the threads of a warp cannot share out a use of the fragment {name}; go through its rows and its columns in "
+        "two serial loops around one store, from the start of a tile, with each element on its own"
+    )
+
+
+def _update(sums: Load, name: str, *operands: Expr) -> Store:
+    """A store, so that the passes see what the instruction writes."""
+    return Store(sums.buffer, sums.indices, Extern(name, operands, sums.dtype))
+
+
+def _in_lanes(layout: Layout, *body: Stmt) -> Body:
+    return (For(Var("lane", layout.lanes), body, "thread_binding", "threadIdx.x"),)
+
+
+def _value(var: Var) -> Index:
+    return var.index if var.extent > 1 else ZERO
+
+
+def _unrolled(variables: list[Var], body: Body) -> Body:
+    for var in reversed(variables):
+        body = (For(var, body, "unroll"),) if var.extent > 1 and body else body
+    return body

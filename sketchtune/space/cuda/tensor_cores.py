@@ -1,0 +1,224 @@
+"""Tiling a sum of products for an intrinsic, once it is a product of matrices.
+
+for blockIdx.x, threadIdx.y:                a warp or a warpgroup, whose lanes the builder adds as threadIdx.x
+    sums = 0                                a fragment
+    for each fetch:                         pipelined
+        A_shared, B_shared = ...            by all threads in vectors, or by the copy engine
+        for each step:
+            A_fragment, B_fragment = ...    unless the instruction reads shared memory itself
+            sums += ...                     the instruction
+    C = epilogue(sums)
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sketchtune.ir import dtypes, launch, stage
+from sketchtune.ir.access import reads, writes
+from sketchtune.ir.boxes import BOX_ALIGNMENT, boxed, without_padding
+from sketchtune.ir.expr import Load
+from sketchtune.ir.index import ZERO, Index, Var
+from sketchtune.ir.instructions.cuda import WARP
+from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES
+from sketchtune.ir.rewrite import substitute
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.stmt import Definition
+from sketchtune.ir.trace import BlockRV, ExprRV, LoopRV
+from sketchtune.space import inline, intrinsics, patterns, tiling
+from sketchtune.space.branching import branch
+from sketchtune.space.cuda.binding import bind_spatial
+from sketchtune.space.cuda.kernels import DYNAMIC_SHARED
+from sketchtune.space.cuda.tensor_tiles import Plan, Tiling, best_tilings
+from sketchtune.space.intrinsics import Fit
+from sketchtune.target import Target
+
+GREED = 8  # a tiling is drawn in proportion to its speed to this power
+MAX_SLOWDOWN = 1.35  # a plan gets a sketch if it comes this close to the best; the best of `mma.sync` always does
+MIN_SIDE = 4  # with fewer rows or columns it is a product with a vector, and bound by memory
+MOSTLY_USEFUL = 0.5  # with more padding than this, ordinary tiles stay in the running
+PACK_THREADS = 256
+
+
+class Source(NamedTuple):
+    """How an operand lies in memory."""
+
+    along_depth: bool  # or along its rows or columns
+    in_vectors: bool  # of 16 bytes, in a direction in which the instruction can take it
+    is_box: bool
+
+
+def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
+    if not patterns.is_kernel(sch.cursor(block)):
+        return [sch]
+    results: list[Schedule] = []
+    for fit in fits:
+        if all(operand.scope in launch.SCOPES for operand in fit.pattern.operands):
+            with branch(sch, results) as tiled:
+                _tile_for_threads(tiled, block, fit)
+    own = len(results)
+    matrices = _facing_output(sch.get(block).definition, [fit for fit in fits if _is_for_tensor_cores(fit)])
+    sources = _sources(sch, block, matrices[0]) if matrices else []
+    rated = [(best_tilings(plan, target), plan) for fit in matrices if sources for plan in _plans(fit, sources)]
+    rated = sorted((pair for pair in rated if pair[0]), key=lambda pair: pair[0][0][0])
+    portable = next((plan for _, plan in rated if plan.lanes == WARP), None)
+    for tilings, plan in rated:
+        if tilings[0][0] <= MAX_SLOWDOWN * rated[0][0][0][0] or plan is portable:
+            with branch(sch, results) as tiled:
+                _tile(tiled, block, plan, sources, tilings)
+    suffices = len(results) > own and max(fit.useful for fit in matrices) >= MOSTLY_USEFUL
+    return results if suffices else [*results, sch]
+
+
+def _is_for_tensor_cores(fit: Fit) -> bool:
+    return launch.lanes_of(fit.pattern.c.scope) > 1 and min(fit.extents["m"], fit.extents["n"]) >= MIN_SIDE
+
+
+def _facing_output(definition: Definition, fits: list[Fit]) -> list[Fit]:
+    """Those whose columns run along the output's memory, since a lane holds neighbours in a row."""
+    written = stage.element(definition) or ()
+    last = next((index.vars for index in reversed(written) if index.hi > index.lo), frozenset())
+    facing = [fit for fit in fits if any(definition.axes[position].var in last for position in fit.axes["n"])]
+    return facing or [fit for fit in fits if not fit.swapped]
+
+
+def _packed(sch: Schedule, block: BlockRV, fit: Fit, multiples: dict[str, int | ExprRV]) -> intrinsics.Copies:
+    """With the element-wise stages before and after merged into the copies."""
+    copies = intrinsics.pack(sch, block, fit, multiples)
+    for copy in (copies.a, copies.b):
+        tried: set[object] = set()
+        while producer := next((p for p in sch.get_producers(copy) if p.value not in tried), None):
+            tried.add(producer.value)
+            inline.try_inline(sch, producer)
+    intrinsics.fuse_epilogue(sch, copies.c)
+    return copies
+
+
+def _sources(sch: Schedule, block: BlockRV, fit: Fit) -> list[Source]:
+    probes: list[Schedule] = []
+    with branch(sch, probes) as probe:
+        copies = _packed(probe, block, fit, {})
+        return [_source(probe.get(copy).definition, depth) for copy, depth in ((copies.a, -1), (copies.b, -2))]
+    return []
+
+
+def _source(copy: Definition, depth_at: int) -> Source:
+    store = stage.sole_store(copy)
+    assert store
+    depth, side = (copy.axes[position].var for position in (depth_at, -3 - depth_at))
+    load, size = without_padding(store.value)[0], dtypes.itemsize(store.buffer.dtype)
+    offsets = [patterns.offset(access) for access in patterns.inputs(copy)]
+    first = dict.fromkeys((axis.var for axis in copy.axes), ZERO)
+    steps = [substitute(offset, first | {side: Index(1)}) - substitute(offset, first) for offset in offsets[:1]]
+    along, across = (side, depth) if steps == [Index(1)] else (depth, side)
+    if not isinstance(load, Load) or (size == 1 and along is side):
+        return Source(along is depth, False, False)
+    lanes = BOX_ALIGNMENT // size
+    vector, lane = Var("vector", along.extent // lanes), Var("lane", lanes)
+    start = substitute(offsets[0], {along: vector.index * lanes + lane.index}) - lane.index
+    in_vectors = lane not in start.vars and start % lanes == ZERO
+    return Source(along is depth, in_vectors, bool(boxed(store.value, across, along)))
+
+
+def _plans(fit: Fit, sources: list[Source]) -> list[Plan]:
+    slow, neither = tuple(not source.in_vectors for source in sources), (False, False)
+    plans = [Plan(fit, False, neither, slow), *[Plan(fit, False, slow, neither)] * any(slow)]
+    if fit.pattern.a.scope == "shared":
+        plans.append(Plan(fit, True, tuple(not source.is_box for source in sources), neither))
+    return plans
+
+
+def _tile(sch: Schedule, block: BlockRV, plan: Plan, sources: list[Source], rated: list[tuple[float, Tiling]]) -> None:
+    weights = [round((rated[0][0] / cycles) ** GREED, 4) + 1e-4 for cycles, _ in rated]
+    drawn = dict(zip(Tiling._fields, sch.sample_tuple([list(tiling) for _, tiling in rated], weights)))
+    pattern = plan.fit.pattern
+    copies = _packed(sch, block, plan.fit, {"m": drawn["rows"], "n": drawn["columns"], "k": drawn["depth"]})
+    sch.set_scope(block, 0, pattern.c.scope)
+    lanes = BOX_ALIGNMENT // dtypes.itemsize(pattern.a.dtype)
+
+    tiles, fragments = list[tuple[BlockRV, bool]](), list[BlockRV]()
+    for copy, operand, source, packed in zip(copies, pattern.operands, sources, plan.packed):
+        along_depth = source.along_depth or (packed and dtypes.itemsize(operand.dtype) == 1)
+        is_turned = along_depth != operand.axes.endswith("k")
+        if packed:
+            tile = _read(sch, block, copy, "shared")
+            _pack_in_kernel(sch, copy, lanes, is_turned, along_depth != source.along_depth)
+        else:
+            sch.set_scope(tile := copy, 0, "shared")
+        tiles.append((tile, is_turned))
+        if operand.scope != "shared":
+            fragments.append(_read(sch, block, tile, operand.scope))
+
+    *batch, rows, columns, depth = sch.get_loops(block)
+    m = sch.split(rows, [None, drawn["band"], drawn["warps_down"], drawn["tiles_down"], pattern.size("m")])
+    n = sch.split(columns, [None, drawn["warps_across"], drawn["tiles_across"], pattern.size("n")])
+    fetch, step, k = sch.split(depth, [None, drawn["steps"], pattern.size("k")])
+    sch.reorder(m[0], n[0], m[1], m[2], n[1], fetch, step, m[3], n[2], m[4], n[3], k)
+    grid, warps = sch.fuse(*batch, m[0], n[0], m[1]), sch.fuse(m[2], n[1])
+    sch.reverse_compute_at(copies.c, warps, preserve_unit_loops=True)
+    for fragment in fragments:
+        sch.compute_at(fragment, step, preserve_unit_loops=True)
+    sch.bind(warps, "threadIdx.y")
+    for tile, is_turned in tiles:
+        sch.compute_at(tile, fetch, preserve_unit_loops=True)
+        loops = _last_two(sch, tile, is_turned)
+        if not plan.by_engine:
+            _, *threads, vector = sch.split(sch.fuse(*loops), [None, drawn["warps"], plan.lanes, lanes])
+            for loop, axis in zip(threads, ("threadIdx.y", "threadIdx.x")):
+                sch.bind(loop, axis)
+            sch.vectorize(vector)
+    sch.bind(grid, "blockIdx.x")
+    sch.annotate(copies.c, DYNAMIC_SHARED, 1)
+    sch.annotate(fetch, PIPELINE_STAGES, drawn["stages"])
+    if plan.by_engine:
+        sch.annotate(fetch, COPY_ENGINE, 1)
+    sch.decompose_reduction(block, fetch)
+    for loop in (step, m[3], n[2]):
+        sch.unroll(loop)
+    sch.tensorize(m[4], plan.fit.name)
+
+
+def _read(sch: Schedule, block: BlockRV, producer: BlockRV, scope: str) -> BlockRV:
+    (buffer,) = writes(sch.get(producer).definition)
+    return sch.cache_read(block, reads(sch.get(block).definition).index(buffer), scope, [block])
+
+
+def _last_two(sch: Schedule, copy: BlockRV, is_turned: bool) -> list[LoopRV]:
+    """A copy's loops over its matrix, with the one that runs along memory last."""
+    loops = sch.get_loops(copy)[-2:]
+    if is_turned:
+        loops.reverse()
+        sch.reorder(*loops)
+    return loops
+
+
+def _pack_in_kernel(sch: Schedule, copy: BlockRV, lanes: int, is_turned: bool, transposes: bool) -> None:
+    """Each thread writes one vector. Neighbours read side by side, so in a transpose they take different rows."""
+    if is_turned:
+        sch.transform_layout(copy, ("write", 0), lambda *i: [*i[:-2], i[-1], i[-2]])
+    row, column = _last_two(sch, copy, is_turned)
+    column, vector = sch.split(column, [None, lanes])
+    if transposes:
+        sch.reorder(column, row)
+    grid, threads = sch.split(sch.fuse(*sch.get_loops(copy)[:-1]), [None, PACK_THREADS])
+    sch.bind(grid, "blockIdx.x")
+    sch.bind(threads, "threadIdx.x")
+    sch.vectorize(vector)
+
+
+def _tile_for_threads(sch: Schedule, block: BlockRV, fit: Fit) -> None:
+    """For an intrinsic that one thread runs: each thread has one of its tiles."""
+    copies, letters = _packed(sch, block, fit, {}), "bmnk" if "b" in fit.pattern.sizes else "mnk"
+    loops = sch.get_loops(block)
+    parts = {x: sch.split(loop, [None, fit.pattern.size(x)]) for x, loop in zip(letters, loops[-len(letters) :])}
+    *spatial, fetch = (*loops[: -len(letters)], *(outer for outer, _ in parts.values()))
+    inner = [parts[x][1] for x in sorted(letters, key=[*fit.pattern.sizes, *letters].index)]
+    sch.reorder(*spatial, fetch, *inner)
+    thread = tiling.fuse(sch, spatial)
+    sch.reverse_compute_at(copies.c, thread, preserve_unit_loops=True)
+    for writer, operand in zip((copies.a, copies.b, block), fit.pattern.operands):
+        if writer is not block:
+            sch.compute_at(writer, fetch, preserve_unit_loops=True)
+        sch.set_scope(writer, 0, operand.scope)
+    sch.decompose_reduction(block, fetch)
+    sch.tensorize(inner[0], fit.name)
+    bind_spatial(sch, thread)

@@ -1,0 +1,107 @@
+"""Choosing tiles for tensor cores. As in `tiles.py`, a rough model puts the good ones on offer."""
+
+from itertools import product
+from math import gcd, inf
+from typing import NamedTuple
+
+from sketchtune.ir import dtypes, launch
+from sketchtune.ir.instructions.cuda import WARP
+from sketchtune.space.intrinsics import Fit
+from sketchtune.target import Target
+
+MAX_TILES = 24  # on offer at the site
+
+MAX_THREADS, MAX_SUMS = 256, 128  # in a block, and for each thread: half of its registers
+SPARE_REGISTERS = 56  # for operands, addresses and counters
+SPARE_SHARED_BYTES = 3072  # for aligning two rings of tiles, and their signals
+DEPTH_BYTES = (32, 64, 128, 256)  # of a row of A in one fetch
+STAGES = (2, 3, 4, 6)
+BAND = 16  # rows of tiles that blocks go down before they move right, so that those running at once share operands
+
+# Bytes of A times columns that a multiprocessor multiplies in a cycle, with `wgmma` on an H100; `mma.sync` gets less.
+PEAK, WARP_SHARE = 4096, 0.62
+L2_BYTES_PER_CYCLE = 40  # for 16-byte copies of whole lines
+STORE_BYTES_PER_CYCLE = 16
+SYNC_CYCLES = {True: 20, False: 150}  # lost at each fetch, with the copy engine and without
+PACK_BYTES_PER_CYCLE, KERNEL_CYCLES = 8, 4000  # of a kernel that packs an operand
+GATHER_CYCLES = 0.25  # for each element that threads fetch on its own
+
+
+class Plan(NamedTuple):
+    """How the operands A and B travel."""
+
+    fit: Fit
+    by_engine: bool
+    packed: tuple[bool, ...]  # through a copy in global memory, which is padded and aligned
+    gathered: tuple[bool, ...]  # element by element, for want of aligned vectors
+
+    @property
+    def lanes(self) -> int:
+        return launch.lanes_of(self.fit.pattern.c.scope)
+
+
+class Tiling(NamedTuple):
+    """A warp here is all the lanes of one instruction."""
+
+    rows: int  # of a block's tile
+    columns: int
+    depth: int
+    warps: int
+    warps_down: int
+    warps_across: int
+    tiles_down: int  # instructions of each warp
+    tiles_across: int
+    steps: int
+    stages: int
+    band: int
+
+
+def best_tilings(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
+    """Tilings with their estimated cycles, the fastest first."""
+    (m, n, k), size = map(plan.fit.pattern.size, "mnk"), dtypes.itemsize(plan.fit.pattern.a.dtype)
+    across = (1, 2, 4) if plan.lanes == WARP else (1,)  # `wgmma` has a wider form instead
+    extents, rated = plan.fit.extents, []
+    for down, right, tall, wide, depth, stages in product((1, 2, 4), across, (1, 2, 4), across, DEPTH_BYTES, STAGES):
+        if (down > 1 and tall * m >= extents["m"]) or (right > 1 and wide * n >= extents["n"]):
+            continue  # one warp covers that side, and the others would idle
+        rows, columns, depth = down * tall * m, right * wide * n, depth // size
+        band = gcd(-(-extents["m"] // rows), BAND)
+        tiling = Tiling(rows, columns, depth, down * right, down, right, tall, wide, depth // k, stages, band)
+        if (time := cycles(plan, tiling, target)) < inf:
+            rated.append((time, tiling))
+    return sorted(rated)[:MAX_TILES]
+
+
+def cycles(plan: Plan, tiling: Tiling, target: Target) -> float:
+    """How long the busiest multiprocessor takes; infinite if the tiling does not fit it."""
+    extents, size = plan.fit.extents, dtypes.itemsize(plan.fit.pattern.a.dtype)
+    sides, threads = (tiling.rows, tiling.columns), tiling.warps * plan.lanes
+    outputs, fetches = tiling.rows * tiling.columns, -(-extents["k"] // tiling.depth)
+    fetched = sum(sides) * tiling.depth * size
+    shared = fetched * (tiling.stages if plan.by_engine else min(tiling.stages, fetches)) + SPARE_SHARED_BYTES
+    resident = launch.resident_blocks(threads, outputs // threads + SPARE_REGISTERS, shared, target)
+    has_idle_stages = tiling.stages > max(fetches, STAGES[0]) + plan.by_engine * 2
+    if not resident or threads > MAX_THREADS or outputs > threads * MAX_SUMS or has_idle_stages:
+        return inf
+    if plan.by_engine and fetches == 1:  # no loop would be left to feed
+        return inf
+
+    turns = -(-extents["b"] * -(-extents["m"] // tiling.rows) * -(-extents["n"] // tiling.columns) // target.cores)
+    together = min(resident, turns)
+    peak = PEAK * (WARP_SHARE if plan.lanes == WARP else 1) * min(together * threads / WARP / launch.SCHEDULERS, 1)
+    # A warp loads each operand once for its whole tile; `wgmma` reads both anew in every instruction.
+    reads = tiling.warps_across * tiling.rows + tiling.warps_down * tiling.columns
+    reads += (tiling.tiles_down - 1) * tiling.warps_down * tiling.columns * (plan.lanes > WARP)
+    gathers = sum(side for side, gathered in zip(sides, plan.gathered) if gathered) * tiling.depth
+    busy = launch.overlapped(
+        outputs * tiling.depth * size / peak,
+        (reads * tiling.depth * size + fetched) / launch.LINE_BYTES,
+        fetched / L2_BYTES_PER_CYCLE * max(launch.LINE_BYTES / (tiling.depth * size), 1) ** 0.5,
+        gathers * GATHER_CYCLES,
+    )
+    ahead = 1 if gathers else tiling.stages - 1
+    step = max(busy + SYNC_CYCLES[plan.by_engine] / together, 2 * launch.LOAD_CYCLES / (ahead * together))
+    ends = outputs * 4 / STORE_BYTES_PER_CYCLE + 2 * launch.LOAD_CYCLES * (not plan.by_engine)
+    packs = [extents["b"] * extents[x] * extents["k"] * size for x, packed in zip("mn", plan.packed) if packed]
+    packing = sum(KERNEL_CYCLES + 2 * amount / (PACK_BYTES_PER_CYCLE * target.cores) for amount in packs)
+    return float(turns * (fetches * step + ends / together**0.5) + 2 * launch.LOAD_CYCLES + packing)
