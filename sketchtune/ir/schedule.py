@@ -450,13 +450,7 @@ def _options(candidates: Sequence[Any], probs: Sequence[float]) -> Options:
 
 
 def _scope(scope: str) -> str:
-    if not isinstance(scope, str) or scope.partition(".")[0] not in (
-        "global",
-        "shared",
-        "local",
-        "warp",
-        "wmma",
-        "wgmma",
-    ):
+    kinds = "global", "shared", "local", "warp", "wmma", "wgmma"
+    if not isinstance(scope, str) or scope.partition(".")[0] not in kinds:
         raise ScheduleError(f'{scope!r} is no storage scope; use "global", "shared" or "local"')
     return scope

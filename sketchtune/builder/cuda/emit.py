@@ -1,9 +1,6 @@
 """Write a lowered program as CUDA C that needs no headers, and say how to launch it."""
 
-import re
 from collections.abc import Iterator
-from functools import cache
-from importlib.resources import files
 from typing import NamedTuple
 
 from sketchtune.builder.cuda.expressions import INT_LIMIT, TYPES, Expressions, identifier, index_type

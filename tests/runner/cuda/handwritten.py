@@ -9,8 +9,8 @@ import pytest
 from sketchtune import Target
 from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.builder.cuda.emit import Launch
-from sketchtune.builder.cuda.prelude import Product, with_prelude
 from sketchtune.builder.cuda.expressions import TYPES
+from sketchtune.builder.cuda.prelude import Product, with_prelude
 from sketchtune.runner.cuda.device import Program
 from sketchtune.runner.cuda.emulator import emulate
 from sketchtune.target import cupy
@@ -41,7 +41,7 @@ extern "C" __global__ void kernel({", ".join(parameters)}) {{
     for name, kind in kinds.items():
         text = text.replace(f"${name.upper()}", kind)
     launch = Launch("kernel", blocks, threads, shared_bytes, 0, tuple((n, 0) for n in range(len(arrays))), tuple(maps))
-    types = [arrays[name].dtype.name for name in "cab"]
+    types = [arrays[name].dtype.name for name in "cab" if name in arrays]
     calls = re.findall(r"multiply_(?:matrices|shared<(\d+))", text)
     source = with_prelude(text, [Product(*types, int(columns) if columns else None) for columns in calls])
     code = CudaCompiled(Target("cuda", arch="sm_90"), source, (launch,), 0, (16,) * len(arrays))
