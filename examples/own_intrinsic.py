@@ -1,4 +1,4 @@
-"""Register an outer product as a tensor intrinsic, and build a matmul of it."""
+"""Register an outer product as a tensor intrinsic, build a matmul of it by hand, and let `tune` use it."""
 
 import numpy as np
 
@@ -53,3 +53,10 @@ with sketchtune.Database(None) as database:  # with a path here, any later proce
 a, b = np.random.default_rng(0).standard_normal((2, 128, 128), dtype="float32")
 np.testing.assert_allclose(kernel(a, b), a @ b, atol=1e-3)
 print(f"with outer products: {record.latency * 1e6:.0f} us")
+
+# The default rules find it by themselves, here in a convolution whose sizes are no multiples of its own.
+convolution = sketchtune.workloads.get("C2D", h=15, w=15, ci=10, co=30, kernel=3, stride=1, padding=1)
+with sketchtune.Database(None) as database:
+    sketchtune.tune(convolution, trials=24, database=database, seed=0, progress=False)
+    times = [r.latency for r in database.records(convolution, failed=False) if "outer_4x16" in str(r.trace)]
+print(f"{len(times)} of 24 trials of a convolution used it, the best in {min(times) * 1e6:.0f} us")

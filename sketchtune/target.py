@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
 from math import ceil
@@ -52,6 +52,9 @@ CPU_ARCHS = {
     "aarch64": CpuArch("aarch64", 16, 32, frozenset()),
 }
 
+# What only some processors of an arch have, under LLVM's names, and the oldest arch that each can extend.
+EXTENSIONS = {"avxvnni": "x86-64-v3", "avx512vnni": "x86-64-v4", "dotprod": "aarch64"}
+
 CUDA_ARCHS = {
     "sm_70": CudaArch(80, 6144 * KIB, 96 * KIB, 2048),  # V100
     "sm_75": CudaArch(46, 4096 * KIB, 64 * KIB, 1024),  # RTX 2080
@@ -80,6 +83,7 @@ class Target:
     l1_bytes: int  # data cache per core; on CUDA, the shared memory of a block
     l2_bytes: int
     l3_bytes: int
+    extensions: tuple[str, ...]  # of a CPU's arch; this machine's only if the arch is left out too
 
     def __init__(
         self,
@@ -91,6 +95,7 @@ class Target:
         l1_bytes: int | None = None,
         l2_bytes: int | None = None,
         l3_bytes: int | None = None,
+        extensions: str | Iterable[str] | None = None,
     ) -> None:
         fields = _cpu_defaults(arch) if kind in ("cpu", "llvm") else _cuda_defaults(arch) if kind == "cuda" else None
         if fields is None:
@@ -104,6 +109,9 @@ class Target:
         given = {"cores": cores, "model": model, **caches}
         for name, default in fields.items():
             object.__setattr__(self, name, default if given.get(name) is None else given[name])
+        if extensions is None:
+            extensions = _host_extensions(self.arch) if arch is None and self.kind == "cpu" else ()
+        object.__setattr__(self, "extensions", _checked_extensions(extensions, self.arch))
 
     @classmethod
     def of(cls, target: Target | str) -> Target:
@@ -137,9 +145,12 @@ class Target:
             archs = list(CUDA_ARCHS)
             only_here = ["sm_90a"] if self.arch == "sm_90" else []  # wgmma, which later archs dropped
             return frozenset(archs[: archs.index(self.arch) + 1] + only_here)
-        own = CPU_ARCHS[self.arch]
-        family = {name: arch for name, arch in CPU_ARCHS.items() if arch.machine == own.machine}
-        return own.features.union(name for name, arch in family.items() if arch.features <= own.features)
+        return CPU_ARCHS[self.arch].features.union(_included_archs(self.arch), self.extensions)
+
+    @property
+    def instruction_set(self) -> str:
+        """The arch with its extensions, such as "x86-64-v4+avx512vnni"."""
+        return "+".join((self.arch, *self.extensions))
 
     @property
     def limits(self) -> CudaArch:
@@ -151,7 +162,7 @@ class Target:
     @property
     def processor(self) -> str:
         """The key without the core count: times from targets that share it are for the same kind of core."""
-        return f"{self.kind}/{self.model}/{self.arch}"
+        return f"{self.kind}/{self.model}/{self.instruction_set}"
 
     @property
     def key(self) -> str:
@@ -159,17 +170,38 @@ class Target:
         return f"{self.processor}/{self.cores}"
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value != ()}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Target:
         return cls(**data)
 
     def __str__(self) -> str:
-        return f"{self.kind}:arch={self.arch},cores={self.cores}"
+        extensions = f",extensions={'+'.join(self.extensions)}" if self.extensions else ""
+        return f"{self.kind}:arch={self.arch},cores={self.cores}{extensions}"
 
 
-_OPTIONS = ("arch", "cores", "l1_bytes", "l2_bytes", "l3_bytes")
+_OPTIONS = ("arch", "cores", "l1_bytes", "l2_bytes", "l3_bytes", "extensions")
+
+
+def _included_archs(arch: str) -> list[str]:
+    """A CPU's arch, and the older ones whose code it runs."""
+    own = CPU_ARCHS[arch]
+    return [name for name, old in CPU_ARCHS.items() if old.machine == own.machine and old.features <= own.features]
+
+
+def _extensions_of(arch: str) -> list[str]:
+    return [name for name, oldest in EXTENSIONS.items() if arch in CPU_ARCHS and oldest in _included_archs(arch)]
+
+
+def _checked_extensions(given: object, arch: str) -> tuple[str, ...]:
+    names = filter(None, given.split("+")) if isinstance(given, str) else given
+    wanted, known = list(names) if isinstance(names, Iterable) else [names], _extensions_of(arch)
+    for name in wanted:
+        if name not in known:
+            choices = f"choose from {', '.join(known)}" if known else "it has none"
+            raise Error(f"{name!r} is no extension of {arch}; {choices}")
+    return tuple(sorted(set(wanted)))
 
 
 def _cpu_defaults(arch: str | None) -> dict[str, Any]:
@@ -238,8 +270,29 @@ def host_archs() -> tuple[str, ...]:
     import llvmlite.binding as llvm
 
     machine = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
-    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    features = _host_features()
     return tuple(name for name, arch in CPU_ARCHS.items() if arch.machine == machine and arch.features <= features)
+
+
+def host_runs(target: Target) -> bool:
+    """Whether this machine's processor has all the instructions of a target."""
+    return target.arch in host_archs() and _host_features().issuperset(target.extensions)
+
+
+def host_instruction_sets() -> str:
+    """What this machine can run, for a message."""
+    return " or ".join("+".join((arch, *_host_extensions(arch))) for arch in host_archs())
+
+
+def _host_extensions(arch: str) -> list[str]:
+    return sorted(_host_features().intersection(_extensions_of(arch)))
+
+
+@cache
+def _host_features() -> frozenset[str]:
+    import llvmlite.binding as llvm
+
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 
 def usable_cores() -> int:

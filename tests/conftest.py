@@ -23,3 +23,9 @@ def pytest_runtest_setup(item):
             sketchtune.Target("cuda")
         except sketchtune.Error as error:
             pytest.skip(str(error).partition(";")[0])
+
+
+@pytest.fixture(autouse=True)
+def no_registered_intrinsics(monkeypatch):
+    """One that a test registers would join the design spaces of all later tests."""
+    monkeypatch.setattr("sketchtune.ir.tensor_intrin._REGISTRY", {})

@@ -89,7 +89,7 @@ def test_integer_sums_wrap_and_operands_may_differ_in_sign():
     assert result.tolist() == [255 * -128 * 70_000 + 2**32] * 2
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_operands_with_reuse_are_converted_ahead_of_the_register_tile(dtype):
     sizes = {"m": 37, "n": 45, "k": 29}
     func = workloads.get("GMM", dtype=dtype, **sizes)
@@ -98,7 +98,7 @@ def test_operands_with_reuse_are_converted_ahead_of_the_register_tile(dtype):
     assert_array_equal(sketchtune.build(sch)(*(inputs := inputs_of(func))), in_doubles("GMM", sizes, inputs))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("C2D", "int8"), ("T2D", "float16")])
+@pytest.mark.parametrize(("name", "dtype"), [("C2D", "bfloat16"), ("T2D", "float16")])
 def test_convolutions_convert_as_they_pad(name, dtype):
     sizes = {"h": 8, "w": 8, "ci": 5, "co": 16, "kernel": 3, "padding": 1}
     func = workloads.get(name, dtype=dtype, **sizes)

@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 
@@ -33,6 +34,21 @@ def test_a_target_survives_json_and_pickle(target):
     assert {Target.from_json(target.as_json()), pickle.loads(pickle.dumps(target))} == {target}
 
 
+def test_extensions_are_features_and_part_of_the_key():
+    plain, target = Target(arch="x86-64-v4"), Target.of("cpu:arch=x86-64-v4,extensions=avxvnni+avx512vnni")
+    assert target.features - plain.features == {"avx512vnni", "avxvnni"}
+    assert "/x86-64-v4+avx512vnni+avxvnni/" in target.key
+    assert target == Target.of(str(target)) == Target.from_json(json.loads(json.dumps(target.as_json())))
+    assert target == Target(arch="x86-64-v4", extensions=["avx512vnni", "avxvnni"])
+
+
+def test_extensions_come_from_this_machine_only_with_its_arch(monkeypatch):
+    monkeypatch.setattr("sketchtune.target.host_archs", lambda: ("x86-64-v2", "x86-64-v3"))
+    monkeypatch.setattr("sketchtune.target._host_features", lambda: frozenset(["avxvnni", "avx512vnni"]))
+    assert Target().extensions == ("avxvnni",)
+    assert Target(arch="x86-64-v3").extensions == Target.of("cpu:extensions=").extensions == ()
+
+
 def test_the_key_tells_cores_and_archs_apart_and_the_processor_ignores_cores():
     two, four, arm = (
         Target(cores=2, arch="x86-64-v3"),
@@ -52,6 +68,9 @@ def test_the_key_tells_cores_and_archs_apart_and_the_processor_ignores_cores():
         ("cpu:cores=many", "whole number"),
         ("cpu:l1_bytes=-1", "l1_bytes"),
         ("cpu:threads=2", "arch, cores"),
+        ("cpu:arch=x86-64-v3,extensions=avx512vnni", "'avx512vnni' is no extension of x86-64-v3; choose from avxvnni"),
+        ("cuda:arch=sm_90,extensions=dotprod", "it has none"),
+        ("cpu:arch=aarch64,extensions=7", "choose from dotprod"),
         (3, "not int"),
     ],
 )

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
-from sketchtune.ir import guards, ops
-from sketchtune.ir.index import Atom, Digit, Index, Var, ravel
+from sketchtune.ir import dtypes, guards, ops
+from sketchtune.ir.access import Access
+from sketchtune.ir.index import ZERO, Atom, Digit, Index, Var, ravel
 from sketchtune.ir.primitives.cursor import child_blocks
+from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stage import PAIRWISE
 from sketchtune.ir.stmt import Block, For
+from sketchtune.ir.tensor_intrin import INSTRUCTION
 from sketchtune.target import Target
 
 LINE_BYTES = 64
@@ -67,6 +71,8 @@ class _Tile(NamedTuple):
 
 def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     """A store's features, and an estimate of its time."""
+    if len(store.loops) > 1 and INSTRUCTION in store.loops[1].attrs:
+        store = _as_multiply_add(store)
     loops, instances = store.loops, max(store.instances, 1)
     prints = [Footprint(a, store.vars, level, LINE_BYTES) for a, level in zip(store.accesses, store.allocated_at)]
     prints[1:] = sorted(prints[1:], key=lambda footprint: -footprint.elements[-1])
@@ -109,6 +115,26 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     ]
     described += [[0.0] * len(described[0])] * (ACCESSES - len(described))
     return row + [number for numbers in described for number in numbers], seconds
+
+
+def _as_multiply_add(store: PlacedStore) -> PlacedStore:
+    """A dot product instruction as what it costs: one multiply-add of vectors, whose lanes hold its terms together."""
+    terms, lanes, *outer = store.loops
+    first = Rewrite({terms.var: ZERO})
+
+    def in_words(access: Access) -> Access:
+        (*rows, last), (*starts, start) = access.buffer.shape, first.indices(access.indices)
+        count = 4 // dtypes.itemsize(access.buffer.dtype)
+        buffer = replace(access.buffer, shape=(*rows, -(-last // count)), dtype="int32")
+        return access._replace(buffer=buffer, indices=(*starts, start // count))
+
+    return replace(
+        store,
+        loops=(replace(lanes, kind="vectorized"), *outer),
+        accesses=list(map(in_words, store.accesses)),
+        allocated_at=[level - 1 for level in store.allocated_at],
+        operations=["mul", "add"],
+    )
 
 
 def _tile(store: PlacedStore, written: Footprint, width: int, target: Target) -> _Tile:
@@ -221,6 +247,8 @@ def _moves(footprint: Footprint, loops: Sequence[For], tile: _Tile) -> float:
         if any(stride < tile.lanes / tile.vectors for _, stride in moving):  # vectors that overlap are loaded apart
             return SHIFTED_MOVES * tile.vectors * prod(extent for extent, _ in moving)
         return elements * tile.vectors / tile.lanes
+    if footprint.itemsize < 4 and footprint.runs[1] > 1:  # the few rows that a panel interleaves, or the panel
+        return max(elements / footprint.runs[1], elements * tile.vectors / tile.lanes)
     return elements * (TRANSPOSED_MOVES if footprint.strides[1:2] == [1] else 2)
 
 

@@ -1,6 +1,6 @@
 """The stores of a scheduled program, each with its loops and accesses: the units that features describe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -9,7 +9,8 @@ from sketchtune.ir.dataflow import dataflow
 from sketchtune.ir.dependence import shared_loops
 from sketchtune.ir.flops import operations
 from sketchtune.ir.func import PrimFunc
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import Index, Var
+from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store, substatements, walk
 
 UNROLL_PRAGMA = "pragma_auto_unroll_max_step"  # the innermost one holds
@@ -38,8 +39,11 @@ class PlacedStore:
 
 def stores(func: PrimFunc) -> Iterator[PlacedStore]:
     flow = dataflow(func.root)
-    for nest, stmt, around in ((top, *leaf) for top in func.root.body for leaf in _leaves((top,), ())):
+    for nest, stmt, around, axes in ((top, *leaf) for top in func.root.body for leaf in _leaves((top,), (), {})):
         found = sorted(accesses((stmt,)), key=lambda access: not access.write)
+        if axes:
+            bind = Rewrite(axes).indices
+            found = [access._replace(indices=bind(access.indices), facts=bind(access.facts)) for access in found]
         if not found or not found[0].write:
             continue
         distinct = list({(access.buffer, access.indices): access for access in reversed(found)}.values())
@@ -55,13 +59,17 @@ def stores(func: PrimFunc) -> Iterator[PlacedStore]:
         yield PlacedStore(stmt, nest, loops, distinct, allocated_at, names, unroll)
 
 
-def _leaves(body: Body, loops: tuple[For, ...]) -> Iterator[tuple[Stmt, tuple[For, ...]]]:
+def _leaves(
+    body: Body, loops: tuple[For, ...], axes: Mapping[Var, Index]
+) -> Iterator[tuple[Stmt, tuple[For, ...], Mapping[Var, Index]]]:
+    """Each with its loops, and with the values of the axes of the blocks around it, such as a tensorized one."""
     for stmt in body:
         if isinstance(stmt, For):
-            yield from _leaves(stmt.body, (*loops, stmt))
+            yield from _leaves(stmt.body, (*loops, stmt), axes)
         elif isinstance(stmt, Store) or (
             isinstance(stmt, Block) and not any(isinstance(s, For) for s in walk((stmt,)))
         ):
-            yield stmt, loops
+            yield stmt, loops, axes
         else:
-            yield from _leaves(substatements(stmt), loops)
+            own = stmt.axis_values.items() if isinstance(stmt, Block) else ()
+            yield from _leaves(substatements(stmt), loops, {**axes, **{v: Rewrite(axes).index(i) for v, i in own}})

@@ -78,6 +78,9 @@ def pattern_of(description: PrimFunc) -> Pattern | None:
         return None
     a, b = sorted(loads, key=lambda load: description.buffers.index(load.buffer))
     c = Load(store.buffer, store.indices)
+    along = [var for index in c.indices for var in index.vars][-1:]
+    if along and letter_of(along[0], a, b, c) == "m":  # The columns are what C holds side by side.
+        a, b = b, a
     letters = {var: letter for var in loops if (letter := letter_of(var, a, b, c))}
     if len(set(letters.values())) < len(loops):
         return None

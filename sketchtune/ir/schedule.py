@@ -20,6 +20,7 @@ from sketchtune.ir.primitives import (
     packing,
     placement,
     reductions,
+    signs,
     storage,
     tiles,
 )
@@ -387,6 +388,17 @@ class Schedule(Traced):
         root, copies = packing.pack_operands(self._block(block), _rows(groups, "groups"), sizes, orders, dtypes)
         self._commit_nested(root)
         return _handles(copies)
+
+    @primitive
+    def split_axis(self, block: BlockRef, position: int, factor: int) -> None:
+        """Make two axes of one of a product's, such as the groups of a convolution and the channels in each."""
+        numbers = integer(position, "position"), integer(factor, "factor")
+        self._commit(packing.split_axis(self._block(block), *numbers), moves=True)
+
+    @primitive
+    def shift_factor(self, block: BlockRef, position: int) -> BlockRV:
+        """Move a product's factor 0 or 1 from int8 to uint8, or back. Returns the block of the sums that undo it."""
+        return self._commit_block(*signs.shift_factor(self._block(block), integer(position, "position")))
 
     @primitive
     def blockize(self, target: LoopRV | BlockRef | Sequence[BlockRef], preserve_unit_iters: bool = True) -> BlockRV:

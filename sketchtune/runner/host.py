@@ -14,7 +14,7 @@ from sketchtune.runner.check import Check
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.kernel import Kernel
 from sketchtune.runner.reference import as_arguments
-from sketchtune.target import Target, host_archs
+from sketchtune.target import Target, host_instruction_sets, host_runs
 
 GUARD_BYTES = 1 << 16  # on each side of an array: a whole row of a large matrix
 SCRATCH = 0xFF  # what a workspace holds before a checked call: a NaN in each float type
@@ -24,10 +24,10 @@ MOST_SWEEP_BYTES = 1 << 28  # twice any last-level cache that one core can use
 
 
 def require_arch(target: Target) -> None:
-    if target.arch not in host_archs():
+    if not host_runs(target):
         raise Error(
-            f"this machine cannot run code for {target.arch}; tune for {' or '.join(host_archs())}, or measure on one "
-            "that can, with runner= or cluster="
+            f"this machine cannot run code for {target.instruction_set}; tune for {host_instruction_sets()}, or "
+            "measure on one that can, with runner= or cluster="
         )
 
 

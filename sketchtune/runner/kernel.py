@@ -18,7 +18,7 @@ from sketchtune.ir.trace import Trace
 from sketchtune.runner.arguments import Array, Parameter, aligned_bytes, overlap_error
 from sketchtune.runner.bound import NOTHING_BOUND, Bound
 from sketchtune.runner.runtime import runtime
-from sketchtune.target import Target, host_archs
+from sketchtune.target import Target, host_instruction_sets, host_runs
 
 UNSCHEDULED = Trace()
 
@@ -65,7 +65,7 @@ class Kernel:
         self._count_before_output = self._count - 1 if list(dict(self._outputs)) == [self._count - 1] else None
         self._prepares = bound.packed is None
         self._results = itemgetter(*dict(self._outputs)) if self._outputs else lambda arrays: None
-        self._code = runtime().load(compiled.object_code) if compiled.target.arch in host_archs() else None
+        self._code = runtime().load(compiled.object_code) if host_runs(compiled.target) else None
         self._idle: list[_Plan] = []
 
     @property
@@ -190,7 +190,7 @@ class Kernel:
     def _new_plan(self) -> _Plan:
         code, compiled, packed = self._code, self._compiled, self._bound.packed
         if code is None or not isinstance(compiled, CpuCompiled):
-            arch, runnable = self.target.arch, " or ".join(host_archs())
+            arch, runnable = self.target.instruction_set, host_instruction_sets()
             raise Error(f"this kernel is built for {arch}, which this machine cannot run; build it for {runnable}")
         if packed is None:
             memory = aligned_bytes(compiled.workspace_bytes) if self._workspace is None else self._workspace

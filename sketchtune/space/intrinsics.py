@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from sketchtune.ir import dtypes, products, stage
 from sketchtune.ir.expr import Expr, Load
-from sketchtune.ir.products import Pattern
+from sketchtune.ir.index import Digit
+from sketchtune.ir.primitives.signs import OTHER_SIGN
+from sketchtune.ir.products import Operand, Pattern
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.stmt import Definition
 from sketchtune.ir.tensor_intrin import patterns_for
@@ -28,6 +30,7 @@ class Fit(NamedTuple):
     extents: Mapping[str, int]  # and the product of their extents
     swapped: bool  # whether the intrinsic's A is the block's second factor
     dtypes: tuple[str, str]  # of the block's factors that become A and B; the intrinsic's own may be wider
+    shifted: int | None = None  # A (0) or B (1), if that must first be given the other sign, by `shift`
 
     @property
     def useful(self) -> float:
@@ -45,15 +48,36 @@ class Copies(NamedTuple):
 Tiler = Callable[[Schedule, BlockRV, Sequence[Fit], Target], list[Schedule]]
 
 
-def use_intrinsics(tiler: Tiler) -> Callable[[Schedule, BlockRV, Target], list[Schedule]]:
-    """The rule for a target's `tiler`, which is given the fits of a block that has any, and returns as a rule does."""
+def use_intrinsics(tiler: Tiler, shifts: bool = False) -> Callable[[Schedule, BlockRV, Target], list[Schedule]]:
+    """The rule for a target's `tiler`, which is given the fits of a block that has any, and returns as a rule does.
+
+    Only a tiler that `shifts` is given those that need it.
+    """
 
     def rule(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
         at = sch.cursor(block)
-        found = fits(at.definition, target) if patterns.is_plain_reduction(at) and at.definition.init else []
-        return tiler(sch, block, found, target) if found else [sch]
+        if not (patterns.is_plain_reduction(at) and at.definition.init and fits(at.definition, target)):
+            return [sch]
+        parted = sch
+        if grouped := _grouped_axis(at.definition):
+            with attempt(parted := sch.copy()):
+                parted.split_axis(block, *grouped)
+        found = [fit for fit in fits(parted.get(block).definition, target) if shifts or fit.shifted is None]
+        before = parted.func
+        results = tiler(parted, block, found, target) if found else [parted]
+        return [sch if result.func is before else result for result in results]
 
     return rule
+
+
+def _grouped_axis(definition: Definition) -> tuple[int, int] | None:
+    """An axis of which a factor knows only the quotient by some size, as of a convolution's groups; and that size."""
+    for position, axis in enumerate(definition.axes):
+        for access in patterns.inputs(definition):
+            match [atom for index in access.indices for atom, _ in index.terms if axis.var in atom.vars]:
+                case [Digit(source, size, None)] if source == axis.var.index:
+                    return position, size
+    return None
 
 
 def fits(definition: Definition, target: Target) -> list[Fit]:
@@ -70,13 +94,25 @@ def fits(definition: Definition, target: Target) -> list[Fit]:
 def _fits(name: str, pattern: Pattern, own: Definition, factors: tuple[Expr, Expr], c: Load) -> Iterator[Fit]:
     for swapped, (a, b) in enumerate((factors, factors[::-1])):
         wide = [(pattern.a.dtype, a.dtype), (pattern.b.dtype, b.dtype)]
-        if pattern.c.dtype != c.dtype or not all(dtypes.holds(*pair) for pair in wide):
+        unfit = [side for side, pair in enumerate(wide) if not dtypes.holds(*pair)]
+        if pattern.c.dtype != c.dtype or unfit[1:] or any(OTHER_SIGN.get(wide[n][1]) != wide[n][0] for n in unfit):
             continue
         letters = [products.letter_of(axis.var, a, b, c) for axis in own.axes]
         axes = {letter: [n for n, found in enumerate(letters) if found == letter] for letter in "bmnk"}
         extents = {letter: prod(own.axes[n].var.extent for n in found) for letter, found in axes.items()}
         if axes["k"] and prod(extents.values()) == patterns.size(own):
-            yield Fit(name, pattern, axes, extents, bool(swapped), (a.dtype, b.dtype))
+            yield Fit(name, pattern, axes, extents, bool(swapped), (a.dtype, b.dtype), *unfit)
+
+
+def shift(sch: Schedule, block: BlockRV, fit: Fit) -> BlockRV:
+    """Give the `shifted` factor the intrinsic's sign. Returns a new reduction, which is the tiler's to schedule."""
+    return sch.shift_factor(block, int(fit.shifted != fit.swapped))
+
+
+def layout(pattern: Pattern, operand: Operand) -> str:
+    """The last dimensions of an operand's copy: the intrinsic's own, after those that it has no need of."""
+    own = "bmk" if operand is pattern.a else "bnk" if operand is pattern.b else "bmn"
+    return "".join(x for x in own if x not in operand.axes and (x != "b" or x in pattern.sizes)) + operand.axes
 
 
 def pack(sch: Schedule, block: BlockRV, fit: Fit, multiples: Mapping[str, int | ExprRV]) -> Copies:
@@ -86,10 +122,7 @@ def pack(sch: Schedule, block: BlockRV, fit: Fit, multiples: Mapping[str, int | 
     them, as one loop, if the intrinsic has one. Axes that `fit.axes` leaves out stay as they are, in front.
     """
     letters = "bmnk" if "b" in fit.pattern.sizes else "mnk"
-    layouts = [
-        [letters.index(x) for x in (*(x for x in own if x in letters and x not in operand.axes), *operand.axes)]
-        for operand, own in zip(fit.pattern.operands, ("bmk", "bnk", "bmn"))
-    ]
+    layouts = [[letters.index(x) for x in layout(fit.pattern, operand)] for operand in fit.pattern.operands]
     step = -1 if fit.swapped else 1
     *inputs, output = sch.pack_operands(
         block,

@@ -22,7 +22,7 @@ from sketchtune.runner.quick import QuickCheck
 from sketchtune.runner.runtime import runtime
 from sketchtune.runner.workers import Died, Root, Worker, ready
 from sketchtune.space.generate import CUSTOM_RULE, sketches_within
-from sketchtune.target import Target, host_archs, usable_cores
+from sketchtune.target import Target, host_runs, usable_cores
 from sketchtune.tuner.adapt import adapt
 from sketchtune.tuner.neighbours import nearest
 from sketchtune.tuner.progress import is_past
@@ -200,7 +200,7 @@ def _names_rules(func: PrimFunc) -> bool:
 
 def _runs_here(target: Target) -> bool:
     if target.kind == "cpu":
-        return target.arch in host_archs()
+        return host_runs(target)
     with suppress(Error):
         return Target("cuda").arch == target.arch
     return False

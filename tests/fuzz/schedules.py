@@ -2,7 +2,8 @@
 
 from sketchtune import ScheduleError
 from sketchtune.ir.access import reads, writes
-from sketchtune.ir.stage import zero_factor
+from sketchtune.ir.products import factors as factors_of
+from sketchtune.ir.stage import sole_store, zero_factor
 from sketchtune.ir.stmt import Block, walk
 
 WEIGHTS = {
@@ -26,6 +27,7 @@ WEIGHTS = {
     "rfactor": 4,
     "skip_zero_terms": 4,
     "blockize": 2,
+    "pack_operands": 3,
 }
 
 INDEX_MAPS = [
@@ -54,10 +56,19 @@ def schedule_at_random(sch, rng, steps, tally):
             tally[name, True] += 1
 
 
+def packing(definition, rng):
+    """Groups of a block's axes, in any order and some left out, and a multiple for each."""
+    groups = {}
+    for position in rng.sample(range(len(definition.axes)), len(definition.axes)):
+        if rng.random() < 0.85:
+            groups.setdefault((definition.axes[position].reduce, rng.randrange(2)), []).append(position)
+    return list(groups.values()), [rng.choice([1, 2, 4, 7]) for _ in groups]
+
+
 def _arguments(name, sch, rng):
     """Arguments of the right types, or None if the block that was drawn offers none."""
     blocks = [stmt for stmt in walk(sch.func.root.body) if isinstance(stmt, Block)]
-    if name in ("decompose_reduction", "rfactor"):
+    if name in ("decompose_reduction", "rfactor", "pack_operands"):
         blocks = [block for block in blocks if block.definition.init]
     if not blocks:
         return None
@@ -97,6 +108,8 @@ def _arguments(name, sch, rng):
             return block, 0, 0, 4, 1
         case "blockize":
             return (rng.choice([*loops, [block]]),)
+        case "pack_operands" if factors_of(sole_store(node.definition)):
+            return block, *packing(node.definition, rng)
         case "decompose_reduction" if loops:
             return block, rng.choice(loops)
         case "rfactor" if loops:

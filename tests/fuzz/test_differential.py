@@ -4,6 +4,8 @@ from random import Random
 import pytest
 
 import sketchtune
+from tests.dot_products import x86
+from tests.fuzz import contractions
 from tests.fuzz.differential import accepted_share, check_case, check_schedule
 from tests.fuzz.programs import Program
 from tests.fuzz.schedules import WEIGHTS
@@ -23,3 +25,18 @@ def test_candidates_of_the_default_rules_keep_the_result_of_random_programs(seed
     sketches = sketchtune.design_space(sketchtune.parse(Program(rng).script()))
     for sketch in rng.sample(sketches, min(len(sketches), 3)):
         check_schedule(sketch.sample(seed), seed)
+
+
+def test_packing_and_shifting_keep_the_result_of_random_contractions():
+    tally = Counter()
+    for seed in range(25):
+        contractions.check_primitives(seed, tally)
+    assert tally["shift_factor"] and tally["split_axis"]
+
+
+@x86
+def test_dot_products_keep_the_result_of_random_contractions():
+    tally = Counter()
+    for seed in range(15):
+        contractions.check_rule(seed, tally)
+    assert {name.partition("_")[0] for name in tally} >= {"vpdpbusd", "vpdpwssd"}

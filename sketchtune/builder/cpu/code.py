@@ -130,6 +130,9 @@ class Code:
     def convert(self, instruction: str, value: Value, dtype: str) -> Value:
         return self.pure(dtype, value.lanes, f"{instruction} {value} to {type_of(dtype, value.lanes)}", value)
 
+    def bitcast(self, value: Value, dtype: str, lanes: int) -> Value:
+        return self.pure(dtype, lanes, f"bitcast {value} to {type_of(dtype, lanes)}", value)
+
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         if condition.known is not None:
             return a if condition.known else b

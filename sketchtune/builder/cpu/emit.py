@@ -58,7 +58,7 @@ def emit(lowered: Phases, parameters: int, target: Target) -> tuple[str, int, in
         entry.body(func.root.body, ALWAYS)
         module.functions.append(entry.code.text(f"void @{name}(ptr %args, ptr %packed, ptr %workspace)"))
         peak = max(peak, entry.peak)
-    attributes = f"attributes #0 = {{ nounwind {toolchain.attributes(target.arch)} }}\n"
+    attributes = f"attributes #0 = {{ nounwind {toolchain.attributes(target)} }}\n"
     return "\n\n".join([*module.functions, "\n".join(module.declarations), attributes]), packed_bytes, peak
 
 

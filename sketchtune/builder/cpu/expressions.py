@@ -11,10 +11,11 @@ from typing import NamedTuple
 from sketchtune.builder.cpu import memory
 from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, constants
+from sketchtune.builder.cpu.dot_products import dot_product
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.tree import slack
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
+from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
 from sketchtune.ir.index import MEMORY, Digit, Index, Var
 from sketchtune.ir.stmt import Store
 
@@ -67,6 +68,10 @@ class Expressions:
                 return self._load(buffer, index, mask)
             case Op():
                 return self._operator(expr, mask)
+            case Extern(name, args):
+                total, *terms = (arg for arg in args if isinstance(arg, Load))
+                a, b = self._words(terms[: len(terms) // 2], mask), self._words(terms[len(terms) // 2 :], mask)
+                return dot_product(self.code, name, self.value(total, mask), a, b)
             case Index():
                 return self.total(self.sum(expr, mask), "index")
         assert isinstance(expr, Const)
@@ -174,6 +179,13 @@ class Expressions:
         if column and memory.can_transpose(buffer.dtype) and (index - column.index).vars.isdisjoint((column, MEMORY)):
             address = address._replace(column=self.fixed[column][0] if mask.known else None)
         return cast(self.code, memory.load(self.code, address, ALWAYS if within else mask), buffer.dtype)
+
+    def _words(self, loads: Sequence[Load], mask: Value) -> Value:
+        """For each lane, 32 bits that hold its elements of these loads, which are at constant distances."""
+        (first,) = loads[0].indices
+        address, _ = self._address(loads[0].buffer, first, mask)
+        offsets = [offset + (load.indices[0] - first).const for offset in address.offsets for load in loads]
+        return memory.load_words(self.code, address._replace(offsets=offsets), mask)
 
     def _operator(self, expr: Op, mask: Value) -> Value:
         code, name, args = self.code, expr.name, expr.args

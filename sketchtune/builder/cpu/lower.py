@@ -1,6 +1,7 @@
 """Lowering for the CPU, as one list of passes from tree to tree. Each has a file that says why it exists."""
 
 from sketchtune.builder.cpu.check_loop_kinds import check_loop_kinds
+from sketchtune.builder.cpu.dot_products import select_dot_products
 from sketchtune.builder.cpu.fold_pairwise import fold_pairwise
 from sketchtune.builder.cpu.group_transposes import group_transposes
 from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
@@ -24,6 +25,7 @@ PASSES = (
     note_alignments,
     sink_allocations,
     open_blocks,
+    select_dot_products,
     skip_unread,
     shrink_buffers,
     check_loop_kinds,

@@ -55,12 +55,24 @@ def load(code: Code, address: Address, mask: Value) -> Value:
             return code.shuffle(_load_run(code, address, first, span, mask), [at - first for at in offsets])
         if address.column is not None and len(_runs(offsets)) == len(offsets) and len(offsets) % COLUMNS == 0:
             return _load_column(code, address, address.column, mask)
+        # Narrow elements of a few rows that take turns, as the panels of a dot product have them.
+        if dtypes.itemsize(dtype) < 4 and len(_runs(ordered := sorted(set(offsets)))) < len(_runs(offsets)):
+            return code.shuffle(load(code, address._replace(offsets=ordered), mask), list(map(ordered.index, offsets)))
         return code.concatenate([_load_run(code, address, offsets[run[0]], len(run), mask) for run in _runs(offsets)])
     pointers = _pointers(code, address)
     lanes = pointers.lanes
     name = f"llvm.masked.gather.{suffix(dtype, lanes)}.{suffix('ptr', lanes)}"
     args = pointers, _ANY_ALIGNMENT, code.broadcast(mask, lanes), constant(0, dtype, lanes)
     return code.here(dtype, lanes, code.call(type_of(dtype, lanes), name, *args), address.epoch)
+
+
+def load_words(code: Code, address: Address, mask: Value) -> Value:
+    """Narrow elements as the int32s that they fill. Arm would widen a vector of four bytes, and narrow it again."""
+    offsets = address.offsets
+    count = len(offsets) * dtypes.itemsize(address.dtype) // 4
+    if len(_runs(offsets)) > 1:
+        return code.bitcast(load(code, address, mask), "int32", count)
+    return _load_run(code, address._replace(dtype="int32", base=_at(code, address, offsets[0])), 0, count, mask)
 
 
 def store(code: Code, address: Address, value: Value, mask: Value) -> None:

@@ -14,6 +14,7 @@ from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body, For
+from sketchtune.ir.tensor_intrin import INSTRUCTION
 from sketchtune.target import Target
 
 
@@ -26,6 +27,8 @@ def _merge(outer: For, target: Target) -> Body:
     match body:
         case (For(kind="serial" | "unroll" | "vectorized") as inner,) if outer.kind in ("serial", "unroll"):
             width, extent = lanes(inner, target), outer.extent * inner.extent
+            if INSTRUCTION in inner.attrs:  # which has just so many lanes
+                return (outer,)
             if inner.extent % width and inner.extent < CHUNK_VECTORS * width and extent > width and is_dense(inner):
                 var = Var(inner.var.name, extent)
                 digits = Rewrite({outer.var: var.index // inner.extent, inner.var: var.index % inner.extent})

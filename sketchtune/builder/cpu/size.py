@@ -5,12 +5,13 @@ Sizes count operations on one native vector. A multiply-add into memory is six: 
 
 from sketchtune.builder.cpu.elementary import FUNCTIONS
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.expr import Expr, Load, Op
+from sketchtune.ir.expr import Expr, Extern, Load, Op
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.stmt import Body, For, Store, substatements, walk
 from sketchtune.target import Target
 
 FUNCTION_SIZE = 20  # about the instructions of `exp`
+DOT_PRODUCT_SIZE = 5  # as a multiply-add with its loads
 SCATTERED_LANE_SIZE = 3  # an address, a load or a store, and a move between the lane and a scalar
 
 # Each step of a polynomial waits for the last, and the processor looks too few instructions ahead to find the next
@@ -54,6 +55,8 @@ def _size(body: Body, target: Target, repeated: tuple[str, ...], lane: Var | Non
     def operations(expr: Expr) -> int:
         if isinstance(expr, Op):
             return (FUNCTION_SIZE if expr.name in ops.MATH else 1) + sum(map(operations, expr.args))
+        if isinstance(expr, Extern):
+            return DOT_PRODUCT_SIZE
         return access(expr.indices[0]) if isinstance(expr, Load) else 0
 
     total = 0

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from sketchtune.target import CPU_ARCHS
+from sketchtune.target import CPU_ARCHS, Target
 
 
 @cache
@@ -16,11 +16,12 @@ def llvm() -> Any:
     return binding
 
 
-def attributes(arch: str) -> str:
-    """What lets a function use the instructions of `arch`. One without it runs on any processor of the family."""
-    cpu = "generic" if arch == "aarch64" else arch
+def attributes(target: Target) -> str:
+    """What lets a function use a target's instructions. One without it runs on any processor of the family."""
+    cpu = "generic" if target.arch == "aarch64" else target.arch
     # Without this, a masked gather on AVX2 becomes a branch for each lane, which is slow to build and to run.
-    features = "+fast-gather" if arch == "x86-64-v3" else ""
+    tuning = ["fast-gather"] if target.arch == "x86-64-v3" else []
+    features = ",".join(f"+{name}" for name in (*tuning, *target.extensions))
     return f'"target-cpu"="{cpu}" "target-features"="{features}"'
 
 

@@ -1,4 +1,4 @@
-"""A primitive that gives any sum of products the form of a matrix product, on padded copies of its operands."""
+"""Primitives that give any sum of products the form of a matrix product, on padded copies of its operands."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -69,9 +69,24 @@ def pack_operands(
         read_order=(),
     )
     out = _copy_out(store, None if is_constant else start, sums, spatial, own)
-    nests, blocks = zip(*map(_looped, (*copies, packed, out)))
+    nests, blocks = zip(*map(looped, (*copies, packed, out)))
     root = reallocate(refind(at.nest.replace(*nests), at.scope), add=(*(load.buffer for load in loads), sums))
     return root, [blocks[0], blocks[1], blocks[3]]
+
+
+def split_axis(at: Cursor, position: int, factor: int) -> Block:
+    """Y[j] += A[j // 8, k] * B[k, j]  ->  Y[g * 8 + j] += A[g, k] * B[k, g * 8 + j], under new loops."""
+    sum_of_products(at)
+    definition, axes = at.definition, at.definition.axes
+    if not 0 <= position < len(axes) or factor < 1 or axes[position].var.extent % factor:
+        extents = [axis.var.extent for axis in axes]
+        raise at.refusal(f"has axes of the extents {extents}; give the position of one, and a factor that divides it")
+    old = axes[position]
+    outer, inner = Var(f"{old.var.name}_0", old.var.extent // factor), Var(f"{old.var.name}_1", factor)
+    rewrite = Rewrite({old.var: outer.index * factor + inner.index})
+    axes = (*axes[:position], Axis(outer, old.reduce), Axis(inner, old.reduce), *axes[position + 1 :])
+    new = replace(definition, axes=axes, body=rewrite.body(definition.body), init=rewrite.body(definition.init))
+    return at.nest.replace(looped(new)[0])
 
 
 def sum_of_products(at: Cursor) -> tuple[Store, Expr, tuple[Expr, Expr]]:
@@ -166,7 +181,7 @@ def _copy_out(old: Store, start: Expr | None, sums: Buffer, kept: Sequence[Var],
     return Definition(f"{old.buffer.name}_unpack", tuple(map(Axis, axes)), (store,))
 
 
-def _looped(definition: Definition) -> tuple[Stmt, Block]:
+def looped(definition: Definition) -> tuple[Stmt, Block]:
     loops = [Var(f"ax{number}", axis.var.extent) for number, axis in enumerate(definition.axes)]
     block = Block(definition, tuple(var.index for var in loops))
     return nest(loops, (block,))[0], block

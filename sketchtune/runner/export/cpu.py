@@ -12,19 +12,22 @@ from sketchtune.errors import Error
 from sketchtune.runner.arguments import Array, Parameter
 from sketchtune.runner.export.interface import Interface
 from sketchtune.runner.runtime import THREADS_VARIABLE, pool_source
-from sketchtune.target import CPU_ARCHS, host_archs
+from sketchtune.target import CPU_ARCHS, Target, host_archs
 
 EXPORTED = "sketchtune_exported"  # until the module is put together
 UNSUPPORTED, NO_MEMORY = 1, 2
 _DECLARED = "external global i8"
 
-# The bits by which cpuid reports a feature, in the three words that cpuid.ll reads.
+# The bits by which cpuid reports a feature, in the words that cpuid.ll reads.
 _CPUID = {
     "basic": {"ssse3": 9, "fma": 12, "cx16": 13, "sse4.2": 20, "movbe": 22, "popcnt": 23, "f16c": 29},
     "structured": {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30}
     | {"avx512vl": 31},
     "extended": {"lzcnt": 5},
+    "structured_ecx": {"avx512vnni": 11},
+    "subleaf": {"avxvnni": 4},
 }
+_HWCAP = {"dotprod": 20}  # and those by which Linux does on Arm
 # By the width of a vector, the bits of XCR0 that say that the system saves such registers.
 _SAVED_STATE = {16: 0, 32: 0x06, 64: 0xE6}
 
@@ -33,7 +36,7 @@ def header(interface: Interface, compiled: CpuCompiled) -> str:
     target = compiled.target
     paragraphs = [
         f"Returns 0 once the results are complete. With nothing written, it returns {UNSUPPORTED} if the processor "
-        f"lacks the instructions of {target.arch}, and {NO_MEMORY} if the workspace cannot be allocated.",
+        f"lacks the instructions of {target.instruction_set}, and {NO_MEMORY} if the workspace cannot be allocated.",
         f"It is reentrant. It keeps a workspace of {_workspace_bytes(interface, compiled):,} bytes between calls, and "
         f"uses at most {target.cores} of the threads that all exported kernels in the program share. "
         f"{THREADS_VARIABLE} in the environment caps those.",
@@ -48,7 +51,9 @@ def header(interface: Interface, compiled: CpuCompiled) -> str:
 def object_code(interface: Interface, compiled: CpuCompiled) -> bytes:
     """Only the kernel's own functions have the attributes of its arch, so the rest runs on any processor."""
     llvm, arch = toolchain.llvm(), compiled.target.arch
-    module = llvm.parse_assembly(pool_source(arch) + _instruction_check(arch) + _wrapper(interface, compiled))
+    module = llvm.parse_assembly(
+        pool_source(arch) + _instruction_check(compiled.target) + _wrapper(interface, compiled)
+    )
     module.link_in(llvm.parse_assembly(compiled.source))
     for value in (*module.functions, *module.global_variables):
         if value.is_declaration or value.name == EXPORTED:
@@ -115,10 +120,14 @@ def _type(parameter: Parameter) -> str:
     return type_of(passed) if parameter.is_scalar else "ptr"
 
 
-def _instruction_check(arch: str) -> str:
+def _instruction_check(target: Target) -> str:
+    arch = target.arch
     machine, vector_bytes, _, features = CPU_ARCHS[arch][:4]
+    features = features.union(target.extensions)
     if not features:
         return "define internal i1 @has_instructions() {\n  ret i1 true\n}\n"
+    if machine == "aarch64":
+        return _template("hwcap.ll").substitute(hwcap=sum(1 << _HWCAP[name] for name in features))
     if machine != CPU_ARCHS[host_archs()[0]].machine:  # llvmlite has an assembler for the host's family alone
         raise Error(f"a kernel for {arch} can be exported only on an {machine} machine; pickle it, and export it there")
     toolchain.llvm().initialize_native_asmparser()

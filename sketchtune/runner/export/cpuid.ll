@@ -6,11 +6,14 @@
 
 define internal i1 @has_instructions() nounwind {
 entry:
-  %leaf1 = call %registers @cpuid(i32 1)
-  %leaf7 = call %registers @cpuid(i32 7)
-  %extended_leaf1 = call %registers @cpuid(i32 u0x80000001)
+  %leaf1 = call %registers @cpuid(i32 1, i32 0)
+  %leaf7 = call %registers @cpuid(i32 7, i32 0)
+  %leaf7_1 = call %registers @cpuid(i32 7, i32 1)
+  %extended_leaf1 = call %registers @cpuid(i32 u0x80000001, i32 0)
   %basic = extractvalue %registers %leaf1, 2
   %structured = extractvalue %registers %leaf7, 1
+  %structured_ecx = extractvalue %registers %leaf7, 2
+  %subleaf = extractvalue %registers %leaf7_1, 0
   %extended = extractvalue %registers %extended_leaf1, 2
   ; Without OSXSAVE, xgetbv is itself an illegal instruction.
   %can_ask = call i1 @has_all(i32 %basic, i32 u0x08000000)
@@ -23,15 +26,19 @@ judge:
   %has_basic = call i1 @has_all(i32 %basic, i32 ${basic})
   %has_structured = call i1 @has_all(i32 %structured, i32 ${structured})
   %has_extended = call i1 @has_all(i32 %extended, i32 ${extended})
+  %has_structured_ecx = call i1 @has_all(i32 %structured_ecx, i32 ${structured_ecx})
+  %has_subleaf = call i1 @has_all(i32 %subleaf, i32 ${subleaf})
   %is_saved = call i1 @has_all(i32 %state, i32 ${state})
   %has_two = and i1 %has_basic, %has_structured
   %has_three = and i1 %has_two, %has_extended
-  %usable = and i1 %has_three, %is_saved
+  %has_four = and i1 %has_three, %has_structured_ecx
+  %has_five = and i1 %has_four, %has_subleaf
+  %usable = and i1 %has_five, %is_saved
   ret i1 %usable
 }
 
-define internal %registers @cpuid(i32 %leaf) nounwind {
-  %result = call %registers asm "cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}"(i32 %leaf, i32 0)
+define internal %registers @cpuid(i32 %leaf, i32 %subleaf) nounwind {
+  %result = call %registers asm "cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}"(i32 %leaf, i32 %subleaf)
   ret %registers %result
 }
 

@@ -1,7 +1,7 @@
 """The CPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, postprocess
-from sketchtune.space.cpu import caches, chains, classic, lanes, location, loops, panels, registers
+from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
 
 _CLASSIC = [
     inline.inline_if_cheap,
@@ -12,6 +12,7 @@ _CLASSIC = [
 ]
 _HARDWARE = [
     inline.inline_if_free,
+    intrinsics.use_intrinsics(intrinsic_tiles.tile_around, shifts=True),
     chains.fuse_rows,
     registers.tile_for_registers,
     lanes.reduce_in_lanes,

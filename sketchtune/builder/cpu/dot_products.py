@@ -1,0 +1,59 @@
+"""Turn the loops of each built-in intrinsic into one statement on a vector, and that into its instruction.
+
+    for n, k in grid(8, 2):                           for n in vectorized(8):
+        C[n] += int32(A[k]) * int32(B[n, k])    ->        C[n] = pmaddwd_256(C[n], A[0], A[1], B[n, 0], B[n, 1])
+
+The later passes see each load, so they keep C in registers as they do for any other sum.
+"""
+
+from sketchtune.builder.cpu.code import Code, Value
+from sketchtune.builder.tree import map_loops, with_body
+from sketchtune.ir import tensor_intrin
+from sketchtune.ir.expr import Extern, Load, Region
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import Index, Var
+from sketchtune.ir.instructions import INSTRUCTIONS
+from sketchtune.ir.stmt import Body, For, Store
+from sketchtune.ir.tensor_intrin import INSTRUCTION
+from sketchtune.target import Target
+
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # by the lanes of the result
+
+
+def select_dot_products(func: PrimFunc, target: Target) -> PrimFunc:
+    def visit(loop: For) -> Body:
+        if INSTRUCTION not in loop.attrs:
+            return (loop,)
+        a, b, c = tensor_intrin.instruction_operands(loop, target.features)
+        lane, terms = Var("lane", c.sizes[-1]), [Index(k) for k in range(a.sizes[-1])]
+        total = _element(c, lane.index)
+        args = (total, *(_element(a, k) for k in terms), *(_element(b, lane.index, k) for k in terms))
+        store = Store(total.buffer, total.indices, Extern(loop.attrs[INSTRUCTION], args, total.dtype))
+        return (For(lane, (store,), "vectorized", attrs=loop.attrs),)
+
+    return with_body(func, map_loops(func.root.body, visit))
+
+
+def _element(region: Region, *offsets: Index) -> Load:
+    fixed = len(region.starts) - len(offsets)
+    return Load(region.buffer, region.starts[:fixed] + tuple(map(Index.__add__, region.starts[fixed:], offsets)))
+
+
+def dot_product(code: Code, name: str, total: Value, a: Value, b: Value) -> Value:
+    """The instruction, given one word of A and a word of B for each lane."""
+    pattern, lanes = INSTRUCTIONS[name].pattern, total.lanes
+    words = code.broadcast(a, lanes), b
+
+    def call(intrinsic: str, *args: Value) -> Value:
+        return code.pure("int32", lanes, code.call(total.type, f"llvm.{intrinsic}", *args), *args)
+
+    def elements() -> list[Value]:
+        return [code.bitcast(word, pattern.b.dtype, lanes * pattern.size("k")) for word in words]
+
+    match mnemonic := name.partition("_")[0]:
+        case "pmaddwd":
+            return code.binary("add", total, call(f"x86.{_PMADDWD[lanes]}", *elements()))
+        case "sdot" | "udot":
+            return call(f"aarch64.neon.{mnemonic}.v4i32.v16i8", total, *elements()[::-1])
+    # The unsigned factor comes first. As words, the operands suit LLVM before and after release 22, which retyped them.
+    return call(f"x86.avx512.{mnemonic}.{32 * lanes}", total, *(words if pattern.a.dtype == "uint8" else words[::-1]))

@@ -1,0 +1,171 @@
+"""Tiling a product around an intrinsic: a register tile of them, on packed operands, in blocks for the caches."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from sketchtune.ir import dtypes, stage
+from sketchtune.ir.access import writes
+from sketchtune.ir.instructions import INSTRUCTIONS
+from sketchtune.ir.products import Pattern
+from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.trace import BlockRV, LoopRV
+from sketchtune.ir.value import Value
+from sketchtune.space import intrinsics, patterns
+from sketchtune.space.branching import attempt, branch
+from sketchtune.space.cpu import lanes, microkernels, padding, panels
+from sketchtune.space.cpu.intrinsic_plans import Plan, Product, loads
+from sketchtune.space.cpu.registers import MAX_PLANS, MAX_SLOWDOWN
+from sketchtune.space.intrinsics import Fit
+from sketchtune.target import Target
+
+MAX_SKETCHES = 4  # of the built-in intrinsics together, and of each user's; a sketch has one register tile
+PLAIN_SHARE = 0.75  # of the multiply-add peak, which integer products reach without an intrinsic; measured on a Zen 3
+MIN_INLINED_RUN = 16  # of elements that share the tests of a padding, for those to cost less than a padded copy
+MAX_STRETCHES = 16  # of a row of A that are written out; each takes some milliseconds to build
+MIN_USEFUL = 1 / 8  # a product that is mostly padding is left alone
+SUMMED_VECTORS = 4  # of a shifted factor's correction
+
+
+def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
+    """A sketch for each good way. The block is also left to the other rules, unless an instruction clearly wins."""
+    definition, constants = sch.get(block).definition, panels.constant_buffers(sch.func)
+    families: dict[str, list[tuple[Product, list[Plan]]]] = {}
+    for fit in _worth_planning([fit for fit in fits if fit.useful >= MIN_USEFUL]):
+        product = Product(definition, fit, constants, target)
+        ordered = sorted(product.plans(), key=lambda plan: (_outline(plan), plan.cycles))
+        ways = [(product, list(plans)[:MAX_PLANS]) for _, plans in groupby(ordered, _outline)]
+        families.setdefault("" if fit.name in INSTRUCTIONS else fit.name, []).extend(ways)
+    peak = microkernels.lanes(definition, target) * microkernels.PORTS * target.cores
+    plain, results, wins = patterns.size(definition) / peak / PLAIN_SHARE, list[Schedule](), False
+    for name, ways in families.items():
+        ways.sort(key=lambda way: way[1][0].cycles)
+        best, before = ways[0][1][0].cycles, len(results)
+        # How fast a user's is, only measuring can tell.
+        for product, plans in ways[:MAX_SKETCHES] if name or best <= 2 * plain else ():
+            if plans[0].cycles <= MAX_SLOWDOWN * best:
+                with branch(sch, results) as tiled:
+                    _tile(tiled, block, product, [p for p in plans if p.cycles <= MAX_SLOWDOWN * best], target)
+        wins |= not name and len(results) > before and MAX_SLOWDOWN * best <= plain
+    return results if wins and not stage.zero_factor(definition) else [*results, sch]  # those skip terms that are 0
+
+
+def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:
+    """Users' intrinsics, and for each side of the product the instruction that does the most at once."""
+
+    def merit(fit: Fit) -> tuple[float, ...]:
+        shifted = [] if fit.shifted is None else [fit.extents["nm"[fit.shifted]]]  # how many sums correct it
+        work = fit.pattern.size("n") * fit.pattern.size("k") * fit.useful
+        return work, not fit.name.startswith("pmaddwd"), -sum(shifted)
+
+    sides = ([fit for fit in fits if fit.name in INSTRUCTIONS and fit.swapped == side] for side in (False, True))
+    return [max(side, key=merit) for side in sides if side] + [fit for fit in fits if fit.name not in INSTRUCTIONS]
+
+
+def _outline(plan: Plan) -> tuple[object, ...]:
+    return plan.rows, plan.vectors, plan.ahead
+
+
+def _tile(sch: Schedule, block: BlockRV, product: Product, plans: list[Plan], target: Target) -> None:
+    fit, best = product.fit, plans[0]
+    pattern, run = fit.pattern, product.run(product.a, fit.axes["k"])
+    along_columns = product.run(product.b, fit.axes["n"]) > 1
+    _place_pads(sch, block, product)
+    if fit.shifted is not None:
+        _sum_in_vectors(sch, intrinsics.shift(sch, block, fit), target)
+    multiples = {"m": best.rows * pattern.size("m"), "n": best.vectors * pattern.size("n")}
+    copies = intrinsics.pack(sch, block, fit, multiples)
+    for pad in [sch.find(pad) for copy in copies[:2] for pad in padding.pads(sch, copy)]:
+        if patterns.TILED not in sch.get(pad).definition.attrs:
+            sch.compute_inline(pad)
+    intrinsics.fuse_epilogue(sch, copies.c)
+
+    *kept, m, n, k = sch.get_loops(block)
+    odds = [round((best.cycles / plan.cycles) ** microkernels.GREED, 4) for plan in plans]
+    strips, tiles = sch.sample_tuple([[plan.strips, plan.tiles] for plan in plans], odds)
+    within: dict[str, LoopRV] = {}
+    if "b" in pattern.sizes:
+        kept[-1], within["b"] = sch.split(kept[-1], [None, pattern.size("b")])
+    row_block, strip, row, within["m"] = sch.split(m, [None, strips, best.rows, pattern.size("m")])
+    column_block, tile, vector, within["n"] = sch.split(n, [None, tiles, best.vectors, pattern.size("n")])
+    terms, within["k"] = sch.split(k, [None, pattern.size("k")])
+    inner = [within.pop(letter) for letter in pattern.sizes]
+    sch.reorder(*kept, column_block, row_block, strip, tile, terms, row, vector, *within.values(), *inner)
+
+    sch.reverse_compute_at(copies.c, tile, preserve_unit_loops=True)
+    for copy, loop, is_ahead in zip(copies, (strip, row_block), best.ahead):
+        if not is_ahead:
+            sch.compute_at(copy, loop, preserve_unit_loops=True)
+    for writer, operand in zip((copies.a, copies.b, block), pattern.operands):
+        if operand.scope != "global":
+            sch.set_scope(writer, 0, operand.scope)
+    _in_rows(sch, copies.a, pattern, run)
+    _in_panels(sch, copies.b, pattern, multiples["n"], along_columns)
+
+    sch.unroll(row)
+    sch.unroll(vector)
+    # Given several steps at once, LLVM regroups their integer additions, and spills the sums.
+    sch.annotate(terms, "pragma_auto_unroll_max_step", 0)
+    sch.decompose_reduction(block, terms)
+    sch.annotate(whole := sch.blockize(inner[0]), patterns.TILED, "SSRS")
+    sch.tensorize(whole, fit.name)
+
+
+def _place_pads(sch: Schedule, block: BlockRV, product: Product) -> None:
+    """Mark the paddings that are made whole. The others go into the copy of A, where a test serves many elements."""
+    last = product.vars[product.fit.axes["k"][-1]]
+    for pad in padding.pads(sch, block):
+        found = [load for load in loads(product.a) if load.buffer in writes(pad.definition)]
+        tested = {var for access in patterns.inputs(pad.definition) for fact in access.facts for var in fact.vars}
+        is_free = pad.definition.axes[-1].var not in tested and product.run(product.a, product.fit.axes["k"]) > 1
+        if not (found and is_free and last.extent >= MIN_INLINED_RUN):
+            sch.annotate(sch.find(pad), patterns.TILED, "S")  # so that no later rule moves it
+
+
+def _sum_in_vectors(sch: Schedule, block: BlockRV, target: Target) -> None:
+    """Schedule the sums that correct a shifted factor, since the rules visit only the program's own blocks."""
+    definition, loops = sch.get(block).definition, sch.get_loops(block)
+    spatial, reducing = (patterns.with_role(sch, loops, role) for role in ("spatial", "reduce"))
+    if lanes.efficiency(definition, target):
+        sch.annotate(block, lanes.LANES, [lanes.usual_count(definition, target), 1])
+    elif spatial:
+        width = min(SUMMED_VECTORS * microkernels.lanes(definition, target), sch.get(spatial[-1]).extent)
+        outer, inner = sch.split(spatial[-1], [None, width])
+        sch.reorder(outer, *reducing, inner)
+    sch.annotate(block, patterns.TILED, "SRS")
+
+
+def _in_rows(sch: Schedule, copy: BlockRV, pattern: Pattern, run: int) -> None:
+    """A keeps its rows, from which the tile broadcasts. They are copied one stretch of memory at a time."""
+    if not pattern.a.axes.endswith("k"):
+        return
+    definition = sch.get(copy).definition
+    line = microkernels.LINE_BYTES // dtypes.itemsize(pattern.a.dtype)
+    if (depth := writes(definition)[0].shape[-1]) % (16 * line) == 0:
+        sch.storage_align(copy, 0, -2, 2 * line, line)  # or a column would crowd into one set
+    position = definition.axes[-1].var
+    tests = [fact for access in patterns.inputs(definition) for fact in access.facts]
+    digits = [atom for fact in tests for atom, _ in fact.terms if atom is not position and position in atom.vars]
+    run = min([run, *(getattr(digit, "divisor", run) for digit in digits)])
+    if 1 < run <= depth // 2:
+        stretches, _ = sch.split(sch.get_loops(copy)[-1], [None, run])
+        if run % MIN_INLINED_RUN and depth <= MAX_STRETCHES * run:
+            sch.unroll(stretches)  # which settles where each starts, and where the padding does
+
+
+def _in_panels(sch: Schedule, copy: BlockRV, pattern: Pattern, width: int, along_columns: bool) -> None:
+    """B[n, k]  ->  B[n // width, k // 2, n % width // 8, n % 8, k % 2], in the order in which the tile reads it."""
+    letters = intrinsics.layout(pattern, pattern.b)
+
+    def in_panels(*indices: Value) -> list[Value]:
+        kept, at = indices[: -len(letters)], dict(zip(letters, indices[-len(letters) :]))
+        batch = [at["b"] // pattern.size("b")] if "b" in at else []
+        outer = [at["n"] // width, at["k"] // pattern.size("k"), at["n"] % width // pattern.size("n")]
+        return [*kept, *batch, *outer, *(at[letter] % pattern.size(letter) for letter in pattern.b.axes)]
+
+    loops = dict(zip(letters, sch.get_loops(copy)[-len(letters) :]))
+    sch.transform_layout(copy, ("write", 0), in_panels)
+    panel, column = sch.split(loops["n"], [None, width])
+    terms, term = sch.split(loops["k"], [None, pattern.size("k")])
+    sch.reorder(*((terms, panel) if along_columns else (panel, terms)), column, term)
+    with attempt(sch):
+        sch.vectorize(sch.fuse(column, term))
