@@ -201,7 +201,7 @@ def _checked_extensions(given: object, arch: str) -> tuple[str, ...]:
         if name not in known:
             choices = f"choose from {', '.join(known)}" if known else "it has none"
             raise Error(f"{name!r} is no extension of {arch}; {choices}")
-    return tuple(sorted(set(wanted)))
+    return tuple(sorted(name for name in known if name in wanted))
 
 
 def _cpu_defaults(arch: str | None) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from sketchtune.ir.evaluator.flatten import flatten
 from sketchtune.ir.expr import Buffer, Extern, Region
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.instructions import INSTRUCTIONS
-from sketchtune.ir.products import Pattern, pattern_of
+from sketchtune.ir.products import Instruction, Pattern, pattern_of
 from sketchtune.ir.script.parser import parse
 from sketchtune.ir.stmt import Block, Body, For, substatements, walk
 from sketchtune.ir.validate import all_expressions, may_overrun, require_concrete
@@ -87,8 +87,8 @@ def registered(name: object) -> TensorIntrin:
 
 def patterns_for(features: AbstractSet[str]) -> dict[str, Pattern]:
     """The intrinsics that compute a product, and need no more than these features."""
-    entries = (*INSTRUCTIONS.items(), *_REGISTRY.items())
-    return {name: each.pattern for name, each in entries if each.pattern and features >= set(each.requires)}
+    entries: dict[str, Instruction | TensorIntrin] = {**INSTRUCTIONS, **_REGISTRY}
+    return {name: each.pattern for name, each in entries.items() if each.pattern and features >= set(each.requires)}
 
 
 def instruction_operands(loop: For, features: AbstractSet[str]) -> list[Region]:

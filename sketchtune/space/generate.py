@@ -13,8 +13,8 @@ from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.stmt import Block, substatements
 from sketchtune.ir.trace import BlockRV
 from sketchtune.space import registry
-from sketchtune.space.registry import Rule, Rules
-from sketchtune.space.sketch import Sketch
+from sketchtune.space.registry import Rules
+from sketchtune.space.sketch import Rule, Sketch
 from sketchtune.target import Target
 
 # Sketches multiply with each reduction. Past a limit, a seeded selection of them goes on. It holds all of four

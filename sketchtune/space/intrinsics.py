@@ -18,6 +18,7 @@ from sketchtune.ir.tensor_intrin import patterns_for
 from sketchtune.ir.trace import BlockRV, ExprRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
+from sketchtune.space.sketch import Rule
 from sketchtune.target import Target
 
 
@@ -48,7 +49,7 @@ class Copies(NamedTuple):
 Tiler = Callable[[Schedule, BlockRV, Sequence[Fit], Target], list[Schedule]]
 
 
-def use_intrinsics(tiler: Tiler, shifts: bool = False) -> Callable[[Schedule, BlockRV, Target], list[Schedule]]:
+def use_intrinsics(tiler: Tiler, shifts: bool = False) -> Rule:
     """The rule for a target's `tiler`, which is given the fits of a block that has any, and returns as a rule does.
 
     Only a tiler that `shifts` is given those that need it.

@@ -5,13 +5,10 @@ from itertools import product
 from typing import TypeAlias, overload
 
 from sketchtune.errors import Error
-from sketchtune.ir.schedule import Schedule
-from sketchtune.ir.trace import BlockRV
 from sketchtune.space import cpu, cuda, winograd
-from sketchtune.space.sketch import Postproc
+from sketchtune.space.sketch import Postproc, Rule
 from sketchtune.target import Target
 
-Rule: TypeAlias = Callable[[Schedule, BlockRV, Target], list[Schedule]]
 Rules: TypeAlias = str | Sequence[Rule | str]
 
 _RULE_SETS: dict[str, Mapping[str, Sequence[Sequence[Rule]]]] = {"cpu": cpu.RULE_SETS, "cuda": cuda.RULE_SETS}

@@ -15,9 +15,10 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.sampling import Decider
 from sketchtune.ir.schedule import Schedule
-from sketchtune.ir.trace import RV, Instruction, Trace, replay
+from sketchtune.ir.trace import RV, BlockRV, Instruction, Trace, replay
 from sketchtune.target import Target
 
+Rule = Callable[[Schedule, BlockRV, Target], list[Schedule]]
 Postproc = Callable[[Schedule, Target], None]
 # Given the program and an example's trace, random decisions that are likelier to be valid than those of the sites.
 Screen = Callable[[PrimFunc, Trace, Target, Random], Sequence[Any]]

@@ -2,15 +2,16 @@
 
 from sketchtune.space import inline, intrinsics, postprocess
 from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
+from sketchtune.space.sketch import Rule
 
-_CLASSIC = [
+_CLASSIC: list[Rule] = [
     inline.inline_if_cheap,
     classic.add_rfactor,
     classic.multi_level_tiling,
     classic.parallel_vectorize_unroll,
     location.anywhere,
 ]
-_HARDWARE = [
+_HARDWARE: list[Rule] = [
     inline.inline_if_free,
     intrinsics.use_intrinsics(intrinsic_tiles.tile_around, shifts=True),
     chains.fuse_rows,

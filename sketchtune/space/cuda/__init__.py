@@ -13,15 +13,16 @@ from sketchtune.space.cuda import (
     streaming,
     tensor_cores,
 )
+from sketchtune.space.sketch import Rule
 
-_CLASSIC = [
+_CLASSIC: list[Rule] = [
     classic.multi_level_tiling,
     inline.inline_either_way,
     cross_thread.reduce_across_threads,
     classic.unroll,
     binding.auto_bind,
 ]
-_HARDWARE = [
+_HARDWARE: list[Rule] = [
     intrinsics.use_intrinsics(tensor_cores.tile_for_intrinsics),
     contraction.tile_for_warps,
     inline.inline_either_way,
