@@ -1,4 +1,8 @@
-"""What decides a store's time on a GPU: coalescing, bank conflicts, traffic, occupancy, and waves of blocks."""
+"""What decides a kernel's time on a GPU: coalescing, bank conflicts, traffic, occupancy, and waves of blocks.
+
+The units of a multiprocessor work at once, one store's fetch under another's arithmetic. So the stores' demands on each
+unit are added up, the kernel's time follows from the sums, and the stores share it.
+"""
 
 from collections.abc import Sequence
 from math import log2, prod
@@ -7,27 +11,33 @@ from typing import NamedTuple
 from sketchtune.cost_model import warp
 from sketchtune.cost_model.footprint import Footprint
 from sketchtune.cost_model.stores import PlacedStore
-from sketchtune.ir import launch, ops
+from sketchtune.ir import dtypes, launch, ops
 from sketchtune.ir.access import Access
 from sketchtune.ir.index import Var
+from sketchtune.ir.instructions import INSTRUCTIONS
+from sketchtune.ir.instructions.cuda import WARP
 from sketchtune.ir.launch import is_bound
-from sketchtune.ir.primitives.cursor import child_blocks
-from sketchtune.ir.stmt import Block, For
+from sketchtune.ir.stmt import Block, For, Stmt
+from sketchtune.ir.tensor_intrin import INSTRUCTION
+from sketchtune.space.cuda import tensor_tiles
 from sketchtune.target import Target
 
 ACCESSES = 3  # described one by one: the write, and the two reads that cost the most
 
-# Round figures for a current device. They need only rank the first candidates; the trees learn what they miss.
-HERTZ = 1.6e9
-LAUNCH_SECONDS = 2e-6
-DRAM_BYTES_PER_CYCLE = 12  # for each multiprocessor
+# What the compiler makes of a store.
 MATH_OPERATIONS = 8  # in exp, or in a division
 ADDRESS_OPERATIONS = 2  # for each access to global memory, and again for each digit or condition in it
 LOOP_OPERATIONS = 3  # in each iteration that is not unrolled away
 COMPILER_UNROLL = 16  # iterations that the compiler unrolls unasked
 LOADS_IN_FLIGHT = 8  # of one thread, where nothing stands between them
-SHUFFLE_CYCLES = 30  # for each halving in a cross-thread reduction
 SPARE_REGISTERS = 24
+FRAGMENT_RUN = 2  # neighbours in a row that a lane holds
+
+# Round figures for a current device. They need only rank the first candidates; the trees learn what they miss.
+HERTZ = 1.6e9
+LAUNCH_SECONDS = 2e-6
+DRAM_BYTES_PER_CYCLE = 12  # for each multiprocessor
+SHUFFLE_CYCLES = 30  # for each halving in a cross-thread reduction
 
 
 class Kernel(NamedTuple):
@@ -38,13 +48,34 @@ class Kernel(NamedTuple):
     resident: int  # blocks on a multiprocessor at once
     turns: int  # blocks that the busiest multiprocessor runs in all
     warps: int  # in a block
+    lanes: int  # that hold a fragment together; 1 if it has none
+
+    @property
+    def active(self) -> int:
+        return min(self.resident, self.turns)
+
+    @property
+    def waves(self) -> int:
+        return -(-self.turns // self.resident)
+
+
+class Demand(NamedTuple):
+    """What one block asks of its multiprocessor."""
+
+    instructions: float = 0  # of each warp
+    wavefronts: float = 0  # the cycles of the L1 cache or of shared memory
+    products: float = 0  # the cycles of the tensor cores
+    l2_bytes: float = 0
+    dram_bytes: float = 0  # of all blocks, for each multiprocessor
+    trips: float = 0  # to global memory, that a thread waits for one after another
+    shuffles: float = 0
 
 
 class Traffic(NamedTuple):
     """One access, for each thread unless it says otherwise."""
 
     requests: float = 0
-    wavefronts: float = 0  # the cycles of the L1 cache or of shared memory that its warp takes
+    wavefronts: float = 0  # that its warp takes
     l2_bytes: float = 0  # for each block
     dram_bytes: float = 0  # in all
     width: int = 0
@@ -53,21 +84,55 @@ class Traffic(NamedTuple):
     is_global: bool = False
 
 
-def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
-    """A store's features, and an estimate of its time."""
-    kernel = _kernel(store, target)
-    shape, active = kernel.shape, min(kernel.resident, kernel.turns)
-    # A copy that binds threads again is run once by all of them, not by each.
-    threads = list({loop.thread: loop for loop in reversed(store.loops) if is_bound(loop, "threadIdx")}.values())
-    written = _vars(store.accesses[0])
-    used = written.union(*map(_vars, store.accesses))
-    virtual = [loop for loop in store.loops if is_bound(loop, "vthread") and loop.var in used]
-    own = [loop for loop in store.loops if not loop.thread]
-    straight = _unrolled(own, max(store.auto_unroll, COMPILER_UNROLL))
-    tile, rolled = [*own[:straight], *virtual], own[straight:]
-    iterations = _product(tile) * _product(rolled)
+class Loops(NamedTuple):
+    """A store's loops within a block, from the innermost."""
 
-    traffic = [_traffic(store, access, kernel, tile, rolled, threads, target) for access in store.accesses]
+    tile: list[For]  # straight-line code
+    rolled: list[For]
+    threads: list[For]
+    lanes: int  # the threads that share out the tile with no loop to say so
+
+
+def describe(stores: Sequence[PlacedStore], target: Target) -> list[tuple[list[float], float]]:
+    """For each store of one kernel: its features, and its share of the estimated time."""
+    kernel = _kernel(stores[0].nest, target)
+    rows, demands = zip(*(_store(store, kernel, target) for store in stores))
+    total, alone = Demand(*map(sum, zip(*demands))), [_cycles(kernel, demand) for demand in demands]
+    seconds = LAUNCH_SECONDS + _cycles(kernel, total) / HERTZ
+    shape, size = kernel.shape, target.limits.warp_size
+    occupancy = kernel.active * kernel.warps * size / target.limits.threads_per_multiprocessor
+    filled = shape.blocks / (kernel.waves * kernel.resident * target.cores)
+    common: list[float] = [shape.blocks, shape.threads, shape.virtual_threads, kernel.shared, kernel.registers]
+    common += [kernel.spills, kernel.resident, 64 * occupancy, kernel.waves, 64 * filled, shape.threads % size]
+    return [([*common, *row], seconds * own / sum(alone)) for row, own in zip(rows, alone)]
+
+
+def _cycles(kernel: Kernel, demand: Demand) -> float:
+    """Of the busiest multiprocessor."""
+    busy = launch.utilisation(kernel.active * kernel.warps)
+    work = launch.overlapped(demand.instructions * kernel.warps / launch.SCHEDULERS, demand.wavefronts) / busy
+    # Each scheduler has a tensor core, which one warp keeps busy.
+    products = demand.products / min(kernel.active * kernel.warps / launch.SCHEDULERS, 1)
+    l2_rate = (tensor_tiles if kernel.lanes > 1 else launch).L2_BYTES_PER_CYCLE
+    memory = max(kernel.turns * demand.l2_bytes / l2_rate, demand.dram_bytes / DRAM_BYTES_PER_CYCLE)
+    waiting = demand.trips * launch.LOAD_CYCLES + demand.shuffles * SHUFFLE_CYCLES
+    return launch.overlapped(kernel.turns * work, kernel.turns * products, memory, kernel.waves * waiting)
+
+
+def _kernel(nest: Stmt, target: Target) -> Kernel:
+    shape, limits, shared = launch.launch(nest), target.limits, launch.shared_bytes(nest)
+    wanted = launch.local_bytes(nest) // warp.BANK_BYTES + SPARE_REGISTERS
+    warps = -(-shape.threads // limits.warp_size)
+    given = max(min(wanted, limits.registers_per_thread, limits.registers // (warps * limits.warp_size)), 1)
+    resident = max(launch.resident_blocks(shape.threads, given, shared, target), 1)
+    lanes = max((launch.lanes_of(buffer.scope) for buffer in launch.storage(nest)), default=1)
+    return Kernel(shape, shared, wanted, wanted > given, resident, -(-shape.blocks // target.cores), warps, lanes)
+
+
+def _store(store: PlacedStore, kernel: Kernel, target: Target) -> tuple[list[float], Demand]:
+    loops, written = _loops(store), _vars(store.accesses[0])
+    iterations = _product(loops.tile) * _product(loops.rolled) / loops.lanes
+    traffic = [_traffic(store, access, kernel, loops, target) for access in store.accesses]
     traffic[1:] = sorted(traffic[1:], key=lambda one: -one.wavefronts)
     requests, wavefronts, l2_bytes, dram_bytes = (sum(one[column] for one in traffic) for column in range(4))
     math = sum(name in ops.MATH or name == "div" for name in store.operations)
@@ -77,67 +142,72 @@ def describe(store: PlacedStore, target: Target) -> tuple[list[float], float]:
     irregular = [_irregularities(access) for access in store.accesses]
     far = sum(one.requests for one in traffic if one.is_global)
     addressing = ADDRESS_OPERATIONS * (far + max(one.requests for one in traffic) * max(irregular))
-    issued = iterations * (work + guards / 4) + requests + addressing + LOOP_OPERATIONS * _product(rolled) + 1
+    issued = iterations * (work + guards / 4) + requests + addressing + LOOP_OPERATIONS * _product(loops.rolled) + 1
 
-    per_multiprocessor = kernel.turns * kernel.warps
-    busy = launch.utilisation(active * kernel.warps)
-    compute = per_multiprocessor * launch.overlapped(issued / launch.SCHEDULERS, wavefronts) / busy
-    memory = max(kernel.turns * l2_bytes / launch.L2_BYTES_PER_CYCLE, dram_bytes / target.cores / DRAM_BYTES_PER_CYCLE)
     stages = max((loop.attrs.get(launch.PIPELINE_STAGES, 1) for loop in store.loops), default=1)
     trips = max((_trips(one, store) for one in traffic[1:] if one.is_global), default=0) / stages
-    sharing = prod(loop.extent for loop in threads if loop.var not in written)
-    waves = -(-kernel.turns // kernel.resident)
-    waiting = waves * (trips * launch.LOAD_CYCLES + log2(sharing) * SHUFFLE_CYCLES)
-    starting = LAUNCH_SECONDS / max(len(child_blocks((store.nest,))), 1)
-    seconds = launch.overlapped(compute, memory, waiting) / HERTZ + starting
+    sharing = prod(loop.extent for loop in loops.threads if loop.var not in written)
+    demand = Demand(issued, wavefronts * kernel.warps, 0, l2_bytes, dram_bytes / target.cores, trips, log2(sharing))
+    if name := next((loop.attrs[INSTRUCTION] for loop in store.loops if INSTRUCTION in loop.attrs), None):
+        demand = _on_tensor_cores(store, name, kernel)
+    elif any(launch.COPY_ENGINE in loop.attrs for loop in store.loops):
+        moved = iterations * dtypes.itemsize(store.accesses[0].buffer.dtype)
+        demand = Demand(1, moved / launch.LINE_BYTES, 0, moved, demand.dram_bytes, _fetches(store) / stages)
 
-    occupancy = active * kernel.warps * target.limits.warp_size / target.limits.threads_per_multiprocessor
-    filled = shape.blocks / (waves * kernel.resident * target.cores)
-    row: list[float] = [shape.blocks, shape.threads, shape.virtual_threads, kernel.shared, kernel.registers]
-    row += [kernel.spills, kernel.resident, 64 * occupancy, waves, 64 * filled, shape.threads % target.limits.warp_size]
-    row += [iterations, _product(tile), _product(rolled), _product(threads), store.auto_unroll, stages, sharing]
-    row += [work, math, guards, sum(irregular), 16 * issued / iterations, 16 * wavefronts / iterations]
-    row += [compute, memory, waiting, 16 * memory / compute, 16 * waiting / compute, dram_bytes]
+    row = [iterations, _product(loops.tile), _product(loops.rolled), _product(loops.threads), store.auto_unroll, stages]
+    row += [sharing, work, math, guards, sum(irregular), 16 * issued / iterations, 16 * wavefronts / iterations]
+    row += [kernel.turns * demand.instructions * kernel.warps, kernel.turns * demand.l2_bytes, demand.dram_bytes]
+    row += [kernel.waves * demand.trips, kernel.turns * demand.products]
     for one in (*traffic, *[Traffic()] * ACCESSES)[:ACCESSES]:
         row += [64 * one.requests / iterations, one.l2_bytes, one.width, 4 * one.coalescing, 4 * one.conflicts]
-    return row, seconds
+    return row, demand
 
 
-def _kernel(store: PlacedStore, target: Target) -> Kernel:
-    shape, limits, shared = launch.launch(store.nest), target.limits, launch.shared_bytes(store.nest)
-    wanted = launch.local_bytes(store.nest) // warp.BANK_BYTES + SPARE_REGISTERS
-    warps = -(-shape.threads // limits.warp_size)
-    given = max(min(wanted, limits.registers_per_thread, limits.registers // (warps * limits.warp_size)), 1)
-    resident = max(launch.resident_blocks(shape.threads, given, shared, target), 1)
-    return Kernel(shape, shared, wanted, wanted > given, resident, -(-shape.blocks // target.cores), warps)
+def _loops(store: PlacedStore) -> Loops:
+    # A copy that binds threads again is run once by all of them, not by each.
+    threads = list({loop.thread: loop for loop in reversed(store.loops) if is_bound(loop, "threadIdx")}.values())
+    used = frozenset[Var]().union(*map(_vars, store.accesses))
+    virtual = [loop for loop in store.loops if is_bound(loop, "vthread") and loop.var in used]
+    own = [loop for loop in store.loops if not loop.thread]
+    lanes = max(launch.lanes_of(access.buffer.scope) for access in store.accesses)
+    straight = _unrolled(own, max(store.auto_unroll, COMPILER_UNROLL) * lanes)
+    return Loops([*own[:straight], *virtual], own[straight:], threads, lanes)
 
 
-def _traffic(
-    store: PlacedStore,
-    access: Access,
-    kernel: Kernel,
-    tile: Sequence[For],
-    rolled: Sequence[For],
-    threads: Sequence[For],
-    target: Target,
-) -> Traffic:
-    """Within the straight-line `tile`, and across the loops just outside that do not move it, an element moves once."""
-    buffer, moving = access.buffer, _vars(access)
+def _on_tensor_cores(store: PlacedStore, name: str, kernel: Kernel) -> Demand:
+    """An operand that is not in fragments is read from shared memory by every instruction. At each fetch they pause."""
+    pattern = INSTRUCTIONS[name].pattern
+    each, size = prod(pattern.sizes.values()), dtypes.itemsize(pattern.a.dtype)
+    count = _product([loop for loop in store.loops if not is_bound(loop, "blockIdx")]) / each
+    read = sum(prod(map(pattern.size, operand.axes)) for operand in pattern.operands if operand.scope == "shared")
+    rate = tensor_tiles.PEAK * (tensor_tiles.WARP_SHARE if launch.lanes_of(pattern.c.scope) == WARP else 1)
+    own = count / _product([loop for loop in store.loops if is_bound(loop, "threadIdx")])
+    fetching = [loop for loop in store.loops if launch.PIPELINE_STAGES in loop.attrs]
+    pauses = sum(loop.extent * tensor_tiles.SYNC_CYCLES[launch.COPY_ENGINE in loop.attrs] for loop in fetching)
+    return Demand(own, count * read * size / launch.LINE_BYTES, count * each * size / rate + pauses / kernel.active)
+
+
+def _traffic(store: PlacedStore, access: Access, kernel: Kernel, loops: Loops, target: Target) -> Traffic:
+    """Within the straight-line tile, and across the loops just outside that do not move it, an element moves once."""
+    (tile, rolled, threads, _), buffer, moving = loops, access.buffer, _vars(access)
     still = next((level for level, loop in enumerate(rolled) if loop.var in moving), len(rolled))
-    elements = _product([loop for loop in tile if loop.var in moving]) * _product(rolled[still:])
-    held = launch.storage(store.nest).get(buffer)
+    elements = _product([loop for loop in tile if loop.var in moving]) * _product(rolled[still:]) / loops.lanes
+    held, size = launch.storage(store.nest).get(buffer), dtypes.itemsize(buffer.dtype)
     if held and not buffer.scope.startswith("shared"):
         # Registers have no addresses, so an array that a rolled loop moves through is in memory too.
-        in_memory = kernel.spills or _moves_within(rolled, held, moving)
+        in_memory = kernel.spills or (loops.lanes == 1 and _moves_within(rolled, held, moving))
         return Traffic(elements, elements) if in_memory else Traffic()
-    vector = tile[0].var if tile and tile[0].kind == "vectorized" else None
-    dense = [prod(buffer.shape[dim + 1 :]) for dim in range(len(buffer.shape))]
-    lanes = warp.first_warp(threads, kernel.shape, target.limits.warp_size)
-    one = warp.request(access, held.strides if held else buffer.strides or dense, lanes, vector)
-    requests, needed = elements / one.width, -(-one.used // launch.LINE_BYTES)
+    if loops.lanes > 1:
+        one = warp.of_fragment(warp.WIDEST_BYTES // size if held else FRAGMENT_RUN, size)
+    else:
+        vector = tile[0].var if tile and tile[0].kind == "vectorized" else None
+        dense = [prod(buffer.shape[dim + 1 :]) for dim in range(len(buffer.shape))]
+        lanes = warp.first_warp(threads, kernel.shape, target.limits.warp_size)
+        one = warp.request(access, held.strides if held else buffer.strides or dense, lanes, vector)
+    requests, needed, least = elements / one.width, -(-one.used // launch.LINE_BYTES), one.width * size / 8
     if held:
-        wavefronts = requests * max(one.conflicts, one.width / 2)
-        return Traffic(requests, wavefronts, width=one.width, conflicts=one.conflicts / needed)
+        conflicts = one.conflicts if kernel.lanes == 1 else needed  # The tensor cores' tiles are swizzled.
+        return Traffic(requests, requests * max(conflicts, least), width=one.width, conflicts=conflicts / needed)
     in_block = [loop.var for loop in (*tile, *threads, *rolled)]
     everywhere = in_block + [loop.var for loop in store.loops if is_bound(loop, "blockIdx")]
     footprint = Footprint(access, everywhere, len(everywhere), launch.SECTOR_BYTES)
@@ -146,7 +216,7 @@ def _traffic(
     is_cached = not access.write and distinct * kernel.resident <= target.l1_bytes
     l2_bytes = min(asked, distinct) if is_cached else asked
     dram_bytes = footprint.bytes[-1] if footprint.bytes[-1] > target.l2_bytes // 2 else 0
-    wavefronts = requests * max(one.lines, one.width / 2)
+    wavefronts = requests * max(one.lines, least)
     return Traffic(requests, wavefronts, l2_bytes, dram_bytes, one.width, one.moved / one.used, 0, is_global=True)
 
 
@@ -157,10 +227,12 @@ def _moves_within(loops: Sequence[For], held: launch.Storage, moving: frozenset[
 
 def _trips(load: Traffic, store: PlacedStore) -> float:
     """How many times in a row a thread waits for global memory. A copy to shared memory waits at every barrier."""
-    barriers = 1
-    if store.accesses[0].buffer.scope.startswith("shared"):
-        barriers = _product([loop for loop in store.loops[store.allocated_at[0] :] if not loop.thread])
-    return max(load.requests / LOADS_IN_FLIGHT, barriers)
+    is_fetch = store.accesses[0].buffer.scope.startswith("shared")
+    return max(load.requests / LOADS_IN_FLIGHT, _fetches(store) if is_fetch else 1)
+
+
+def _fetches(store: PlacedStore) -> int:
+    return _product([loop for loop in store.loops[store.allocated_at[0] :] if not loop.thread])
 
 
 def _unrolled(loops: Sequence[For], steps: int) -> int:

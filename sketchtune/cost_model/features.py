@@ -1,5 +1,6 @@
 """A candidate as the cost model sees it: one row of numbers, and one rough time, for each store."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,6 @@ from sketchtune.cost_model.stores import stores
 from sketchtune.ir.constants import prepared
 from sketchtune.ir.func import PrimFunc
 from sketchtune.target import Target
-
-_DESCRIBERS = {"cpu": cpu.describe, "cuda": cuda.describe}
 
 # What a call costs, whatever it does; it also keeps the logarithm of an empty program's time finite.
 MIN_SECONDS = 2e-8
@@ -26,6 +25,10 @@ def extract(func: PrimFunc, target: Target) -> Features:
     """The features of a scheduled program, without the work on constants that is done ahead. Nothing is lowered."""
     ahead = prepared(func) if target.kind == "cpu" else ()
     timed = [store for store in stores(func) if store.instances and store.nest not in ahead]
-    described = [_DESCRIBERS[target.kind](store, target) for store in timed]
+    if target.kind == "cpu":
+        described = [cpu.describe(store, target) for store in timed]
+    else:
+        kernels = groupby(timed, lambda store: store.nest)
+        described = [each for _, kernel in kernels for each in cuda.describe(list(kernel), target)]
     rows, seconds = zip(*described) if described else ([[0.0]], [0.0])
     return Features(np.log2(1 + np.array(rows, np.float64)).astype(np.float32), np.array(seconds) + MIN_SECONDS)

@@ -53,6 +53,12 @@ def request(access: Access, strides: Sequence[int], lanes: Lanes, vector: Var | 
     return Request(width, len(addresses) * size, len(sectors) * SECTOR_BYTES, len(lines), max(banks.values()))
 
 
+def of_fragment(width: int, itemsize: int) -> Request:
+    """A warp moves a fragment eight rows at a time, with four lanes side by side in each."""
+    row = 4 * width * itemsize
+    return Request(width, 8 * row, 8 * max(row, SECTOR_BYTES), 8, -(-8 * row // LINE_BYTES))
+
+
 def _at(index: Index, values: Lanes) -> NDArray[np.int64] | int:
     """An index for these values of some variables, with the others at 0."""
     total: NDArray[np.int64] | int = index.const

@@ -103,6 +103,14 @@ def test_the_textbook_matmul_has_no_bank_conflicts():
     assert ways == [1, 1, 1, 1]
 
 
+def test_a_large_half_product_ranks_by_its_instruction_and_never_above_the_devices_peak():
+    func, best = workloads.get("GMM", m=4096, n=4096, k=4096, dtype="float16"), {}
+    for sketch in design_space(func, H100):
+        kind = next((word for word in ("copy_engine", "wgmma", "mma") if word in str(sketch)), "ordinary")
+        best[kind] = min(seconds(sketch.sample(0)), best.get(kind, 1))
+    assert 2 * 4096**3 / 1e15 < best["copy_engine"] < best["wgmma"] < best["mma"] < best["ordinary"] / 5
+
+
 def test_every_store_has_as_many_finite_features():
     unscheduled = extract(workloads.get("SFM"), H100)
     tiled = extract(classic_matmul([16, 2, 16, 1, 4]).func, H100)
