@@ -15,6 +15,7 @@ from sketchtune.runner.local import LocalRunner
 from sketchtune.target import CUDA_ARCHS, cupy
 from tests.builder.cuda.schedules import build, matmul, on_device, whole_numbers
 from tests.formulas import example
+from tests.runner.cuda.kernels import by_copy_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -83,6 +84,14 @@ def main(A: T.Buffer(8, "float32"), alpha: T.int32, B: T.Buffer(9, "float32")):
     for t in T.thread_binding(8, thread="threadIdx.x"): B[t] = P[t] - 2 * Q[t]
 """, Target("cuda"))  # fmt: skip
     assert_array_equal(on_device(chain, x := np.arange(8, dtype="float32"), 3), [*(3 * x - 6 * x[::-1]), 0])
+
+
+def test_the_copy_engine_reads_the_arrays_of_each_call():
+    kernel = by_copy_engine()
+    a, b = whole_numbers(kernel.func)
+    pairs = [(x, y, cupy().asarray(x), cupy().asarray(y)) for x, y in ((a, b), (-a, b[:, ::-1].copy()))]
+    for x, y, *on_card in pairs:
+        assert_array_equal(kernel(*on_card).get(), x.astype("float32") @ y)
 
 
 def test_a_bad_argument_is_named(kernel, arrays):

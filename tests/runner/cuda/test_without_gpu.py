@@ -40,6 +40,11 @@ def test_whatever_needs_a_device_gives_one_message_with_the_install_command(monk
     assert not database.exists()
 
 
+def test_a_device_gets_the_nearest_arch_whose_code_it_runs(monkeypatch):
+    monkeypatch.setattr(target, "current_device", lambda: target.CudaDevice(0, "Orin", (8, 7), 16, 1 << 22))
+    assert Target("cuda").arch == "sm_86"
+
+
 def test_the_device_tests_pass_on_a_stand_in_for_cupy(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(HERE / "stand_in"), "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "test_device.py"]

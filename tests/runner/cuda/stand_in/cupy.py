@@ -206,7 +206,7 @@ def _set_attribute(function, attribute, value):
     function.most_dynamic = value
 
 
-_PROPERTIES = {"name": b"Stand-in", "major": 8, "minor": 7, "multiProcessorCount": 4, "l2CacheSize": 1 << 20}
+_PROPERTIES = {"name": b"Stand-in", "major": 9, "minor": 0, "multiProcessorCount": 4, "l2CacheSize": 1 << 20}
 cuda = SimpleNamespace(
     alloc=alloc,
     Module=Module,
