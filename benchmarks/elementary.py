@@ -1,6 +1,5 @@
 """The error and the speed of the inline float32 functions: python -m benchmarks.elementary [STEP]."""
 
-import math
 import sys
 
 import numpy as np
@@ -8,17 +7,10 @@ import numpy as np
 import sketchtune
 from benchmarks.table import print_head, print_row
 from sketchtune import te
+from tests.formulas import FUNCTIONS
 
 TIMED = 2048  # elements, which stay in L1
 CHUNK = 1 << 18
-
-EXACT = {
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
-}
 
 
 def kernel_of(name, size, target="cpu"):
@@ -31,7 +23,7 @@ def largest_error(name, target, step):
     kernel, worst = kernel_of(name, CHUNK, target), 0.0
     for start in range(0, 2**32, CHUNK * step):
         x = (start + step * np.arange(CHUNK)).astype("uint32").view("float32")
-        result, exact = kernel(x), EXACT[name](x.astype(float))
+        result, exact = kernel(x), FUNCTIONS[name](x.astype(float))
         rounded = exact.astype("float32")
         same = (result == rounded) | (np.isnan(result) & np.isnan(rounded))
         error = np.nan_to_num(np.abs(result - exact) / np.spacing(np.abs(rounded)), nan=np.inf, posinf=np.inf)
@@ -49,6 +41,6 @@ if __name__ == "__main__":
     targets = ["cpu", "cpu:arch=x86-64-v2"] if sketchtune.Target().arch.startswith("x86") else ["cpu"]
     print_head(["Function", *(f"ULP, {sketchtune.Target.of(target).arch}" for target in targets), "ns an element"])
     with np.errstate(all="ignore"):
-        for name in EXACT:
+        for name in FUNCTIONS:
             errors = [f"{largest_error(name, target, step):.2f}" for target in targets]
             print_row([name, *errors, f"{nanoseconds(name):.2f}"])

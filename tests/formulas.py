@@ -143,3 +143,11 @@ FORMULAS = {
     "POOL": max_pool,
     "STENCIL": lambda image, **_: sum(x for _, x in taps(image[None], (3, 3), 1, 0))[0] / 9,
 }
+
+FUNCTIONS = {
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
+}

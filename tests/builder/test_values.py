@@ -1,7 +1,5 @@
 """Every operator on every type gives NumPy's value, in scalar and in vector code."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from sketchtune.ir.stmt import Definition, For, Store
 from tests.builder.building import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+from tests.formulas import FUNCTIONS
 
 COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 COMPARISONS |= {"eq": np.equal, "ne": np.not_equal}
@@ -22,13 +21,6 @@ BITS = {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_x
 SHIFTS = {"shl": np.left_shift, "shr": np.right_shift}
 ROUNDED = {"div": np.divide, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "round": np.rint}
 LOGIC = {"and": np.logical_and, "or": np.logical_or, "not": np.logical_not}
-FUNCTIONS = {
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
-}
 
 
 def elementwise(formulas, *arrays, vector):
