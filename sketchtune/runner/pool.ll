@@ -17,6 +17,7 @@
 @busy = internal global i32 0, align 128
 @started = internal global i64 1
 @limit = internal global i64 1
+@callers_core = internal global i32 -1
 
 define void @sketchtune_set_threads(i64 %count) nounwind {
   store atomic i64 %count, ptr @limit monotonic, align 8
@@ -52,6 +53,8 @@ describe:
   %job5 = insertvalue %job %job4, i64 %iterations, 4
   %job6 = insertvalue %job %job5, i64 %shares, 5
   store %job %job6, ptr @job
+  %core = call i32 @sched_getcpu()
+  store atomic i32 %core, ptr @callers_core monotonic, align 4
   call void @each_worker(ptr @post, i64 %shares)
   call void @run_share(i64 0, i64 0)
   call void @each_worker(ptr @take_back, i64 %shares)
@@ -158,6 +161,9 @@ entry:
   %asleep = getelementptr %worker, ptr %worker, i64 0, i32 1
   %mutex = getelementptr %worker, ptr %worker, i64 0, i32 3
   %condition = getelementptr %worker, ptr %worker, i64 0, i32 4
+  br label %awake
+awake:
+  call void @leave_callers_core()
   br label %idle
 idle:
   %posted = call i1 @spin_until(ptr %worker, i32 1)
@@ -182,7 +188,39 @@ sleep:
 rise:
   store atomic i32 0, ptr %asleep seq_cst, align 4
   call i32 @pthread_mutex_unlock(ptr %mutex)
-  br label %idle
+  br label %awake
+}
+
+; Linux may wake a worker on the core of the thread that woke it, though another is idle. The two then take turns, the
+; worker sleeps before any balancing sees it, and this can last for seconds. So it briefly bars itself from that core.
+define internal void @leave_callers_core() nounwind {
+entry:
+  %set = alloca i1024
+  %core = call i32 @sched_getcpu()
+  %callers = load atomic i32, ptr @callers_core monotonic, align 4
+  %same = icmp eq i32 %core, %callers
+  %in_set = icmp ult i32 %core, 1024
+  %shared = and i1 %same, %in_set
+  br i1 %shared, label %ask, label %done
+ask:
+  %status = call i32 @sched_getaffinity(i32 0, i64 128, ptr %set)
+  %known = icmp eq i32 %status, 0
+  br i1 %known, label %move, label %done
+move:
+  %number = lshr i32 %core, 3
+  %place = getelementptr i8, ptr %set, i32 %number
+  %allowed = load i8, ptr %place
+  %low = trunc i32 %core to i8
+  %shift = and i8 %low, 7
+  %others = call i8 @llvm.fshl.i8(i8 -2, i8 -2, i8 %shift)
+  %without = and i8 %allowed, %others
+  store i8 %without, ptr %place
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %set)
+  store i8 %allowed, ptr %place
+  call i32 @sched_setaffinity(i32 0, i64 128, ptr %set)
+  br label %done
+done:
+  ret void
 }
 
 ; Whether the state became %wanted before the time for spinning ran out.
@@ -218,6 +256,9 @@ define i64 @sketchtune_now() nounwind {
 
 declare i32 @clock_gettime(i32, ptr)
 declare i32 @sched_yield()
+declare i32 @sched_getcpu()
+declare i32 @sched_getaffinity(i32, i64, ptr)
+declare i32 @sched_setaffinity(i32, i64, ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
