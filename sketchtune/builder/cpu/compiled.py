@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.emit import emit
 from sketchtune.builder.cpu.lower import lower
+from sketchtune.builder.cpu.prefetch import prefetch
 from sketchtune.ir.access import reads
 from sketchtune.ir.constants import Phases, phases
 from sketchtune.ir.func import PrimFunc
@@ -34,6 +35,7 @@ class Compiled:
 def compile_cpu(func: PrimFunc, target: Target) -> Compiled:
     prepare, run = phases(func)
     lowered = Phases(lower(prepare, target), lower(run, target))
+    lowered = lowered._replace(run=prefetch(lowered.run, lowered.run.buffers[len(func.buffers) :], target))
     source, packed_bytes, scratch_bytes = emit(lowered, len(func.buffers), target)
 
     def read_by(part: PrimFunc) -> frozenset[int]:

@@ -17,6 +17,7 @@ from sketchtune.builder.cpu.expressions import ALWAYS, Expressions
 from sketchtune.builder.cpu.group_transposes import OVER_COLUMNS
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.cpu.memory import advance
+from sketchtune.builder.cpu.prefetch import PREFETCH
 from sketchtune.builder.tree import branch, guarded, slack
 from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
@@ -137,7 +138,15 @@ class _Function:
         if start.known is None or end.known is None or start.known < end.known:
             with self.code.loop(start, end) as counter:
                 self.exprs.values[loop.var] = counter
+                for buffer, offset in loop.attrs.get(PREFETCH, ()):
+                    self._prefetch(buffer, offset)
                 self.body(body, mask)
+
+    def _prefetch(self, buffer: Buffer, offset: Index) -> None:
+        """For reading, into L2. It never faults, so it may lie past the buffer's end."""
+        distance = self.exprs.total(self.exprs.sum(offset, ALWAYS), "index")
+        pointer = advance(self.code, "uint8", self.exprs.lookup(buffer), distance)
+        self.code.line(self.code.call("void", "llvm.prefetch.p0", pointer, *(constant(n, "int32") for n in (0, 2, 1))))
 
     def _written_out(self, loop: For, mask: Value) -> None:
         start, end, body = self._narrowed(
