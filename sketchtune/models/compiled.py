@@ -31,7 +31,7 @@ class LayerTime(NamedTuple):
 class CompiledModel:
     """Call it with the inputs by name, as keywords or in a dict, to get a dict of new arrays.
 
-    It may be called from several threads at once. It has its own copy of the weights, so the `Model` can be let go.
+    It may be called from several threads at once. It keeps no more of the `Model` than the weights that it reads.
     """
 
     def __init__(

@@ -25,9 +25,10 @@ class Bound(NamedTuple):
     def can_pack(self, compiled: CpuCompiled) -> bool:
         return self.packed is None and compiled.packed_bytes > 0 and compiled.prepare_reads <= self.memory.keys()
 
-    def pack(self, compiled: CpuCompiled, code: Code, parameters: int) -> "Bound":
+    def pack(self, compiled: CpuCompiled, code: Code, parameters: int, zeros: Array | None = None) -> "Bound":
+        """Into `zeros`, if given."""
         # Vector code loads the padding of a panel too, and would be slowed down by a subnormal there.
-        packed = aligned_bytes(compiled.packed_bytes, zeroed=True)
+        packed = aligned_bytes(compiled.packed_bytes, zeroed=True) if zeros is None else zeros
         args, workspace = self.addresses(parameters), aligned_bytes(compiled.scratch_bytes)
         ENTRY(code.prepare)(args.ctypes.data, packed.ctypes.data, workspace.ctypes.data)
         return Bound({at: m if at in compiled.run_reads else aligned_bytes(0) for at, m in self.memory.items()}, packed)

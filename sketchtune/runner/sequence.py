@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import c_void_p
 from functools import partial
+from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,9 +16,11 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.arguments import as_array
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
-from sketchtune.runner.arguments import Array, Parameter, aligned_bytes
+from sketchtune.runner.arguments import Array, aligned_bytes
 from sketchtune.runner.bound import ENTRY, Bound
 from sketchtune.runner.runtime import Code, runtime
+
+HUGE_PAGE = 2 << 20  # bytes; NumPy asks the system for such pages in an array of two or more
 
 
 class Launch(NamedTuple):
@@ -70,14 +73,16 @@ class HostSequence:
         self._loaded: list[_Loaded] = []
         self._idle: list[_Frame] = []
         codes: dict[bytes, Code] = {}
-        for func, compiled, constants, offsets, cleared in launches:
+        # The weights lie in the order of their use, so that what one kernel fetches ahead is the next one's.
+        *starts, total = accumulate((cast(CpuCompiled, launch.compiled).packed_bytes for launch in launches), initial=0)
+        for (func, compiled, constants, offsets, cleared), packed in zip(launches, np.split(_pages(total), starts[1:])):
             assert isinstance(compiled, CpuCompiled)
             if compiled.object_code not in codes:
                 codes[compiled.object_code] = runtime().load(compiled.object_code)
             code = codes[compiled.object_code]
-            bound = Bound({at: constant_bytes(func, at, constant) for at, constant in constants.items()})
+            bound = Bound({at: constant_bytes(constant) for at, constant in constants.items()})
             spans = [slice(offsets[at], offsets[at] + byte_size(func.buffers[at])) for at in cleared]
-            self._loaded.append(_Loaded(code, bound.pack(compiled, code, len(func.params)), offsets, spans))
+            self._loaded.append(_Loaded(code, bound.pack(compiled, code, len(func.params), packed), offsets, spans))
             self._scratch_bytes = max(self._scratch_bytes, compiled.scratch_bytes)
 
     def run(self, inputs: Sequence[object]) -> list[Any]:
@@ -112,7 +117,7 @@ class HostSequence:
             self._idle.append(frame)
 
     def _new_frame(self) -> _Frame:
-        block, scratch = aligned_bytes(self._layout.size, zeroed=True), aligned_bytes(self._scratch_bytes, zeroed=True)
+        block, scratch = _pages(self._layout.size), _pages(self._scratch_bytes)
         steps: list[list[Callable[[], object]]] = []
         for code, bound, offsets, cleared in self._loaded:
             assert bound.packed is not None
@@ -128,6 +133,14 @@ class HostSequence:
         return _Frame(list(map(placed, self._layout.inputs)), list(map(placed, self._layout.outputs)), steps)
 
 
-def constant_bytes(func: PrimFunc, position: int, constant: Callable[[], Array]) -> Array:
-    parameter = Parameter(func, position)
-    return parameter.memory_with(constant().reshape(parameter.shape))
+def constant_bytes(constant: Callable[[], Array]) -> Array:
+    """In row-major order. One that is so already is not copied: an embedding table can be half of a model."""
+    return np.ascontiguousarray(constant()).reshape(-1).view(np.uint8)
+
+
+def _pages(count: int) -> Array:
+    """Zeros in huge pages, which spare a model's weights most misses of the TLB. The margins are never touched."""
+    raw = aligned_bytes(count + 2 * HUGE_PAGE)
+    memory = raw[-raw.ctypes.data % HUGE_PAGE :][:count]
+    memory.fill(0)
+    return memory

@@ -29,9 +29,7 @@ class DeviceSequence:
             if compiled.source not in programs:
                 programs[compiled.source] = Program(compiled)
             values = {at: self._block + offset for at, offset in offsets.items()}
-            values |= {
-                at: cupy().asarray(constant_bytes(func, at, constant)).data for at, constant in constants.items()
-            }
+            values |= {at: cupy().asarray(constant_bytes(constant)).data for at, constant in constants.items()}
             spans = [(values[at], byte_size(func.buffers[at])) for at in cleared]
             arguments = [*(values[at] for at in sorted(values)), scratch]
             self._steps.append(partial(_queue, programs[compiled.source], arguments, spans))

@@ -1,0 +1,91 @@
+"""Small models in ONNX's text syntax, with random weights, and what onnx's own evaluator makes of them."""
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+import sketchtune
+from sketchtune.database.record import Trial
+
+
+class Built:
+    def __init__(self, folder, text, operators=None, **weights):
+        """A weight is an array, or the shape of random floats."""
+        rng = np.random.default_rng(0)
+        proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17, "my": 1]> {text}')
+        for name, given in weights.items():
+            if isinstance(given, tuple):
+                given = np.float32(rng.standard_normal(given) / np.sqrt(np.prod(given[1:])))
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(given), name))
+        onnx.save(proto, folder / "model.onnx")
+        self.proto, self.model = proto, sketchtune.from_onnx(folder / "model.onnx", operators=operators)
+        self.operators = [[node.operator for node in w.layers[0].nodes] for w in self.model.workloads]
+
+    def inputs(self, seed=0):
+        rng = np.random.default_rng(seed)
+        return {
+            name: (
+                rng.standard_normal(kind.shape) if "float" in kind.dtype else rng.integers(2, size=kind.shape)
+            ).astype(kind.dtype)
+            for name, kind in self.model.inputs.items()
+        }
+
+    def check(self, run, seed=0):
+        found, expected = run(inputs := self.inputs(seed)), ReferenceEvaluator(self.proto).run(None, inputs)
+        assert list(found) == list(self.model.outputs)
+        for actual, wanted in zip(found.values(), expected):
+            np.testing.assert_allclose(actual, wanted, atol=1e-4, rtol=1e-4, strict=True)
+
+
+def residual(folder, channels=4, side=8, batch=1):
+    """ResNet's stem, one of its blocks, and its head."""
+    text = f"""g (float[{batch}, 3, {4 * side}, {4 * side}] x) => (float[{batch}, 10] y) {{
+        a = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, stem, bias)
+        b = Relu(a)
+        c = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (b)
+        d = Conv <pads = [1, 1, 1, 1]> (c, first, bias)
+        e = Relu(d)
+        f = Conv <pads = [1, 1, 1, 1]> (e, second, bias)
+        g = Add(f, c)
+        h = Relu(g)
+        i = GlobalAveragePool(h)
+        j = Flatten(i)
+        y = Gemm <transB = 1> (j, head)
+    }}"""
+    square = channels, channels, 3, 3
+    return Built(
+        folder, text, stem=(channels, 3, 3, 3), bias=(channels,), first=square, second=square, head=(10, channels)
+    )
+
+
+def encoder(folder, length=8, heads=2, size=8, batch=1):
+    """BERT's embedding and one layer, with a layer norm and a GELU spelt out as older exporters do."""
+    width = heads * size
+    projections = "".join(
+        f"{n}0 = MatMul(x, w{n})  {n}1 = Add(bias, {n}0)  {n}2 = Reshape({n}1, apart)\n"
+        f"{n} = Transpose <perm = {p}> ({n}2)\n"
+        for n, p in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+    )
+    text = f"""g (int64[{batch}, {length}] ids, int64[{batch}, 1, 1, {length}] mask) => (float[b, n, w] y) {{
+        x = Gather(table, ids)
+        {projections}
+        hidden = Cast <to = 1> (mask)  low = Mul(hidden, far)
+        s0 = MatMul(q, k)  s1 = Div(s0, two)  s2 = Add(s1, low)  p = Softmax(s2)  m0 = MatMul(p, v)
+        m1 = Transpose <perm = [0, 2, 1, 3]> (m0)  m = Reshape(m1, together)
+        o = MatMul(m, wo)  r = Add(o, x)
+        mean = ReduceMean <axes = [-1]> (r)  c = Sub(r, mean)  squares = Pow(c, two)
+        variance = ReduceMean <axes = [-1]> (squares)  n0 = Add(variance, one)  n1 = Sqrt(n0)  n = Div(c, n1)
+        u0 = MatMul(n, up)  u = Add(u0, bias)  u1 = Div(u, two)  u2 = Erf(u1)  u3 = Add(u2, one)  y = Mul(u, u3)
+    }}"""
+    weights = dict.fromkeys(("wq", "wk", "wv", "wo", "up"), (width, width)) | {"table": (5, width), "bias": (width,)}
+    shapes = {"apart": [batch, length, heads, size], "together": [batch, length, width]}
+    return Built(folder, text, **weights, **shapes, one=np.float32(1), two=np.float32(2), far=np.float32(-1e4))
+
+
+def unscheduled(model):
+    """The model with its kernels built as they are written, which takes no search."""
+    with sketchtune.Database(None) as database:
+        target = sketchtune.Target("cpu")
+        for workload in model.workloads:
+            database.add(workload.func, target, [Trial(sketchtune.Trace(), 1.0, None)])
+        return model.compile(database=database, strict=True)

@@ -1,0 +1,117 @@
+"""What a graph becomes, and that it still computes the same."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from sketchtune import Error, T, parse
+from sketchtune.ir.constants import layout_free
+from tests.models.graphs import Built, encoder, residual, unscheduled
+
+
+def shapes(workload):
+    return [param.shape for param in workload.func.params]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_convolution_takes_in_its_padding_bias_residual_and_activation(tmp_path, batch):
+    built = residual(tmp_path, batch=batch)
+    assert built.operators[:4] == [["Conv", "Relu"], ["MaxPool"], ["Conv", "Relu"], ["Conv", "Add", "Relu"]]
+    assert len(built.operators) == 6
+    built.check(unscheduled(built.model))
+
+
+def test_images_get_their_channels_last_and_weights_are_marked(tmp_path):
+    stem, pool, *_ = residual(tmp_path).model.workloads
+    assert shapes(stem) == [(3, 32, 32), (3, 3, 3, 4), (4,), (16, 16, 4)] and shapes(pool)[-1] == (8, 8, 4)
+    assert layout_free(stem.func) == stem.func.buffers[1:3]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_an_encoder_is_products_attention_and_a_norm_with_nothing_that_only_moves_data(tmp_path, batch):
+    built = encoder(tmp_path, batch=batch)
+    assert [(w.count, " ".join(operators)) for w, operators in zip(built.model.workloads, built.operators)] == [
+        (1, "Gather"),
+        (3, "MatMul Add"),
+        (1, "Cast Mul"),
+        (1, "Transpose Transpose Transpose MatMul Div Add Softmax MatMul Transpose"),
+        (1, "MatMul Add"),
+        (1, "ReduceMean Sub Pow ReduceMean Add Sqrt Div"),
+        (1, "MatMul Add Div Erf Add Mul"),
+    ]
+    built.check(unscheduled(built.model))
+
+
+def test_keys_are_the_same_in_another_process_and_survive_printing(tmp_path):
+    funcs = [workload.func for workload in residual(tmp_path, 64, 12).model.workloads]
+    script = "import sketchtune, sys; print(*(w.func.key for w in sketchtune.from_onnx(sys.argv[1]).workloads))"
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.onnx"], text=True)
+    assert printed.split() == [func.key for func in funcs] == [parse(func.script()).key for func in funcs]
+
+
+@pytest.mark.parametrize(
+    ("image", "pads", "places"), [((1, 64, 11, 14), [1, 1, 1, 1], 36), ((2, 128, 3, 4), [1, 0, 2, 2], 16)]
+)
+def test_many_channels_under_a_3x3_window_become_winograds_product(tmp_path, image, pads, places):
+    text = f"""g (float{list(image)} x) => (float[n, c, h, w] y) {{
+        a = Conv <pads = {pads}> (x, w, bias)  b = Relu(a)  c = Conv <pads = [1, 1, 1, 1]> (b, w)  y = Add(c, b)
+    }}"""
+    built = Built(tmp_path, text, w=(image[1], image[1], 3, 3), bias=(image[1],))
+    assert (places, image[1], image[1]) in [shapes(workload)[1] for workload in built.model.workloads]
+    built.check(unscheduled(built.model))
+
+
+def test_work_on_a_reshaped_product_is_still_done_with_the_product(tmp_path):
+    text = """g (float[2, 3, 8] x) => (float[2, 3, 8] y) {
+        a = Reshape(x, flat)  b = MatMul(a, w)  c = Reshape(b, back)  d = Add(c, bias)  e = Add(d, x)  y = Relu(e)
+    }"""
+    built = Built(tmp_path, text, flat=[6, 8], back=[2, 3, 8], w=(8, 8), bias=(8,))
+    assert built.operators == [["MatMul", "Add", "Add", "Relu"]]
+    built.check(unscheduled(built.model))
+
+
+def test_outputs_may_be_read_again_or_be_views_of_each_other_and_of_inputs(tmp_path):
+    text = """g (float[1, 4, 5, 5] x, float[2] unused) => (float[1, 4, 5, 5] a, float[1, 100] b, float[1, 100] c,
+                                                           float[1, 8, 5, 5] f, int64[1, 1, 5, 5] g) {
+        a = Conv(x, w)  b = Flatten(a)  c = Flatten(x)  d = Conv <group = 4, pads = [1, 1, 1, 1]> (a, each)
+        e = Sigmoid(d)  f = Concat <axis = 1> (e, a)  g = ArgMax <axis = 1> (d)
+    }"""
+    built = Built(tmp_path, text, w=(4, 4, 1, 1), each=(4, 1, 3, 3))
+    built.check(unscheduled(built.model))
+
+
+def test_a_chain_that_uses_each_value_twice_does_not_explode(tmp_path):
+    links = " ".join(f"v{n + 1} = Add(v{n}, v{n})" for n in range(40))
+    built = Built(tmp_path, f"g (float[4] v0) => (float[4] v40) {{ {links} }}")
+    assert len(built.model.workloads) == 1 and len(built.model.workloads[0].func.script()) < 20_000
+    built.check(unscheduled(built.model))
+
+
+@T.prim_func
+def upper_rows(X: T.Buffer((1, 2, 4, 4), "float32"), Y: T.Buffer((1, 2, 4, 4), "float32")):
+    for c, h, w in T.grid(2, 2, 4):
+        Y[0, c, h, w] = X[0, c, h, w]
+
+
+@T.prim_func
+def in_place(X: T.Buffer((4,), "float32"), Y: T.Buffer((4,), "float32")):
+    for i in range(4):
+        Y[i] = X[i]
+        X[i] = X[i] + 1.0
+
+
+def test_your_own_operator_keeps_its_layout_and_what_it_leaves_unwritten_is_zero(tmp_path):
+    text = """g (float[1, 2, 4, 4] x) => (float[1, 2, 4, 4] y) {
+        a = Conv(x, w)  b = Conv(a, w)  c = my.Upper(b)  y = Conv(c, w)
+    }"""
+    built = Built(tmp_path, text, {"my.Upper": upper_rows}, w=np.float32([[0, 2], [1, 0]]).reshape(2, 2, 1, 1))
+    x = built.inputs()["x"]
+    expected = 2 * x[:, ::-1] * np.float32([2, 1])[:, None, None] * (np.arange(4) < 2)[:, None]
+    np.testing.assert_array_equal(unscheduled(built.model)(x=x)["y"], expected)
+
+
+def test_an_operator_that_overwrites_its_input_is_refused(tmp_path):
+    with pytest.raises(Error, match="input"):
+        Built(tmp_path, "g (float[4] x) => (float[4] y) { y = my.Bump(x) }", {"my.Bump": in_place})

@@ -1,0 +1,107 @@
+"""Tuning, compiling and calling a model."""
+
+import gc
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import sketchtune
+from sketchtune import Error
+from sketchtune.models.memory import place
+from tests.models.graphs import Built, encoder, unscheduled
+
+
+def layers(folder, count, width=16):
+    links = " ".join(f"p{n} = MatMul(v{n}, w{n})  v{n + 1} = Tanh(p{n})" for n in range(count))
+    text = f"g (float[4, {width}] v0) => (float[4, {width}] y) {{ {links}  y = Softmax(v{count}) }}"
+    return Built(folder, text, **{f"w{n}": (width, width) for n in range(count)})
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="module")
+def compiled(built):
+    return unscheduled(built.model)
+
+
+def test_an_untuned_model_runs_on_guesses_with_one_warning(built):
+    with pytest.warns(UserWarning, match="no working record of 7 workloads") as caught:
+        guessed = built.model.compile(database=None)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert {layer.origin for layer in guessed.profile()} == {"estimate"}
+    built.check(guessed)
+
+
+def test_a_model_is_tuned_by_its_counts_and_compiled_from_its_records(tmp_path):
+    built, database, seen = layers(tmp_path, 3), tmp_path / "model.db", []
+    with pytest.raises(Error, match=r"(?s)no working record of matmul_tanh_4x16.*of softmax_4x16"):
+        built.model.compile(database=database, strict=True)
+    results = built.model.tune(trials=4, database=database, seed=0, progress=False, callback=seen.append)
+    assert seen[-1].weights == (3, 1) and [r.kernel.func for r in results] == [w.func for w in built.model.workloads]
+    compiled = built.model.compile(database=database, strict=True)
+    built.check(compiled)
+    assert [(layer.workload, layer.operators, layer.origin) for layer in compiled.profile()] == [
+        *[("matmul_tanh_4x16", ("MatMul", "Tanh"), "record")] * 3,
+        ("softmax_4x16", ("Softmax",), "record"),
+    ]
+
+
+def test_outputs_outlast_the_next_call_and_inputs_may_be_strided(built, compiled):
+    inputs = built.inputs()
+    kept = (first := compiled(**inputs)["y"]).copy()
+    assert not np.array_equal(compiled(built.inputs(1))["y"], kept)
+    assert_array_equal(first, kept)
+    assert_array_equal(compiled({"ids": inputs["ids"].repeat(2, 1)[:, ::2]}, mask=inputs["mask"])["y"], kept)
+
+
+def test_threads_can_call_one_model_at_once(tmp_path):
+    built = layers(tmp_path, 8, 256)
+    compiled, inputs = unscheduled(built.model), [built.inputs(seed) for seed in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        together = [outputs["y"] for outputs in pool.map(compiled, inputs)]
+    assert_array_equal(together, [compiled(each)["y"] for each in inputs])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda ids, mask: ids, r"by name, not a bare ndarray; pass \{'ids': int64 \(1, 8\), 'mask'"),
+        (lambda ids, mask: {"id": ids, "mask": mask}, "there is no input 'id', input 'ids' is missing"),
+        (lambda ids, mask: {"ids": ids[0], "mask": mask}, r"ids has shape \(8,\)"),
+        (lambda ids, mask: {"ids": ids, "mask": mask > 0}, "mask has dtype bool, not int64"),
+        (lambda ids, mask: {"ids": ids.tolist(), "mask": mask}, "ids must be a NumPy array"),
+        (lambda ids, mask: {"ids": ids * 5, "mask": mask}, "'ids' holds 5, but indexes a table of 5"),
+    ],
+)
+def test_wrong_inputs_are_refused_by_name(built, compiled, change, message):
+    with pytest.raises(Error, match=message):
+        compiled(change(**built.inputs()))
+
+
+def test_activations_share_memory(tmp_path):
+    _, size = place(layers(tmp_path, 12).model._program)
+    assert size == 2 * 4 * 16 * 4
+
+
+def test_a_compiled_model_lets_go_of_the_weights_that_it_has_packed(tmp_path):
+    text = "g (float[8, 512] x) => (float[8, 512] y) { y = MatMul(x, w) }"
+    tracemalloc.start()
+    try:
+        model, database = Built(tmp_path, text, w=(512, 512)).model, sketchtune.Database(None)
+        schedule = sketchtune.design_space(model.workloads[0].func)[0].sample(0)
+        database.pin(sketchtune.measure(schedule, database=database))
+        compiled = model.compile(database=database, strict=True)
+        gc.collect()
+        before, _ = tracemalloc.get_traced_memory()
+        del model
+        gc.collect()
+        assert before - tracemalloc.get_traced_memory()[0] >= 512 * 512 * 4
+    finally:
+        tracemalloc.stop()
+    assert compiled(x=np.ones((8, 512), np.float32))["y"].any()
