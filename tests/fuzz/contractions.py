@@ -6,7 +6,7 @@ usage: python -m tests.fuzz.contractions FIRST_SEED COUNT
 import sys
 from collections import Counter
 from contextlib import suppress
-from math import prod
+from math import inf, prod
 from random import Random
 from unittest import mock
 
@@ -107,7 +107,7 @@ def check_primitives(seed, tally):
 def check_rule(seed, tally, types=NARROW, wide="int32"):
     rng = Random(seed)
     func, target = contraction(rng, types, wide), rng.choice([Target(cores=rng.randint(1, 3))] * 2 + VNNI)
-    with mock.patch.multiple(intrinsic_tiles, PLAIN_SHARE=1e-9, MIN_USEFUL=0):  # for products this small too
+    with mock.patch.multiple(intrinsic_tiles, plain_cycles=lambda *_: inf, MIN_USEFUL=0):  # for small products too
         sketches = sketchtune.design_space(func, target)
     if sketches := [sketch for sketch in sketches if "tensorize" in str(sketch)]:
         sch = rng.choice(sketches).sample(seed)

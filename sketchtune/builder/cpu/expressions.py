@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sketchtune.builder.cpu import memory
 from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, negation
-from sketchtune.builder.cpu.code import Code, Value, constant, constants
+from sketchtune.builder.cpu.code import Code, Value, constant, constants, type_of
 from sketchtune.builder.cpu.dot_products import dot_product
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.tree import slack
@@ -178,7 +178,25 @@ class Expressions:
         column = self.column
         if column and memory.can_transpose(buffer.dtype) and (index - column.index).vars.isdisjoint((column, MEMORY)):
             address = address._replace(column=self.fixed[column][0] if mask.known else None)
+        is_narrow = dtypes.itemsize(buffer.dtype) < 4
+        if not within and mask.lanes > 1 and is_narrow and len(address.offsets) > 1 and address.moving is None:
+            return cast(self.code, self._load_narrow(address, self.sum(index, mask), buffer, mask), buffer.dtype)
         return cast(self.code, memory.load(self.code, address, ALWAYS if within else mask), buffer.dtype)
+
+    def _load_narrow(self, address: memory.Address, index: Sum, buffer: Buffer, mask: Value) -> Value:
+        """Few processors can mask loads of 8 or 16 bits, so the mask is heeded only at the ends of the buffer."""
+        code, lowest = self.code, min(index.offsets)
+        starts = max(buffer.shape[0] - (max(index.offsets) - lowest), 0)  # from which all lanes are inside
+        first = self.total(index._replace(offsets=(lowest,)), "index")
+        slot = code.on_entry("ptr", f"alloca {type_of(address.dtype, len(address.offsets))}")
+        sides = []
+        for heeded in (ALWAYS, mask):
+            with code.nested() as lines:
+                value = memory.load(code, address, heeded)
+                code.line(f"store {value}, {slot}")
+            sides.append(lines)
+        code.branch(code.binary("icmp ult", first, constant(starts, "index")), *sides)
+        return code.here(value.dtype, value.lanes, f"load {value.type}, {slot}")
 
     def _words(self, loads: Sequence[Load], mask: Value) -> Value:
         """For each lane, 32 bits that hold its elements of these loads, which are at constant distances."""

@@ -16,10 +16,12 @@ from math import prod
 from typing import NamedTuple
 
 from sketchtune.ir import dtypes, ops, products, stage
+from sketchtune.ir.access import reads
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import Var, ravel
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.stmt import Definition
+from sketchtune.space import patterns
 from sketchtune.space.cpu import blocking, microkernels
 from sketchtune.space.intrinsics import Fit
 from sketchtune.target import Target
@@ -29,6 +31,7 @@ IN_ORDER, INTERLEAVED, IN_WORDS, SCATTERED = 0.1, 0.15, 0.6, 1.5
 RUN_CYCLES = 4  # to find where a stretch of a copy starts
 FROM_L2, FROM_L3 = 24, 10  # bytes a cycle that a core keeps up beside its arithmetic
 EXPOSED = 0.1  # the share of a stream's time that is lost even where arithmetic takes longer
+PLAIN_SHARE = 0.75  # of the multiply-add peak, which integer products reach without an intrinsic; measured on a Zen 3
 ARM_BROADCASTS = 4  # registers; there LLVM loads the words of several rows early, and spills if it has fewer
 SHORT_ROW = 8  # columns; a last axis with fewer is fused with the others even if that scatters the loads
 
@@ -121,6 +124,13 @@ class Product:
                 count = -(-extents["m"] // (rows * m)) * -(-extents["n"] // (vectors * n))
                 rated.append((count * step, rows, vectors, step))
         return [entry[1:] for entry in sorted(rated)[:4]]
+
+
+def plain_cycles(definition: Definition, target: Target) -> float:
+    """About what a product takes with no intrinsic: its arithmetic, or else reading its operands once."""
+    peak = microkernels.lanes(definition, target) * microkernels.PORTS
+    read = sum(prod(buffer.shape) * dtypes.itemsize(buffer.dtype) for buffer in reads(definition))
+    return max(patterns.size(definition) / peak / PLAIN_SHARE, read / FROM_L3) / target.cores
 
 
 def loads(expr: Expr) -> list[Load]:

@@ -2,26 +2,28 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from math import lcm
 
 from sketchtune.ir import dtypes, stage
 from sketchtune.ir.access import writes
+from sketchtune.ir.index import Digit, Var
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.products import Pattern
 from sketchtune.ir.schedule import Schedule
+from sketchtune.ir.stmt import Definition
 from sketchtune.ir.trace import BlockRV, LoopRV
 from sketchtune.ir.value import Value
 from sketchtune.space import intrinsics, patterns
 from sketchtune.space.branching import attempt, branch
 from sketchtune.space.cpu import lanes, microkernels, padding, panels
-from sketchtune.space.cpu.intrinsic_plans import Plan, Product, loads
+from sketchtune.space.cpu.intrinsic_plans import Plan, Product, loads, plain_cycles
 from sketchtune.space.cpu.registers import MAX_PLANS, MAX_SLOWDOWN
 from sketchtune.space.intrinsics import Fit
 from sketchtune.target import Target
 
 MAX_SKETCHES = 4  # of the built-in intrinsics together, and of each user's; a sketch has one register tile
-PLAIN_SHARE = 0.75  # of the multiply-add peak, which integer products reach without an intrinsic; measured on a Zen 3
 MIN_INLINED_RUN = 16  # of elements that share the tests of a padding, for those to cost less than a padded copy
-MAX_STRETCHES = 16  # of a row of A that are written out; each takes some milliseconds to build
+MAX_STRETCHES = 64  # of a copy that are written out; each takes some milliseconds to build
 MIN_USEFUL = 1 / 8  # a product that is mostly padding is left alone
 SUMMED_VECTORS = 4  # of a shifted factor's correction
 
@@ -35,8 +37,7 @@ def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Targ
         ordered = sorted(product.plans(), key=lambda plan: (_outline(plan), plan.cycles))
         ways = [(product, list(plans)[:MAX_PLANS]) for _, plans in groupby(ordered, _outline)]
         families.setdefault("" if fit.name in INSTRUCTIONS else fit.name, []).extend(ways)
-    peak = microkernels.lanes(definition, target) * microkernels.PORTS * target.cores
-    plain, results, wins = patterns.size(definition) / peak / PLAIN_SHARE, list[Schedule](), False
+    plain, results, wins = plain_cycles(definition, target), list[Schedule](), False
     for name, ways in families.items():
         ways.sort(key=lambda way: way[1][0].cycles)
         best, before = ways[0][1][0].cycles, len(results)
@@ -67,8 +68,7 @@ def _outline(plan: Plan) -> tuple[object, ...]:
 
 def _tile(sch: Schedule, block: BlockRV, product: Product, plans: list[Plan], target: Target) -> None:
     fit, best = product.fit, plans[0]
-    pattern, run = fit.pattern, product.run(product.a, fit.axes["k"])
-    along_columns = product.run(product.b, fit.axes["n"]) > 1
+    pattern, along_columns = fit.pattern, product.run(product.b, fit.axes["n"]) > 1
     _place_pads(sch, block, product)
     if fit.shifted is not None:
         _sum_in_vectors(sch, intrinsics.shift(sch, block, fit), target)
@@ -98,7 +98,7 @@ def _tile(sch: Schedule, block: BlockRV, product: Product, plans: list[Plan], ta
     for writer, operand in zip((copies.a, copies.b, block), pattern.operands):
         if operand.scope != "global":
             sch.set_scope(writer, 0, operand.scope)
-    _in_rows(sch, copies.a, pattern, run)
+    _in_rows(sch, copies.a, pattern)
     _in_panels(sch, copies.b, pattern, multiples["n"], along_columns)
 
     sch.unroll(row)
@@ -134,7 +134,7 @@ def _sum_in_vectors(sch: Schedule, block: BlockRV, target: Target) -> None:
     sch.annotate(block, patterns.TILED, "SRS")
 
 
-def _in_rows(sch: Schedule, copy: BlockRV, pattern: Pattern, run: int) -> None:
+def _in_rows(sch: Schedule, copy: BlockRV, pattern: Pattern) -> None:
     """A keeps its rows, from which the tile broadcasts. They are copied one stretch of memory at a time."""
     if not pattern.a.axes.endswith("k"):
         return
@@ -142,14 +142,20 @@ def _in_rows(sch: Schedule, copy: BlockRV, pattern: Pattern, run: int) -> None:
     line = microkernels.LINE_BYTES // dtypes.itemsize(pattern.a.dtype)
     if (depth := writes(definition)[0].shape[-1]) % (16 * line) == 0:
         sch.storage_align(copy, 0, -2, 2 * line, line)  # or a column would crowd into one set
-    position = definition.axes[-1].var
-    tests = [fact for access in patterns.inputs(definition) for fact in access.facts]
-    digits = [atom for fact in tests for atom, _ in fact.terms if atom is not position and position in atom.vars]
-    run = min([run, *(getattr(digit, "divisor", run) for digit in digits)])
-    if 1 < run <= depth // 2:
-        stretches, _ = sch.split(sch.get_loops(copy)[-1], [None, run])
-        if run % MIN_INLINED_RUN and depth <= MAX_STRETCHES * run:
-            sch.unroll(stretches)  # which settles where each starts, and where the padding does
+    if steps := _divisors(definition, definition.axes[-1].var):
+        run, loop = min(steps), sch.get_loops(copy)[-1]
+        # Short stretches are written out, which settles where each starts, and where the padding does.
+        periods = [n for n in (depth, *steps) if run % MIN_INLINED_RUN and n <= MAX_STRETCHES * run]
+        stretches, _ = sch.split(loop, [None, run])
+        if periods:
+            sch.unroll(sch.split(stretches, [None, -(-max(periods) // run)])[1])
+
+
+def _divisors(copy: Definition, axis: Var) -> set[int]:
+    """The steps of a fused axis at which a copy moves on to another row of its source."""
+    indices = [index for access in patterns.inputs(copy) for index in (patterns.offset(access), *access.facts)]
+    digits = [atom for index in indices for atom, _ in index.terms if isinstance(atom, Digit) and axis in atom.vars]
+    return {digit.divisor * n for digit in digits for n in (1, digit.modulus or 1)} - {1}
 
 
 def _in_panels(sch: Schedule, copy: BlockRV, pattern: Pattern, width: int, along_columns: bool) -> None:
@@ -163,9 +169,14 @@ def _in_panels(sch: Schedule, copy: BlockRV, pattern: Pattern, width: int, along
         return [*kept, *batch, *outer, *(at[letter] % pattern.size(letter) for letter in pattern.b.axes)]
 
     loops = dict(zip(letters, sch.get_loops(copy)[-len(letters) :]))
+    definition, together = sch.get(copy).definition, pattern.size("k")
+    steps = _divisors(definition, definition.axes[letters.index("k") - len(letters)].var)
     sch.transform_layout(copy, ("write", 0), in_panels)
     panel, column = sch.split(loops["n"], [None, width])
-    terms, term = sch.split(loops["k"], [None, pattern.size("k")])
-    sch.reorder(*((terms, panel) if along_columns else (panel, terms)), column, term)
+    # Where a lane's terms may come from different rows, a whole period is written out, or each lane would divide.
+    count = lcm(together, *steps) // together if any(step % together for step in steps) else 1
+    terms, written, term = sch.split(loops["k"], [None, count if count <= MAX_STRETCHES else 1, together])
+    sch.reorder(*((terms, panel) if along_columns else (panel, terms)), written, column, term)
+    sch.unroll(written)
     with attempt(sch):
         sch.vectorize(sch.fuse(column, term))
