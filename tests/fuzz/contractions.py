@@ -15,6 +15,7 @@ import numpy as np
 import sketchtune
 from sketchtune import Schedule, ScheduleError, Target, te
 from sketchtune.space.cpu import intrinsic_tiles
+from tests.builder.building import fenced
 from tests.dot_products import portable_kernel
 from tests.fuzz.differential import check_round_trips
 from tests.fuzz.schedules import packing, schedule_at_random
@@ -81,6 +82,7 @@ def check(sch, seed, build=sketchtune.build):
     ends = [np.iinfo(param.dtype) if "int" in param.dtype else None for param in func.params[:-1]]
     values = [[end.min, end.max, 0, 1] if end else [-3, 1, 2] for end in ends]
     inputs = [rng.choice(own, param.shape).astype(param.dtype) for own, param in zip(values, func.params)]
+    inputs = [fenced(array, ("start", "end")[seed % 2]) for array in inputs]
     try:
         np.testing.assert_array_equal(build(sch)(*inputs), sketchtune.evaluate(func, *inputs), strict=True)
         check_round_trips(sch)

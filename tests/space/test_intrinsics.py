@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 import sketchtune
-from sketchtune import Target, TensorIntrin, workloads
+from sketchtune import Target, TensorIntrin, te, workloads
 from sketchtune.tuner.search import best_by_estimate
 from tests.dot_products import portable_kernel, x86
 from tests.fuzz.contractions import VNNI, check, check_rule
@@ -60,6 +60,24 @@ def test_products_and_convolutions_are_exact_on_dot_products(name, sizes, target
     sch = sketchtune.design_space(workloads.get(name, dtype="int8", **sizes), target)[0].sample(0)
     assert "sketchtune.instruction" in sch.func.script()
     check(sch, 0, lambda sch: portable_kernel(sch, target))
+
+
+@x86
+@pytest.mark.parametrize("target", [AVX2, VNNI[1]], ids=str)
+def test_two_quantised_layers_both_use_the_instruction(target):
+    def layer(x, width, name):
+        w, k = te.placeholder((width, x.shape[1]), "int8", f"{name}_weight"), te.reduce_axis((0, x.shape[1]), "k")
+        shape = (x.shape[0], width)
+        sums = te.compute(shape, lambda i, j: te.sum(x[i, k].astype("int32") * w[j, k].astype("int32"), k), name)
+        return w, te.compute(shape, lambda i, j: te.min(te.max(sums[i, j] // 512, 0), 255).astype("uint8"), f"{name}_q")
+
+    x = te.placeholder((96, 200), "uint8", "x")
+    first, hidden = layer(x, 192, "first")
+    second, out = layer(hidden, 128, "second")
+    sketches = sketchtune.design_space(te.create_prim_func([x, first, second, out]), target)
+    both = [sketch for sketch in sketches if str(sketch).count("sch.tensorize") == 2]
+    for seed, sketch in enumerate([both[0], both[-1]]):
+        check(sketch.sample(seed), seed, lambda sch: portable_kernel(sch, target))
 
 
 def test_constant_weights_are_packed_ahead_and_the_estimate_prefers_the_instruction():
