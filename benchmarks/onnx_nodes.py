@@ -19,6 +19,7 @@ from onnx.reference import ReferenceEvaluator
 import sketchtune
 from benchmarks.table import print_head, print_row
 from sketchtune import te
+from sketchtune.database.record import Trial
 from sketchtune.models.onnx import read_onnx
 from sketchtune.models.onnx.file import OLDEST_OPSET
 from sketchtune.models.onnx.walk import BUILT_IN
@@ -44,10 +45,22 @@ def node_by_node(path, inputs, **options):
     return {name: values[name] for name in graph.outputs}
 
 
-def fused(path, inputs):
+def fused(path, inputs, **options):
+    """Through fusion and layout, on records of the empty schedule, which cost far less than choosing one."""
+    model = sketchtune.from_onnx(path, **options)
+    with sketchtune.Database(None) as database:
+        for workload in model.workloads:
+            database.add(workload.func, "cpu", [Trial(sketchtune.Trace(), 1.0)])
+        return model.compile(database=database, strict=True)(inputs)
+
+
+def scheduled(path, inputs, **options):
     """As a user runs a model that has not been tuned."""
     with warnings.catch_warnings(action="ignore"):
-        return sketchtune.from_onnx(path).compile(database=None)(inputs)
+        return sketchtune.from_onnx(path, **options).compile(database=None)(inputs)
+
+
+WAYS = {"nodes": node_by_node, "fused": fused, "scheduled": scheduled}
 
 
 def by_reference(path, inputs):
@@ -120,15 +133,17 @@ def outcome_of(case, run, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only the tests whose name matches this")
-    parser.add_argument("--fused", action="store_true", help="go through fusion, layout and the untuned schedules")
+    parser.add_argument("--as", dest="way", choices=WAYS, default="fused", help="how far the kernels are taken")
+    parser.add_argument("--part", default="1/1", help="such as 2/5: the second of every five tests")
     parser.add_argument("--verbose", action="store_true", help="print each refusal")
     options = parser.parse_args()
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in load_model_tests(kind="node") if re.search(options.pattern, case.name)]
+    part, parts = map(int, options.part.split("/"))
     counts = defaultdict(Counter)
     with tempfile.TemporaryDirectory() as folder:
-        for case in cases:
-            outcome, error = outcome_of(case, fused if options.fused else node_by_node, folder)
+        for case in cases[part - 1 :: parts]:
+            outcome, error = outcome_of(case, WAYS[options.way], folder)
             if outcome in ("failed", "refused: other") or (error and options.verbose):
                 print(case.name, outcome, repr(error), file=sys.stderr)
             counts[outcome]["_expanded" in case.name] += 1

@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
         ("own_rule", "best of 16: "),
         ("own_cost_model", "saw 16 of 16 trials"),
         ("own_intrinsic", "with outer products: "),
+        ("own_operator", "Conv on its record: "),
         ("stop_early", "stopped at "),
     ],
 )

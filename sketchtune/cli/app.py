@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sketchtune.cli import db, doctor, passwords, records, report, show, tune
+from sketchtune.cli import db, doctor, models, passwords, records, report, show, tune
 from sketchtune.errors import Error
 from sketchtune.report.text import printable_lines
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     **_PLAIN,
 )
 app.command()(tune.tune)
+app.command()(models.profile)
 app.command()(records.best)
 app.command()(records.records)
 app.command()(show.show)

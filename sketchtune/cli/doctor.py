@@ -14,6 +14,7 @@ from sketchtune.target import KIB, Target, host_archs
 COLUMNS = [Column("topic", "topic"), Column("ok", "", lambda ok: "" if ok else "!"), Column("found", "found")]
 PACKAGES = ("sketchtune", "numpy", "llvmlite", "xgboost", "scikit-learn", "sqlalchemy", "alembic")
 EXTRAS = {
+    "onnx": ("onnx",),
     "report": ("jinja2", "matplotlib"),
     "postgres": ("psycopg",),
     "cluster": ("dask", "distributed"),

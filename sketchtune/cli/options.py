@@ -12,14 +12,25 @@ SPELLINGS = (
     "or the name or key prefix of a workload in the database."
 )
 
+OR_MODEL = f"{SPELLINGS} An ONNX file (model.onnx) stands for all its workloads."
+
 # As people, tables and JSON write them.
 MOMENTS = ["%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%dT%H:%M:%S%z"]
 
 Workload = Annotated[str, Argument(help=SPELLINGS, metavar="WORKLOAD")]
 AnyWorkload = Annotated[str | None, Argument(help=SPELLINGS, metavar="WORKLOAD")]
 AnyWorkloads = Annotated[list[str] | None, Argument(help=SPELLINGS, metavar="WORKLOAD")]
+WorkloadsOrModels = Annotated[list[str] | None, Argument(help=OR_MODEL, metavar="WORKLOAD")]
 Db = Annotated[str, Option("--db", callback=reveal, help="The database of records.", metavar="PATH|URL")]
 Target = Annotated[str, Option(help="The processor, such as cpu, cpu:cores=4 or cuda.")]
 AnyTarget = Annotated[str | None, Option(help="Only the targets that fit this, such as cpu, cpu:cores=4 or cuda.")]
 RecordId = Annotated[int | None, Option("--record", help="A record, in place of a workload's best.", metavar="ID")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", help="The sizes of a model's input; may be repeated.", metavar="INPUT=1,3,224,224"),
+]
+Operators = Annotated[
+    list[str] | None,
+    Option("--operator", help="Your TVMScript for a model's operator; may be repeated.", metavar="TYPE=FILE"),
+]
 Formatted = Annotated[Format, Option(help="JSON and CSV give times in seconds.")]

@@ -11,7 +11,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from sketchtune.api import DEFAULT_DATABASE
-from sketchtune.cli.options import MOMENTS, AnyTarget, AnyWorkload, AnyWorkloads, Db, Formatted, RecordId
+from sketchtune.cli.options import (
+    MOMENTS,
+    AnyTarget,
+    AnyWorkload,
+    Db,
+    Formatted,
+    Operators,
+    RecordId,
+    Shapes,
+    WorkloadsOrModels,
+)
 from sketchtune.errors import Error
 from sketchtune.report.records import BEST, RECORDS, row, with_processors
 from sketchtune.report.tables import Format, print_rows
@@ -37,7 +47,9 @@ class Timing(StrEnum):
 
 
 def best(
-    workloads: AnyWorkloads = None,
+    workloads: WorkloadsOrModels = None,
+    shape: Shapes = None,
+    operator: Operators = None,
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     format: Formatted = Format.TABLE,
@@ -46,13 +58,15 @@ def best(
     from sketchtune.cli import selection
 
     with selection.existing(db) as database:
-        funcs = selection.funcs(database, workloads)
+        funcs = selection.funcs(database, selection.with_models(database, workloads, shape, operator))
         found = [record for on in selection.targets(database, target) for record in database.summary(funcs, on)]
         print_rows(with_processors(BEST, found), map(row, found), format)
 
 
 def records(
-    workloads: AnyWorkloads = None,
+    workloads: WorkloadsOrModels = None,
+    shape: Shapes = None,
+    operator: Operators = None,
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     failed: Annotated[bool | None, Option("--failed/--passed", help="Only trials that failed, or only others.")] = None,
@@ -75,7 +89,7 @@ def records(
 
     filters: dict[str, Any] = {"failed": failed, "cause": cause, "sketch": sketch, "timing": timing, "since": since}
     with selection.existing(db) as database:
-        funcs = selection.funcs(database, workloads)
+        funcs = selection.funcs(database, selection.with_models(database, workloads, shape, operator))
         scans = [
             database.scan(funcs, on, order=sort.value, limit=limit, **filters)
             for on in selection.targets(database, target)

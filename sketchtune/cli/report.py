@@ -6,12 +6,14 @@ from typing import Annotated
 from typer import Option
 
 from sketchtune.api import DEFAULT_DATABASE
-from sketchtune.cli.options import AnyTarget, AnyWorkloads, Db
+from sketchtune.cli.options import AnyTarget, Db, Operators, Shapes, WorkloadsOrModels
 from sketchtune.report.text import printable
 
 
 def report(
-    workloads: AnyWorkloads = None,
+    workloads: WorkloadsOrModels = None,
+    shape: Shapes = None,
+    operator: Operators = None,
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("report.html"),
@@ -22,6 +24,7 @@ def report(
     from sketchtune.report.page import render
 
     with selection.existing(db) as database, replacing(output) as file:
-        for piece in render(database, selection.pairs(database, workloads, target)):
+        chosen = selection.with_models(database, workloads, shape, operator)
+        for piece in render(database, selection.pairs(database, chosen, target)):
             file.write(piece.encode("ascii", "xmlcharrefreplace").decode())
     print(f"wrote {printable(str(output))}")

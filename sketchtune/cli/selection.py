@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from sketchtune.cli.spelling import defined, indented, only, stored
+from sketchtune.cli.models import read_model, require_model
+from sketchtune.cli.spelling import defined, indented, is_model, only, stored
 from sketchtune.database import Database, Record, Workload
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
@@ -14,6 +15,24 @@ def existing(db: str) -> Database:
     if not database.exists():
         raise Error(f"there are no records in {database}; run `sketchtune tune` first, or name a database with --db")
     return database
+
+
+def with_models(
+    database: Database, spellings: Sequence[str] | None, shapes: Sequence[str] | None, operators: Sequence[str] | None
+) -> list[str]:
+    """The spellings, with the keys of a model's workloads in place of its file."""
+    require_model(spellings or (), shapes, operators)
+    result = []
+    for spelling in spellings or ():
+        if not is_model(spelling):
+            result.append(spelling)
+            continue
+        known = {workload.key for workload in database.workloads()}
+        keys = [workload.func.key for workload in read_model(spelling, shapes, operators).workloads]
+        if known.isdisjoint(keys):
+            raise Error(f"{database} has no workload of {spelling} at these sizes; run `sketchtune tune` on it first")
+        result += [key for key in keys if key in known]
+    return result
 
 
 def funcs(database: Database, spellings: Sequence[str] | None) -> list[PrimFunc] | None:

@@ -29,8 +29,14 @@ def resolve(spelling: str, db: str, layout_free: Sequence[str] = ()) -> PrimFunc
     return func.with_attr(LAYOUT_FREE, sorted({_position(func, name) for name in layout_free})) if layout_free else func
 
 
+def is_model(spelling: str) -> bool:
+    return spelling.lower().endswith(".onnx")
+
+
 def defined(spelling: str) -> PrimFunc | None:
     """The program of a file or a built-in, if that is what the spelling names."""
+    if is_model(spelling):
+        raise Error(f"{spelling} is a whole model; name one of its workloads, as `sketchtune profile` lists them")
     head, _, tail = spelling.partition(":")
     if head.upper() in map(str.upper, workloads.names()):
         return workloads.get(head, **_settings(tail))

@@ -1,13 +1,15 @@
 """The commands that start from a program: `tune` and `sketches`."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from sketchtune import api, space
-from sketchtune.cli.options import SPELLINGS, Db, Formatted, Target, Workload
-from sketchtune.cli.spelling import resolve
+from sketchtune.cli.models import print_layers, read_model, require_model
+from sketchtune.cli.options import OR_MODEL, Db, Formatted, Operators, Shapes, Target, Workload
+from sketchtune.cli.spelling import is_model, resolve
 from sketchtune.errors import Error
 from sketchtune.report.records import BEST, row
 from sketchtune.report.sketches import print_design_space
@@ -21,7 +23,9 @@ LayoutFree = Annotated[
 
 
 def tune(
-    workloads: Annotated[list[str], Argument(help=SPELLINGS, metavar="WORKLOAD")],
+    workloads: Annotated[list[str], Argument(help=OR_MODEL, metavar="WORKLOAD")],
+    shape: Shapes = None,
+    operator: Operators = None,
     db: Db = api.DEFAULT_DATABASE,
     target: Target = "cpu",
     trials: Annotated[int | None, Option(help="Stop after this many new measurements in all.")] = None,
@@ -42,13 +46,22 @@ def tune(
 ) -> None:
     """Search for fast kernels, going on from earlier records.
 
-    Several workloads share one budget. With neither --trials nor --time-limit, tuning stops when progress does.
+    Several workloads, or those of a model, share one budget. With neither --trials nor --time-limit, tuning stops when
+    progress does.
     """
+    require_model(workloads, shape, operator)
+    model = None
+    search: Callable[..., Any]
+    if any(map(is_model, workloads)):
+        if len(workloads) > 1 or weights or name or layout_free:
+            raise Error("a model brings its own workloads; tune it alone, without --weights, --name or --layout-free")
+        model = read_model(workloads[0], shape, operator)
+        search = model.tune
+    else:
+        funcs = [resolve(workload, db, layout_free or ()) for workload in workloads]
+        search = partial(api.tune_many, funcs, None if weights is None else _numbers(weights), names=name or None)
     try:
-        results = api.tune_many(
-            [resolve(workload, db, layout_free or ()) for workload in workloads],
-            weights=None if weights is None else _numbers(weights),
-            names=name or None,
+        results = search(
             target=target,
             trials=trials,
             time_limit=time_limit,
@@ -66,7 +79,10 @@ def tune(
     except (KeyboardInterrupt, Error) as stop:
         _print_results(getattr(stop, "result", None) or [], format)
         raise
-    _print_results(results, format)
+    if model and not cluster:  # whose processor need not be this machine's
+        print_layers(model, target, db, format)
+    else:
+        _print_results(results, format)
 
 
 def sketches(

@@ -1,6 +1,7 @@
 """From an ONNX file to a graph: the steps in order."""
 
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,10 @@ def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) 
     functions = {operator_of(function.name, function): function for function in model.functions}
     walk = Walk(values, os.path.dirname(path), functions, custom)
     walk.nodes(model.graph.node, scope)
+    for operator in custom:
+        if operator not in walk.seen:
+            message = f"{path} has no operator {operator!r} for you to implement; it has {', '.join(sorted(walk.seen))}"
+            warnings.warn(message, stacklevel=4)
     if missing := [name for name in outputs if name in inputs or name not in scope.names]:
         raise Error(f"no node of {path} gives the output {missing[0]!r}; export the model again, or without it")
     calls = _needed(walk.calls, [scope.names[name] for name in outputs])

@@ -42,6 +42,7 @@ class Walk:
     functions: Mapping[str, onnx.FunctionProto]
     custom: Mapping[str, Implementation]
     calls: list[Call] = field(default_factory=list)
+    seen: set[str] = field(default_factory=set)  # operators
 
     def nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> None:
         for position, node in enumerate(nodes):
@@ -49,6 +50,7 @@ class Walk:
             outputs = tuple(name and self.values.fresh(name) for name in node.output)
             name = scope.prefix + (node.name or f"{node.op_type}_{position}")
             call = Call(name, operator_of(node.op_type, node), inputs, outputs)
+            self.seen.add(call.operator)
             call = replace(call, name=scope.owner.name, operator=scope.owner.operator) if scope.owner else call
             try:
                 results = self._node(node, call, scope)

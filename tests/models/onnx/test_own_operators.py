@@ -60,3 +60,8 @@ def test_a_faulty_implementation_is_refused(save, implementation, expected):
     path = save("g (float[4] x) => (float[4] y) { y = LeakyRelu <alpha = 0.5> (x) }")
     with pytest.raises(Error, match=expected):
         read_onnx(path, operators={"LeakyRelu": implementation})
+
+
+def test_an_implementation_that_no_node_uses_gets_a_warning(save):
+    with pytest.warns(UserWarning, match="no operator 'relu' for you to implement; it has Relu"):
+        read_onnx(save("g (float[4] x) => (float[4] y) { y = Relu (x) }"), operators={"relu": reverse})
