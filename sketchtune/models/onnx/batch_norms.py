@@ -14,6 +14,7 @@ from sketchtune.models.onnx.values import Values
 from sketchtune.models.onnx.walk import BUILT_IN
 
 
+@np.errstate(all="ignore")  # statistics that give NaN or overflow do so as they would in a kernel
 def fold_batch_norms(calls: Sequence[Call], outputs: Sequence[str], values: Values) -> list[Call]:
     readers = Counter([*outputs, *(name for call in calls for name in call.inputs)])
     result: list[Call] = []

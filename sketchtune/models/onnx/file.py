@@ -33,7 +33,21 @@ def load(path: str) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
     weights = {tensor.name: to_array(tensor, os.path.dirname(path)) for tensor in model.graph.initializer}
     model.graph.ClearField("initializer")
     # A message keeps all the memory that it ever had, so only a copy is rid of the weights.
-    return onnx.ModelProto.FromString(model.SerializeToString()), weights
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    if not _is_text(model.graph) or not all(map(_is_text, model.functions)):
+        raise Error(f"{path} is damaged: it has a name that is not UTF-8; download or export it again")
+    return model, weights
+
+
+def _is_text(message: Any) -> bool:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    for field, value in message.ListFields():
+        items = value if field.is_repeated else [value]
+        if field.type == field.TYPE_STRING and not all(isinstance(item, str) for item in items):
+            return False
+        if field.type == field.TYPE_MESSAGE and not all(map(_is_text, items)):
+            return False
+    return True
 
 
 def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -79,5 +79,5 @@ def _how_to_fix(left: Mapping[str, Declared]) -> str:
     }
     flags = " ".join(f"--shape {shlex.quote(name + '=' + ','.join(sizes))}" for name, sizes in blanks.items())
     argument = ", ".join(f"{name!r}: ({', '.join(sizes)}{',' * (len(sizes) == 1)})" for name, sizes in blanks.items())
-    listing = " and ".join(f"input {name!r} {_spelt(sizes)}" for name, sizes in left.items())
+    listing = ", ".join(f"input {name!r} {_spelt(sizes)}" for name, sizes in left.items())
     return f"sizes are left dynamic in {listing}; put numbers for N in {flags}, or in shapes={{{argument}}}"

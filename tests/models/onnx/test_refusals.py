@@ -66,7 +66,7 @@ def test_a_function_that_calls_itself_is_refused(save):
 @pytest.mark.parametrize(
     ("shapes", "expected"),
     [
-        (None, "input 'x' (batch, 3, ?) and input 'z' (length); put numbers for N in --shape x=N,3,N --shape z=N"),
+        (None, "input 'x' (batch, 3, ?), input 'z' (length); put numbers for N in --shape x=N,3,N --shape z=N"),
         ({"x": (1, 3, 2)}, "--shape z=N, or in shapes={'z': (N,)}"),
         ({"X": (1, 3, 2)}, "no input 'X'; it has 'x' (batch, 3, ?), 'z' (length)"),
         ({"x": (3, 2)}, "'x' has 3 dimensions"),
@@ -88,6 +88,12 @@ def test_a_file_cut_at_any_byte_is_refused(save, normal):
     for length in range(len(whole)):
         path.write_bytes(whole[:length])
         assert f"({length} bytes) is cut short, or is not an ONNX model" in refusal(path)
+
+
+def test_a_name_that_is_not_text_is_refused(save):
+    path = save("g (float[2] x) => (float[2] y) { y = Relu (x) }")
+    path.write_bytes(path.read_bytes().replace(b"Relu", b"Rel\xff"))
+    assert "is damaged" in refusal(path)
 
 
 def test_what_is_no_model_is_refused(tmp_path):

@@ -76,7 +76,6 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "Sigmoid": lambda x, /: te.sigmoid(x),
     "Sign": lambda x, /: te.Select(x > 0, 1, te.Select(x < 0, -1, x)),
     "Sin": lambda x, /: te.sin(x),
-    "Softplus": lambda x, /: te.max(x, 0) + log1p(te.exp(-abs(x))),
     "Sqrt": lambda x, /: te.sqrt(x),
     "Sub": lambda a, b, /: a - b,
     "Sum": lambda *xs: sum(xs[1:], xs[0]),
@@ -153,6 +152,11 @@ def power(base: Value, exponent: Value, /) -> Value:
     for bit in range(6):
         result, square = result * te.Select((count >> bit) % 2 == 1, square, 1), square * square
     return te.Select(te.all(exponent < 0, abs(base) > 1), 0, result)
+
+
+@pointwise("Softplus")
+def softplus(x: Value, /) -> Any:
+    return te.max(x, 0) + log1p(te.exp(-abs(x)))
 
 
 @operator("Cast")
