@@ -51,7 +51,7 @@ def require_model(spellings: Sequence[str], shapes: Sequence[str] | None, operat
 
 
 def read_model(path: str, shapes: Sequence[str] | None, operators: Sequence[str] | None) -> Model:
-    from sketchtune import from_onnx
+    from sketchtune.models.model import from_onnx
 
     sizes = {name: _sizes(name, text) for name, text in _pairs(shapes, "--shape", "input=1,3,224,224")}
     own = {name: _program(text) for name, text in _pairs(operators, "--operator", "com.example.Blur=ops.py:blur")}
