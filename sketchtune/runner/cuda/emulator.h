@@ -110,7 +110,7 @@ __attribute__((noinline)) void touch(Memory memory, char* at, int bytes, bool wr
   for (char* end = at + bytes; at < end; at += GRANULE) {
     Shadow& s = *shadow(memory, at);
     if (s.writer == IN_FLIGHT && s.written >= block_epoch)
-      FAIL(line, "%s shared memory that an asynchronous copy may not have filled yet: a wait is missing", verb);
+      FAIL(line, "%s %s memory that an asynchronous copy may not have filled yet: a wait is missing", verb, place);
     if (s.written == epoch && s.writer != me && s.writer != COPY_ENGINE)
       FAIL(line, "%s %s memory that thread %d writes: a barrier is missing", verb, place, s.writer);
     if (writes && s.read == epoch && s.reader != me)

@@ -30,10 +30,10 @@ FLAGS = ("-std=c++17", "-Og", "-w", "-ffp-contract=off", "-fno-exceptions", "-fc
 # Each is compiled only with a source that its pattern is found in, and builds on earlier ones.
 HEADERS = {
     "emulator.h": "",
-    "emulator_matrices.h": r"_(matrices|products|signal)\b|publish_shared",
-    "emulator_order.h": r"_(products|signal)\b|publish_shared",
+    "emulator_matrices.h": r"_(matrices|products|signal|stores)\b|publish_shared|sync_warp",
+    "emulator_order.h": r"_(products|signal|stores)\b|publish_shared|sync_warp",
     "emulator_products.h": r"_products\b",
-    "emulator_signals.h": r"_signal\b",
+    "emulator_signals.h": r"_(signal|stores)\b",
 }
 SHARED_DECLARATION = re.compile(r"(?:extern )?__shared__ __align__\((\d+)\) unsigned char shared\[\d*\];")
 

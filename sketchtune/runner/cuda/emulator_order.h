@@ -2,7 +2,7 @@
 //
 // Their work is done at once, but nobody may depend on it before knowing that it is over. Each thread has a vector
 // clock of what it knows, which barriers and signals pass on, and each piece of shared memory has a list of its last
-// uses. So a race is found whichever way it happens to go. Between two threads, only a barrier counts as order.
+// uses. So a race is found whichever way it happens to go. Between two threads, only the block's barrier counts.
 
 namespace emulator {
 
@@ -12,18 +12,20 @@ enum Kind {
   WRITE,    // a thread; its proxy fences
   PRODUCT,  // a warp; its finished groups of products
   COPY,     // a signal; its finished phases
+  STORE,    // a thread; its groups of tensor stores that have read their source
 };
 struct Use { Kind kind : 16; int who : 16, time; };  // it is over once that time is reached
 
-typedef int Times __attribute__((vector_size(16)));  // one for each kind, so that they are compared at once
-const int MAX_SIGNALS = 128, PIECES = SHARED_WINDOW / PIECE, MAX_USES = 2 * MAX_THREADS + MAX_THREADS / WARP + 1;
+typedef int Times __attribute__((vector_size(16)));  // four kinds are compared at once
+const int MAX_SIGNALS = 128, PIECES = SHARED_WINDOW / PIECE, MAX_USES = 3 * MAX_THREADS + MAX_THREADS / WARP + 1;
 
 struct Clock {
-  union { int of[MAX_THREADS][4]; Times times[MAX_THREADS]; };
+  union { int of[MAX_THREADS][8]; Times times[2 * MAX_THREADS]; };
   static int width() { return block_size > MAX_SIGNALS ? block_size : MAX_SIGNALS; }
-  void clear() { __builtin_memset(of, 0, width() * sizeof(Times)); }
+  void clear() { __builtin_memset(of, 0, width() * sizeof *of); }
+  void become(const Clock& other) { __builtin_memcpy(of, other.of, width() * sizeof *of); }
   void learn(const Clock& other) {
-    for (int i = width(); i--;) times[i] = times[i] > other.times[i] ? times[i] : other.times[i];
+    for (int i = 2 * width(); i--;) times[i] = times[i] > other.times[i] ? times[i] : other.times[i];
   }
 };
 Clock known[MAX_THREADS], begun;  // the latter has the time at which all that the block has started is over
@@ -32,17 +34,18 @@ Use (*uses)[PIECES] = (Use(*)[PIECES])map(sizeof(Use) * MAX_USES * PIECES);
 
 // Note a use of a piece, or fail if an earlier one that it would disturb is not known to be over.
 inline void note(Use use, const Clock& clock, char* at, int line) {
-  static const char* const verbs[] = {"reads", "writes", "multiplies", "copies to"};
+  static const char* const verbs[] = {"reads", "writes", "multiplies", "copies to", "stores from"};
   static const char* const faults[] = {
       "that another thread may still read: a wait for its signal is missing",
       "that a thread wrote: a proxy fence by that thread, or a barrier after it, is missing",
       "that a product may still read: a wait is missing",
-      "that a tensor copy may not have filled yet: a wait for its signal is missing"};
+      "that a tensor copy may not have filled yet: a wait for its signal is missing",
+      "that a tensor store may still read: a wait is missing"};
   int piece = (at - shared_window) / PIECE, &count = use_counts[piece], slot = count;
   for (int i = 0; i < count; ++i) {
     Use old = uses[i][piece];
-    bool clash = use.kind == COPY || old.kind == COPY || (use.kind == PRODUCT && old.kind == WRITE) ||
-                 (use.kind == WRITE && old.kind == PRODUCT);
+    bool clash = use.kind == COPY || old.kind == COPY || (use.kind > WRITE && old.kind == WRITE) ||
+                 (use.kind == WRITE && old.kind > WRITE);
     if (clash && clock.of[old.who][old.kind] < old.time)
       FAIL(line, "%s shared memory %s", verbs[use.kind], faults[old.kind]);
     if (old.kind == use.kind && old.who == use.who) slot = i;
@@ -51,7 +54,7 @@ inline void note(Use use, const Clock& clock, char* at, int line) {
   uses[slot][piece] = use, count += slot == count;
 }
 
-// The same for a product or a copy, which also keeps the threads' own record up to date.
+// The same for a product, a copy or a store, which also keeps the threads' own record up to date.
 inline void note_unit(Use use, const Clock& clock, char* at, int line) {
   Shadow* s = shadow(SHARED, at);
   for (int byte = 0; byte < PIECE; byte += GRANULE, ++s) {
@@ -70,18 +73,24 @@ inline void note_access(char* at, bool writes, int line) {  // which is aligned,
   note({kind, me, known[me].of[me][kind] + 1}, known[me], at, line);
 }
 
+// These threads tell each other all that they know.
+inline void confer(int first, int count) {
+  for (int i = first; i < first + count; ++i) ++known[i].of[i][READ], known[first].learn(known[i]);
+  for (int i = first + 1; i < first + count; ++i) known[i].become(known[first]);
+}
+
 inline void note_barrier(bool ends_block) {
-  Clock& all = known[0];
-  for (int i = 0; i < block_size; ++i) ++known[i].of[i][READ], all.learn(known[i]);
-  if (ends_block) {
-    for (int i = 0; i < Clock::width(); ++i) {
-      if (all.of[i][PRODUCT] < begun.of[i][PRODUCT]) threadIdx.x = i * WARP, FAIL(0, "ends with products under way");
-      if (all.of[i][COPY] < begun.of[i][COPY]) FAIL(0, "ends with tensor copies under way that no thread waits for");
-    }
-    all.clear(), begun.clear(), signal_count = 0;
-    __builtin_memset(use_counts, 0, sizeof use_counts);
+  confer(0, block_size);
+  if (!ends_block) return;
+  for (int i = 0; i < Clock::width(); ++i) {
+    const int *over = known[0].of[i], *due = begun.of[i];
+    if (over[PRODUCT] < due[PRODUCT]) threadIdx.x = i * WARP, FAIL(0, "ends with products under way");
+    if (over[COPY] < due[COPY]) FAIL(0, "ends with tensor copies under way that no thread waits for");
+    if (over[STORE] < due[STORE]) threadIdx.x = i, FAIL(0, "ends with tensor stores under way");
   }
-  for (int i = 1; i < block_size; ++i) __builtin_memcpy(known + i, &all, Clock::width() * sizeof(Times));
+  for (int i = 0; i < block_size; ++i) known[i].clear();
+  begun.clear(), signal_count = 0;
+  __builtin_memset(use_counts, 0, sizeof use_counts);
 }
 
 const bool following = (follow_access = note_access, follow_barrier = note_barrier);
@@ -97,3 +106,8 @@ template <class T> void require_inside(const Span<T>& span, char* at, int line) 
 }  // namespace emulator
 
 inline void publish_shared() { ++emulator::known[threadIdx.x].of[threadIdx.x][emulator::WRITE]; }
+
+inline void sync_warp(int line = __builtin_LINE()) {
+  using namespace emulator;
+  if (meet<WARP>(&line, line)) confer(threadIdx.x / WARP * WARP, WARP);
+}

@@ -43,25 +43,32 @@ inline void advance(int number, int arrivals, int bytes, int line) {
     if (awaited[i] == &signal) threads[i].state = READY;
 }
 
-// Fill a piece from these coordinates on. What lies outside the tensor is zero.
-inline void fetch(char* to, const TensorMap& map, const long long* at, int line) {
-  long long item = map.strides[0], offset = 0;
-  __builtin_memset(to, 0, PIECE);
-  for (int d = 0; d < map.rank; ++d) {
-    if (at[d] < 0 || at[d] >= map.shape[d]) return;
-    offset += at[d] * map.strides[d];
+// Call move(piece, in the tensor, bytes) for each piece of a box, with the bytes of it that lie inside the tensor.
+template <class T, int rank, class Move>
+void for_box(const Span<T>& tile, At i, const TensorMap& map, const int (&start)[rank], Move move) {
+  const long long item = sizeof(T), address = in_shared(tile, i, PIECE) - shared_window;
+  if (rank != map.rank || item != map.strides[0]) FAIL(i.line, "copies with a map of another rank or element size");
+  if (address % 128) FAIL(i.line, "copies a box of misaligned shared memory: it takes a multiple of 128 bytes");
+  if (start[0] * item % PIECE)
+    FAIL(i.line, "copies a misaligned box: it starts at byte %lld of a row", start[0] * item);
+  long long size = item;
+  for (int d = 0; d < rank; ++d) size *= map.box[d];
+  for (int byte = 0; byte < size; byte += PIECE) {
+    long long offset = 0, bytes = PIECE;
+    for (int d = 0, rest = byte / item; d < rank; rest /= map.box[d++]) {
+      long long at = start[d] + rest % map.box[d], left = map.shape[d] - at;
+      if (at < 0 || left <= 0) bytes = 0;
+      else if (d == 0 && left * item < PIECE) bytes = left * item;
+      offset += at * map.strides[d];
+    }
+    if (bytes && offset + bytes > map.array.bytes) FAIL(i.line, "is out of bounds: a map is larger than its array");
+    char* piece = swizzled(address + byte, map.box[0] * item);
+    require_inside(tile, piece, i.line);
+    move(piece, map.array.start + (bytes ? offset : 0), bytes);
   }
-  long long rest = (map.shape[0] - at[0]) * item, bytes = rest < PIECE ? rest : PIECE;
-  if (offset + bytes > map.array.bytes) FAIL(line, "is out of bounds: a tensor map is larger than its array");
-  touch(GLOBAL, map.array.start + offset, bytes, false, line);
-  __builtin_memcpy(to, map.array.start + offset, bytes);
 }
 
-inline void require_copy(const TensorMap& map, int rank, int item, Word address, int first, int line) {
-  if (rank != map.rank || item != map.strides[0]) FAIL(line, "copies with a map of another rank or element size");
-  if (address % 128) FAIL(line, "copies a tensor to misaligned shared memory: it takes a multiple of 128 bytes");
-  if (first * item % PIECE) FAIL(line, "copies from a misaligned box: it starts at byte %d of a row", first * item);
-}
+int committed_stores[MAX_THREADS];  // groups of them
 
 }  // namespace emulator
 
@@ -104,18 +111,35 @@ template <class T, class... Coordinates>
 void copy_tensor(const emulator::Span<T>& to, emulator::At i, const emulator::Signals& span, emulator::At j,
                  const TensorMap& map, Coordinates... coordinates) {
   using namespace emulator;
-  const int start[] = {coordinates...}, number = signal_at(span, j), width = map.box[0] * sizeof(T);
-  Word address = in_shared(to, i, PIECE) - shared_window;
-  require_copy(map, sizeof...(coordinates), sizeof(T), address, start[0], i.line);
-  int bytes = sizeof(T);
-  for (int d = 0; d < map.rank; ++d) bytes *= map.box[d];
-  for (int byte = 0; byte < bytes; byte += PIECE) {
-    long long at[5];
-    for (int d = 0, rest = byte / sizeof(T); d < map.rank; rest /= map.box[d++]) at[d] = start[d] + rest % map.box[d];
-    char* piece = swizzled(address + byte, width);
-    require_inside(to, piece, i.line);
+  int number = signal_at(span, j), copied = 0;
+  for_box(to, i, map, {coordinates...}, [&](char* piece, char* from, int bytes) {
     note_unit({COPY, number, signals[number].phase + 1}, known[threadIdx.x], piece, i.line);
-    fetch(piece, map, at, i.line);
-  }
-  advance(number, 0, -bytes, j.line);
+    touch(GLOBAL, from, bytes, false, i.line);
+    __builtin_memset(piece, 0, PIECE);
+    __builtin_memcpy(piece, from, bytes);
+    copied += PIECE;
+  });
+  advance(number, 0, -copied, j.line);
+}
+
+// A thread can wait only until the source is read, so the destination stays out of reach until the kernel ends.
+template <class T, class... Coordinates>
+void store_tensor(const emulator::Span<T>& from, emulator::At i, const TensorMap& map, Coordinates... coordinates) {
+  using namespace emulator;
+  int me = threadIdx.x;
+  if (((coordinates < 0) || ...)) FAIL(i.line, "stores a box that starts at a negative coordinate");
+  for_box(from, i, map, {coordinates...}, [&](char* piece, char* to, int bytes) {
+    note_unit({STORE, me, committed_stores[me] + 1}, known[me], piece, i.line);
+    touch(GLOBAL, to, bytes, true, i.line);
+    for (int at = 0; at < bytes; at += GRANULE) shadow(GLOBAL, to + at)->writer = IN_FLIGHT;
+    __builtin_memcpy(to, piece, bytes);
+  });
+}
+
+inline void commit_stores() { ++emulator::committed_stores[threadIdx.x]; }
+
+template <int latest> void wait_for_stores() {
+  using namespace emulator;
+  int me = threadIdx.x, over = committed_stores[me] - latest, &time = known[me].of[me][STORE];
+  if (time < over) time = over;
 }

@@ -1,4 +1,4 @@
-"""Signals and tensor copies."""
+"""Signals, and tensor copies and stores."""
 
 import numpy as np
 import pytest
@@ -129,3 +129,48 @@ def test_a_box_is_swizzled_by_its_address_and_zero_outside_the_tensor(width, dev
 def test_a_fault_of_a_copy_is_named(changes, fault):
     with pytest.raises(Error, match=fault):
         check_box(**changes)
+
+
+# c = a in boxes of 4 rows by 32 bytes, which each warp sends through two slots of its own.
+STORES = """
+  Shared<float, 256> slots = (float*)shared;
+  for (int box = 0; box < 3; ++box) {
+    const int slot = (warp * 2 + box % 2) * 64;
+    if (lane == 0) wait_for_stores<1>();
+    sync_warp();
+    slots[slot + lane] = a[(warp * 4 + lane / 8) * 24 + box * 8 + lane % 8];
+    publish_shared(); sync_warp();
+    if (lane == 0) store_tensor(slots, slot, map0, box * 8, warp * 4), commit_stores();
+  }
+  if (lane == 0) wait_for_stores<0>();
+"""
+
+
+def check_stores(columns=20, **options):
+    a, c = whole_numbers((8, 24), "float32"), np.full((8, 24), 99, "float32")
+    expected, tensor = c.copy(), TensorMap((1, 0), 4, (columns, 7), (96,), (8, 4), 32)
+    expected[:7, :columns] = a[:7, :columns]
+    c = run(STORES, {"a": a, "c": c}, threads=64, shared_bytes=1024, maps=[tensor], **options)
+    np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("columns", [20, 21])
+def test_a_store_is_clipped_at_the_edges_of_the_tensor(columns, device):
+    check_stores(columns, device=device)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fault"),
+    [
+        ("stores<1>", "stores<2>", "writes shared memory that a tensor store may still read"),
+        ("    sync_warp();", "", "a tensor store may still read"),
+        ("publish_shared(); sync_warp();", "sync_warp(); publish_shared();", "stores from .* a proxy fence"),
+        ("stores<0>", "stores<1>", "ends with tensor stores under way"),
+        ("box * 8, warp * 4", "box * 8, warp * 3", "writes global memory that an asynchronous copy"),
+        ("box * 8, warp * 4", "box * 8, warp * 4 - 1", "negative coordinate"),
+    ],
+)
+def test_a_fault_of_a_store_is_named(old, new, fault):
+    with pytest.raises(Error, match=fault):
+        check_stores(edit=(old, new))
