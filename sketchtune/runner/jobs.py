@@ -67,6 +67,8 @@ class Jobs:
     checks: list[Check] = field(init=False)
     # The kernels that `turn` has checked in this process, the latest last.
     finalists: dict[bytes, tuple[Loaded | LoadedOnCard, float]] = field(default_factory=dict)
+    # It keeps CuPy's objects alive until the worker is ended: each would print that it can no longer be freed.
+    fault: Exception | None = None
 
     def prepare(self, retyped: bool = False, effort: float = 1) -> None:
         """Make the cases and their references. For `retyped` and `effort`, see `choose_cases`."""
@@ -91,6 +93,7 @@ class Jobs:
         except (RuntimeError, Error) as fault:  # CuPy's errors are RuntimeErrors; ours say that memory ran out
             if self.gpu is None:
                 raise
+            self.fault = fault
             return Measurement(None, f"crash: {fault}")
 
     def trial(self, code: Compiled, limit: float | None, best: float | None) -> Measurement:

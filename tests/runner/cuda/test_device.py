@@ -19,6 +19,9 @@ from tests.runner.cuda.kernels import by_copy_engine
 
 pytestmark = pytest.mark.gpu
 
+# NVRTC deletes a loop that only reads a local variable, even a volatile one.
+HANG = "\n#ifdef __CUDACC__\nwhile (clock64() >= 0) {}\n#endif\nfor (volatile int i = 0; i < 1;) {}"
+
 
 @pytest.fixture(scope="module")
 def kernel():
@@ -139,7 +142,7 @@ def test_tuning_gives_a_kernel_that_is_right_and_is_found_again(tmp_path):
     assert sketchtune.compile(func, target="cuda", database=database).source == result.kernel.source
 
 
-def test_a_wrong_kernel_an_illegal_access_and_a_hang_cost_one_trial_each():
+def test_a_wrong_kernel_an_illegal_access_and_a_hang_cost_one_trial_each(capfd):
     sch, target = matmul(32, 32, 32), Target("cuda")
     code = build(sch, target)._compiled
 
@@ -150,8 +153,9 @@ def test_a_wrong_kernel_an_illegal_access_and_a_hang_cost_one_trial_each():
     with LocalRunner(sch.original, target, cold_cache=True) as runner:
         assert trial("__syncthreads(); if (thread_ == 0) C_[33] = 0.5f;").error.startswith("mismatch: C[1, 1] is 0.5")
         assert trial("C_[1LL << 44] = 0;").error.startswith("crash: ")
-        assert trial("for (volatile int i = 0; i < 1;) {}", 0.5).error.startswith("timeout: ")
+        assert trial(HANG, 0.5).error.startswith("timeout: ")
         assert trial("").latency > 0
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize(

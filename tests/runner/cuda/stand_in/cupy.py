@@ -119,13 +119,20 @@ class Module:
         _enter()
         self.source = cubin.decode()
 
+    def __del__(self):
+        _enter()
+
     def get_function(self, name):
-        return Function(self.source, name)
+        return Function(self, name)
 
 
 class Function:
-    def __init__(self, source, name):
-        self.source, self.name, self.ptr, self.most_dynamic = source, name, self, 48 * 1024
+    def __init__(self, module, name):
+        self.module, self.source, self.name, self.most_dynamic = module, module.source, name, 48 * 1024
+
+    @property
+    def ptr(self):
+        return self
 
     def __call__(self, grid, block, args, shared_mem=0):
         _enter()
