@@ -143,3 +143,14 @@ def test_sums_stay_in_registers_while_terms_on_the_padding_are_skipped():
         lowered = lower(sketch.sample(0).func, target(cores=1))
         sums = [stmt for stmt in walk(lowered.root.body) if isinstance(stmt, Store) and reducer(stmt)]
         assert {store.buffer.scope for store in sums} == {REGISTER}
+
+
+def test_an_operand_may_be_computed_within_the_loops_that_pack_it():
+    a, b, k = te.placeholder((2, 24, 16)), te.placeholder((24, 2, 16)), te.reduce_axis((0, 16))
+    scaled = te.compute((2, 16, 24), lambda h, d, j: b[j, h, d] * 0.5)
+    func = te.create_prim_func([a, b, te.compute((2, 24, 24), lambda h, i, j: te.sum(a[h, i, k] * scaled[h, k, j], k))])
+    sketch, inputs = tiled(func, Target(cores=2))[0], inputs_of(func)
+    for seed in range(12):
+        np.testing.assert_array_equal(
+            sketchtune.build(sketch.sample(seed))(*inputs), sketchtune.evaluate(func, *inputs)
+        )

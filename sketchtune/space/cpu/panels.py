@@ -108,7 +108,9 @@ def lay_out(sch: Schedule, target: Target) -> None:
 
         sch.transform_layout(block, ("write", 0), in_panels)
         own, inner = patterns.own_loops(sch, block)[-rank:], []
+        shared = rank - len(own)  # outer loops, under which the copy's own producer has been placed
         for dim, width in widths.items():
-            own[dim], within = sch.split(own[dim], [None, width])
-            inner.append(within)
+            if dim >= shared:
+                own[dim - shared], within = sch.split(own[dim - shared], [None, width])
+                inner.append(within)
         sch.reorder(*own, *inner)
