@@ -32,7 +32,8 @@ def boxed(value: Expr, row: Var, column: Var) -> Load | None:
     *strides, last = buffer.strides or (buffer.shape[-1], 1)
     if column in start.vars or start % grain != ZERO or last != 1 or any(step % grain or step < 1 for step in strides):
         return None
-    if sum(extent > 1 for extent in buffer.shape) >= MAX_RANK or max(buffer.shape) > MAX_EXTENT:
+    rank = sum(extent > 1 or not index.vars.isdisjoint((row, column)) for index, extent in zip(indices, buffer.shape))
+    if rank > MAX_RANK or max(buffer.shape) > MAX_EXTENT:
         return None
     edges = [edge for index, extent in zip(indices, buffer.shape) for edge in (index, extent - 1 - index)]
     said = [facts_of(condition) for condition in conditions]

@@ -12,9 +12,11 @@ A block stays for one tile after another, so the next one's boxes arrive while t
 """
 
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 from sketchtune.builder.cuda.await_products import sums_of
+from sketchtune.builder.cuda.fragments import LINES
 from sketchtune.builder.cuda.kernels import (
     ARRIVE,
     ARRIVE_EXPECTING,
@@ -98,6 +100,8 @@ class _Fed:
     def kernel(self, target: Target) -> For:
         multipliers, tiles = self.thread.extent, self.old.extent
         thread, rings = Var("thread", multipliers + WARP), [ring for ring, _ in self.ring.values()]
+        if thread.extent > (most := target.limits.max_threads):
+            raise self.refusal(f"its block must leave room for one more warp, within {most:,} threads")
         registers = sum(map(span_of, self.sums)) + SPARE_REGISTERS
         resident = launch.resident_blocks(thread.extent, registers, sum(map(_bytes, rings)), target)
         block = Var("block", min(tiles, target.cores * max(resident, 1)))
@@ -145,30 +149,30 @@ class _Fed:
         return scope(self.sums, (*self.before, *loop, *release(first + self.loop.extent - 1, 0), *self.after))
 
     def copies(self, site: Site, full: Load) -> Body:
-        """One for each panel of the tile."""
+        """One for each panel of the tile, or several where a panel is taller than a box can be."""
         tile, loops = site.store.buffer, [loop.var for loop in site.loops if not loop.thread]
         *leading, panels, rows, width = (1, 1, 1, *tile.shape)
         is_whole = [var.extent for var in loops] == [rows, panels * width] and prod(leading) == 1
         if (
             not is_whole
-            or rows > MAX_BOX
             or site.store.indices[-3:] != swizzled(tile, *(var.index for var in loops))
             or any(ops.variables(condition) != {self.thread} for condition in site.conditions)
         ):
-            raise self.refusal(f"{tile.name} must be filled whole, by two serial loops, and have up to {MAX_BOX} rows")
+            raise self.refusal(f"{tile.name} must be filled whole, by two serial loops")
         if not (source := boxed(site.store.value, *loops)):
             raise self.refusal(
                 f"{tile.name} must be a plain box of a global buffer, with rows a multiple of 16 bytes apart and "
                 "zeros past its edges"
             )
         buffer, (row, column) = source.buffer, loops
-        box = [rows if row in index.vars else width if column in index.vars else 1 for index in source.indices]
+        height = max(n for n in range(LINES, MAX_BOX + 1, LINES) if rows % n == 0)
+        box = [height if row in index.vars else width if column in index.vars else 1 for index in source.indices]
         dims = [dim for dim in reversed(range(len(box))) if buffer.shape[dim] * box[dim] > 1]
         facts = (Index(side[dim]) for side in (buffer.shape, strides_of(buffer), box) for dim in dims)
         tensor_map = Extern(TENSOR_MAP, (Load(buffer, (ZERO,) * len(box)), *facts), "int32")
         copies = []
-        for panel in range(panels):
-            corner = Rewrite({row: ZERO, column: Index(panel * width)})
+        for left, top in product(range(0, panels * width, width), range(0, rows, height)):
+            corner = Rewrite({row: Index(top), column: Index(left)})
             starts = (ops.cast(corner.index(source.indices[dim]), "int32") for dim in dims)
             copies.append(call(COPY_TENSOR, Load(tile, corner.indices(site.store.indices)), full, tensor_map, *starts))
         return tuple(copies)

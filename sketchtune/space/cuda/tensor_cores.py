@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sketchtune.ir import dtypes, launch, stage
 from sketchtune.ir.access import reads, writes
-from sketchtune.ir.boxes import BOX_ALIGNMENT, boxed, without_padding
+from sketchtune.ir.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, without_padding
 from sketchtune.ir.expr import Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions.cuda import WARP
@@ -122,7 +122,7 @@ def _source(copy: Definition, depth_at: int) -> Source:
 def _plans(fit: Fit, sources: list[Source]) -> list[Plan]:
     slow, neither = tuple(not source.in_vectors for source in sources), (False, False)
     plans = [Plan(fit, False, neither, slow), *[Plan(fit, False, slow, neither)] * any(slow)]
-    if fit.pattern.a.scope == "shared":
+    if fit.pattern.a.scope == "shared" and len(fit.axes["b"]) + 2 <= MAX_RANK:  # which even a packed operand has
         plans.append(Plan(fit, True, tuple(not source.is_box for source in sources), neither))
     return plans
 

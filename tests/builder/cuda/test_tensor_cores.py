@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sketchtune
-from sketchtune import Error, Schedule, Target, te
+from sketchtune import Error, Schedule, Target, te, workloads
 from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES
 from tests.builder.cuda.schedules import SM_90, build, whole_numbers
 
@@ -19,16 +19,16 @@ def product(m, n, k, types=("float16", "float16", "float32"), epilogue=None):
     return te.create_prim_func([a, b, *(epilogue(c) if epilogue else [c])])
 
 
-def by_hand(name=MMA, *, shared=True, warps="threadIdx.y", engine=False, k=64):
-    """Two warps or warpgroups a block, each with one instruction's tile."""
+def by_hand(name=MMA, *, shared=True, warps="threadIdx.y", engine=False, k=64, count=2):
+    """So many warps or warpgroups a block, each with one instruction's tile."""
     rows, columns = (16, 16) if name == MMA else (64, 32)
-    sch = Schedule(product(4 * rows, 2 * columns, k))
+    sch = Schedule(product(2 * count * rows, 2 * columns, k))
     out = sch.cache_write("C", 0, "wmma.accumulator" if name == MMA else "wgmma.accumulator")
     tiles = [sch.cache_read("C", position, "shared") for position in range(2 * shared)]
     fragments = [sch.cache_read("C", n, f"wmma.matrix_{x}") for n, x in enumerate("ab" * (name == MMA))]
     i, j, r = sch.get_loops("C")
     (i0, i1, i2), (j0, j1), (r0, r1) = (
-        sch.split(i, [None, 2, rows]),
+        sch.split(i, [None, count, rows]),
         sch.split(j, [None, columns]),
         sch.split(r, [None, 16]),
     )
@@ -55,7 +55,17 @@ def needs_hopper(request):
         pytest.skip("needs an sm_90 device")
 
 
-@pytest.mark.parametrize("options", [{}, {"shared": False}, {"name": WGMMA}, {"name": WGMMA, "engine": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shared": False},
+        {"name": WGMMA},
+        {"name": WGMMA, "engine": True},
+        {"name": WGMMA, "engine": True, "count": 5},
+    ],
+    ids=str,
+)
 def test_a_schedule_by_hand_gives_the_product(run, request, options):
     if "name" in options:
         needs_hopper(request)
@@ -95,6 +105,17 @@ def test_bytes_are_exact_at_their_extremes(run, request, types):
     assert_array_equal(run(tensor_sketches(func)[0].sample(0), a, b), a.astype(int) @ b)
 
 
+@pytest.mark.parametrize("batch", ["abc", "abcd"])
+def test_the_copy_engine_is_offered_for_as_many_dimensions_as_it_has(run, request, batch):
+    needs_hopper(request)
+    shapes = [(2,) * len(batch) + matrix for matrix in ((16, 256), (256, 16))]
+    func = workloads.einsum(f"{batch}ik,{batch}kj->{batch}ij", *shapes, dtype="float16", accumulate="float32")
+    a, b = whole_numbers(func)
+    sketch = max(tensor_sketches(func), key=lambda sketch: COPY_ENGINE in str(sketch))
+    assert (COPY_ENGINE in str(sketch)) == (len(batch) <= 3)
+    assert_array_equal(run(sketch.sample(0), a, b), a.astype(float) @ b)
+
+
 def test_padding_does_not_spread_an_infinity(run, request):
     needs_hopper(request)
     func = product(20, 24, 40)
@@ -125,6 +146,7 @@ def test_the_space_holds_only_what_the_target_has(arch, dtype, names):
         ({"name": WGMMA}, "sm_100", "needs the feature sm_90a"),
         ({"warps": "threadIdx.x"}, "sm_90", "bind warps to threadIdx.y"),
         ({"engine": True}, "sm_90", "copy engine cannot feed loop k_0: it must hold copies .* then loops of wgmma"),
+        ({"name": WGMMA, "engine": True, "count": 8}, "sm_90", "room for one more warp, within 1,024 threads"),
     ],
 )
 def test_what_cannot_be_built_is_refused_with_its_cause(options, arch, message):
