@@ -153,6 +153,8 @@ def _store(store: PlacedStore, kernel: Kernel, target: Target) -> tuple[list[flo
     elif any(launch.COPY_ENGINE in loop.attrs for loop in store.loops):
         moved = iterations * dtypes.itemsize(store.accesses[0].buffer.dtype)
         demand = Demand(1, moved / launch.LINE_BYTES, 0, moved, demand.dram_bytes, _fetches(store) / stages)
+    elif slots := max((loop.attrs.get(launch.STORE_SLOTS, 0) for loop in store.loops), default=0):
+        demand, stages = demand._replace(wavefronts=demand.wavefronts / (1 + slots)), slots
 
     row = [iterations, _product(loops.tile), _product(loops.rolled), _product(loops.threads), store.auto_unroll, stages]
     row += [sharing, work, math, guards, sum(irregular), 16 * issued / iterations, 16 * wavefronts / iterations]
@@ -182,9 +184,11 @@ def _on_tensor_cores(store: PlacedStore, name: str, kernel: Kernel) -> Demand:
     read = sum(prod(map(pattern.size, operand.axes)) for operand in pattern.operands if operand.scope == "shared")
     rate = tensor_tiles.PEAK * (tensor_tiles.WARP_SHARE if launch.lanes_of(pattern.c.scope) == WARP else 1)
     own = count / _product([loop for loop in store.loops if is_bound(loop, "threadIdx")])
-    fetching = [loop for loop in store.loops if launch.PIPELINE_STAGES in loop.attrs]
-    pauses = sum(loop.extent * tensor_tiles.SYNC_CYCLES[launch.COPY_ENGINE in loop.attrs] for loop in fetching)
-    return Demand(own, count * read * size / launch.LINE_BYTES, count * each * size / rate + pauses / kernel.active)
+    cycles = count * each * size / rate
+    for loop in (loop for loop in store.loops if launch.PIPELINE_STAGES in loop.attrs):
+        how = launch.COPY_ENGINE in loop.attrs, loop.attrs[launch.PIPELINE_STAGES], kernel.active
+        cycles = loop.extent * tensor_tiles.step_cycles(cycles / loop.extent, *how)
+    return Demand(own, count * read * size / launch.LINE_BYTES, cycles)
 
 
 def _traffic(store: PlacedStore, access: Access, kernel: Kernel, loops: Loops, target: Target) -> Traffic:

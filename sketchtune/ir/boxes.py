@@ -1,5 +1,7 @@
 """Recognising a copy that Hopper's copy engine can make: a box of an array, with zeros where it sticks out."""
 
+from collections.abc import Iterable
+
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.access import facts_of
 from sketchtune.ir.expr import Expr, Load, Op
@@ -35,7 +37,12 @@ def boxed(value: Expr, row: Var, column: Var) -> Load | None:
     rank = sum(extent > 1 or not index.vars.isdisjoint((row, column)) for index, extent in zip(indices, buffer.shape))
     if rank > MAX_RANK or max(buffer.shape) > MAX_EXTENT:
         return None
-    edges = [edge for index, extent in zip(indices, buffer.shape) for edge in (index, extent - 1 - index)]
-    said = [facts_of(condition) for condition in conditions]
-    at_edges = all(complete and set(facts) <= set(edges) for facts, complete in said)
-    return source if at_edges and not any(MEMORY in index.vars for index in indices) else None
+    return source if at_edges(source, conditions) and not any(MEMORY in index.vars for index in indices) else None
+
+
+def at_edges(element: Load, conditions: Iterable[Expr]) -> bool:
+    """Whether the conditions say no more than that the element is inside its buffer."""
+    edges = {
+        edge for index, extent in zip(element.indices, element.buffer.shape) for edge in (index, extent - 1 - index)
+    }
+    return all(complete and set(facts) <= edges for facts, complete in map(facts_of, conditions))

@@ -20,6 +20,10 @@ from sketchtune.target import Target
 PIPELINE_STAGES = "sketchtune.pipeline_stages"
 # On the same loop: Hopper's copy engine makes those copies, which are then left as two serial loops each.
 COPY_ENGINE = "sketchtune.copy_engine"
+# On a loop that writes sums out of a fragment: the engine sends them, from this many slots of shared memory a warp.
+STORE_SLOTS = "sketchtune.store_slots"
+SLOT_BYTES = 16 * 128  # at most
+SPARE_SHARED_BYTES = 2048  # that a kernel on tensor cores loses to its signals and to aligning its tiles
 
 SCOPES = ("global", "shared", "local")  # and those of fragments
 

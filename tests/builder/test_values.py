@@ -9,9 +9,9 @@ from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition, For, Store
 from tests.builder.building import build
+from tests.formulas import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-from tests.formulas import FUNCTIONS
 
 COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 COMPARISONS |= {"eq": np.equal, "ne": np.not_equal}

@@ -1,7 +1,7 @@
 """`wgmma` runs beside the threads that start it, and reads shared memory by a way of its own.
 
-Each run of such products is started together and waited for at its end. What threads have written to shared memory
-they publish to that other way before every barrier.
+Each run of such products is started together and waited for at its end. The copy engine goes that way too. What
+threads have written to shared memory they publish to it before every barrier.
 """
 
 from dataclasses import replace
@@ -12,12 +12,14 @@ from sketchtune.builder.cuda.kernels import (
     MULTIPLY_SHARED,
     PUBLISH,
     START_PRODUCTS,
+    STORE_TENSOR,
     WAIT_FOR_PRODUCTS,
+    bound_to,
     call,
     is_call,
     map_kernels,
 )
-from sketchtune.builder.tree import expressions, map_bodies
+from sketchtune.builder.tree import expressions, map_bodies, with_body
 from sketchtune.ir.expr import Load
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import ZERO
@@ -30,11 +32,11 @@ def await_products(func: PrimFunc, target: Target) -> PrimFunc:
         return tuple(new for stmt in body for new in statement(stmt))
 
     def statement(stmt: Stmt) -> Body:
-        if sums := sums_of(stmt):
+        if not bound_to(stmt, "blockIdx") and (sums := sums_of(stmt)):
             return (call(START_PRODUCTS, sums), stmt, call(COMMIT_PRODUCTS), call(WAIT_FOR_PRODUCTS, ZERO, sums))
         return map_bodies(stmt, visit)
 
-    return map_kernels(func, lambda kernel: replace(kernel, body=visit(kernel.body)) if _multiplies(kernel) else kernel)
+    return with_body(func, visit(func.root.body))
 
 
 def publish_shared(func: PrimFunc, target: Target) -> PrimFunc:
@@ -44,7 +46,11 @@ def publish_shared(func: PrimFunc, target: Target) -> PrimFunc:
     def statement(stmt: Stmt) -> Body:
         return (call(PUBLISH), stmt) if is_call(stmt, BARRIER) else map_bodies(stmt, visit)
 
-    return map_kernels(func, lambda kernel: replace(kernel, body=visit(kernel.body)) if _multiplies(kernel) else kernel)
+    def in_kernel(kernel: For) -> For:
+        is_needed = any(is_call(stmt, MULTIPLY_SHARED) or is_call(stmt, STORE_TENSOR) for stmt in walk(kernel.body))
+        return replace(kernel, body=visit(kernel.body)) if is_needed else kernel
+
+    return map_kernels(func, in_kernel)
 
 
 def sums_of(run: Stmt) -> Load | None:
@@ -53,7 +59,3 @@ def sums_of(run: Stmt) -> Load | None:
         return None
     sums = {expr.buffer for expr in expressions((run,)) if isinstance(expr, Load) and expr.buffer.scope == "local"}
     return Load(buffer := sums.pop(), (ZERO,) * len(buffer.shape)) if len(sums) == 1 else None
-
-
-def _multiplies(kernel: For) -> bool:
-    return any(is_call(stmt, MULTIPLY_SHARED) for stmt in walk(kernel.body))

@@ -16,6 +16,7 @@ from itertools import product
 from math import prod
 
 from sketchtune.builder.cuda.await_products import sums_of
+from sketchtune.builder.cuda.engine_stores import slots_of
 from sketchtune.builder.cuda.fragments import LINES
 from sketchtune.builder.cuda.kernels import (
     ARRIVE,
@@ -23,7 +24,6 @@ from sketchtune.builder.cuda.kernels import (
     BARRIER,
     COPY_TENSOR,
     INIT_SIGNAL,
-    TENSOR_MAP,
     WAIT_FOR_PRODUCTS,
     WAIT_FOR_SIGNAL,
     Site,
@@ -38,13 +38,14 @@ from sketchtune.builder.cuda.kernels import (
 from sketchtune.builder.cuda.pipeline import stages_of
 from sketchtune.builder.cuda.place_buffers import moving, with_copies
 from sketchtune.builder.cuda.swizzle_tiles import swizzled
+from sketchtune.builder.cuda.tensor_maps import map_and_start
 from sketchtune.builder.cuda.threads import THREAD, phase
-from sketchtune.builder.flatten_buffers import span_of, strides_of
+from sketchtune.builder.flatten_buffers import span_of
 from sketchtune.builder.tree import branch, loops_in, map_loops, scope
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, launch, ops
 from sketchtune.ir.boxes import MAX_BOX, boxed
-from sketchtune.ir.expr import Buffer, Expr, Extern, Load
+from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions.cuda import WARP
@@ -103,7 +104,9 @@ class _Fed:
         if thread.extent > (most := target.limits.max_threads):
             raise self.refusal(f"its block must leave room for one more warp, within {most:,} threads")
         registers = sum(map(span_of, self.sums)) + SPARE_REGISTERS
-        resident = launch.resident_blocks(thread.extent, registers, sum(map(_bytes, rings)), target)
+        slots = max(map(slots_of, loops_in(self.after)), default=0) * multipliers // WARP
+        shared = sum(map(_bytes, rings)) + slots * launch.SLOT_BYTES + launch.SPARE_SHARED_BYTES
+        resident = launch.resident_blocks(thread.extent, registers, shared, target)
         block = Var("block", min(tiles, target.cores * max(resident, 1)))
         turn = Var("turn", -(-tiles // block.extent))
         tile, first = turn.index * block.extent + block.index, turn.index * self.loop.extent
@@ -119,7 +122,9 @@ class _Fed:
         fetching = branch([ops.op("eq", thread.index, multipliers)], each_tile(self.fetching(first)))
         roles = If(ops.op("lt", thread.index, multipliers), each_tile(self.multiplying(first)), fetching)
         body = scope((*rings, self.signals), (*start, call(BARRIER), roles))
-        return replace(self.old, var=block, body=body, attrs={**self.old.attrs, THREAD: thread, COPY_ENGINE: True})
+        return replace(
+            self.old, var=block, body=body, attrs={**self.old.attrs, THREAD: thread, COPY_ENGINE: multipliers}
+        )
 
     def signals_of(self, step: Index) -> tuple[Load, Load]:
         """That the slot for this step is full, and that it is empty."""
@@ -164,17 +169,12 @@ class _Fed:
                 f"{tile.name} must be a plain box of a global buffer, with rows a multiple of 16 bytes apart and "
                 "zeros past its edges"
             )
-        buffer, (row, column) = source.buffer, loops
+        (row, column), copies = loops, []
         height = max(n for n in range(LINES, MAX_BOX + 1, LINES) if rows % n == 0)
-        box = [height if row in index.vars else width if column in index.vars else 1 for index in source.indices]
-        dims = [dim for dim in reversed(range(len(box))) if buffer.shape[dim] * box[dim] > 1]
-        facts = (Index(side[dim]) for side in (buffer.shape, strides_of(buffer), box) for dim in dims)
-        tensor_map = Extern(TENSOR_MAP, (Load(buffer, (ZERO,) * len(box)), *facts), "int32")
-        copies = []
         for left, top in product(range(0, panels * width, width), range(0, rows, height)):
             corner = Rewrite({row: Index(top), column: Index(left)})
-            starts = (ops.cast(corner.index(source.indices[dim]), "int32") for dim in dims)
-            copies.append(call(COPY_TENSOR, Load(tile, corner.indices(site.store.indices)), full, tensor_map, *starts))
+            place = map_and_start(source.buffer, source, {row: height, column: width}, corner)
+            copies.append(call(COPY_TENSOR, Load(tile, corner.indices(site.store.indices)), full, *place))
         return tuple(copies)
 
 

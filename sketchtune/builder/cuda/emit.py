@@ -10,8 +10,10 @@ from sketchtune.builder.cuda.kernels import (
     MULTIPLY_MATRICES,
     MULTIPLY_SHARED,
     SHARED_ALIGNMENT,
+    STORE_TENSOR,
     STORE_VECTOR,
     TENSOR_MAP,
+    WAIT_FOR_SIGNAL,
     allocated,
     kernels_of,
     used,
@@ -28,7 +30,7 @@ from sketchtune.ir.boxes import BOX_ALIGNMENT
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import Index
-from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store, walk
+from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store
 from sketchtune.target import Target
 
 MAX_LOCAL_BYTES = 512 * 1024  # for a thread, on every compute capability
@@ -119,8 +121,9 @@ def _wide_accesses(body: Body) -> Iterator[tuple[Buffer, int]]:
 
 
 def _changed(body: Body) -> set[Buffer]:
-    calls = [stmt.value for stmt in walk(body) if isinstance(stmt, Evaluate) and isinstance(stmt.value, Extern)]
-    return written(body) | {arg.buffer for call in calls for arg in call.args[1:2] if isinstance(arg, Load)}
+    targets = [call.args[1] for call in _calls(body, *_MOVES)]
+    targets += [arg.args[0] for call in _calls(body, STORE_TENSOR) for arg in call.args if isinstance(arg, Extern)]
+    return written(body) | {target.buffer for target in targets if isinstance(target, Load)}
 
 
 class _Kernel(Expressions):
@@ -177,7 +180,10 @@ class _Kernel(Expressions):
                 self.body(stmt.body, indent)
             case For():
                 var = self.name(stmt.var)
-                self.lines += [f"{indent}#pragma unroll"] * (stmt.kind == "unroll")
+                if stmt.kind == "unroll":
+                    self.lines.append(f"{indent}#pragma unroll")
+                elif _calls(stmt.body, WAIT_FOR_SIGNAL):  # NVRTC would write out all its iterations, to no gain
+                    self.lines.append(f"{indent}#pragma unroll 1")
                 head = f"for ({index_type(stmt.extent)} {var} = 0; {var} < {stmt.extent}; ++{var}) "
                 self.braced(head, stmt.body, indent)
             case If():

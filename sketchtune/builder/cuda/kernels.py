@@ -26,6 +26,8 @@ START_PRODUCTS, COMMIT_PRODUCTS, WAIT_FOR_PRODUCTS = "start_products", "commit_p
 PUBLISH = "publish_shared"
 INIT_SIGNAL, ARRIVE, ARRIVE_EXPECTING, WAIT_FOR_SIGNAL = "init_signal", "arrive", "arrive_expecting", "wait_for_signal"
 COPY_TENSOR = "copy_tensor"  # (to, signal, map, *start)
+STORE_TENSOR, COMMIT_STORES, WAIT_FOR_STORES = "store_tensor", "commit_stores", "wait_for_stores"
+SYNC_WARP = "sync_warp"
 TENSOR_MAP = "tensor_map"  # (first element, *shape, *strides, *box), each from the innermost dimension
 
 SHARED_ALIGNMENT = "shared_alignment"  # an attribute of a kernel whose shared buffers need more than a vector's

@@ -8,6 +8,7 @@ stand only between phases, so every thread reaches them.
 from sketchtune.builder.cuda.await_products import await_products, publish_shared
 from sketchtune.builder.cuda.bindings import check_threads, find_kernels, form_grids, settle_rebinding
 from sketchtune.builder.cuda.copy_engine import feed_by_engine
+from sketchtune.builder.cuda.engine_stores import store_by_engine
 from sketchtune.builder.cuda.pipeline import pipeline
 from sketchtune.builder.cuda.place_barriers import place_barriers
 from sketchtune.builder.cuda.place_buffers import place_buffers
@@ -49,6 +50,7 @@ PASSES = (
     swizzle_tiles,
     await_products,
     feed_by_engine,
+    store_by_engine,
     flatten_buffers,
     plan_shared,
     place_barriers,

@@ -178,6 +178,30 @@ __device__ __forceinline__ void copy_tensor(T* to, int i, unsigned long long* si
 #undef COPY
 }
 
+// store_tensor: device
+template <class T, class... At>
+__device__ __forceinline__ void store_tensor(const T* from, int i, const TensorMap& map, At... start) {
+  int at[5] = {start...};
+#define STORE(rank, coordinates) \
+  if constexpr (sizeof...(At) == rank) \
+    asm volatile("cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group [%1, {" coordinates "}], [%0];" \
+                 ::"r"(shared_address(from + i)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), \
+                 "r"(at[4]) : "memory");
+  STORE(2, "%2, %3") STORE(3, "%2, %3, %4") STORE(4, "%2, %3, %4, %5") STORE(5, "%2, %3, %4, %5, %6")
+#undef STORE
+}
+
+// commit_stores: device
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// wait_for_stores: device
+template <int latest> __device__ __forceinline__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(latest) : "memory");
+}
+
+// sync_warp: device
+__device__ __forceinline__ void sync_warp() { __syncwarp(); }
+
 // BFloat
 struct BFloat { unsigned short bits; };
 

@@ -31,6 +31,7 @@ from sketchtune.ir.expr import Buffer, Expr, Extern, Load
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.instructions.cuda import FRAGMENT_LANES, MATRIX_A, MATRIX_B
+from sketchtune.ir.launch import STORE_SLOTS
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store
 from sketchtune.ir.tensor_intrin import INSTRUCTION, instruction_operands
@@ -191,7 +192,9 @@ class _Spread:
             return Store(target.buffer, target.indices, store.value)
 
         body = Rewrite(values, on_load=held, on_store=stored).body(branch(site.conditions, (site.store,)))
-        body = _unrolled([*tiles, piece, within], branch(inside, body))
+        hints = {key: value for loop in over if loop for key, value in loop.attrs.items() if key == STORE_SLOTS}
+        if body := _unrolled([within], branch(inside, body)):
+            body = _unrolled(tiles, (For(piece, body, "unroll", attrs=hints),))
         others = [loop for loop in site.loops if loop not in over]
         for loop in reversed(others):
             body = (replace(loop, body=body),)

@@ -33,6 +33,7 @@ from sketchtune.ir.stmt import For, Stmt, Store
 from sketchtune.target import Target
 
 CHUNK_BYTES, WIDEST_PANEL_BYTES = 16, 128
+TILE_ALIGNMENT = LINES * WIDEST_PANEL_BYTES  # The hardware permutes by the bits of an address.
 WARPGROUP_ROWS = 64
 SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}  # in a matrix descriptor, by the bytes in a panel's row
 
@@ -95,8 +96,7 @@ def _swizzle(kernel: For) -> For:
     if not tiles:
         return replace(kernel, body=body)
     body = Rewrite(buffers=tiles, on_load=placed, on_store=stored).body(body)
-    # The hardware permutes by the bits of an address, so the pattern must start where they are zero.
-    return replace(kernel, body=body, attrs={**kernel.attrs, SHARED_ALIGNMENT: LINES * WIDEST_PANEL_BYTES})
+    return replace(kernel, body=body, attrs={**kernel.attrs, SHARED_ALIGNMENT: TILE_ALIGNMENT})
 
 
 def _uses(instruction: Extern) -> list[_Use]:

@@ -11,15 +11,17 @@ for blockIdx.x, threadIdx.y:                a warp or a warpgroup, whose lanes t
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from sketchtune.errors import ScheduleError
 from sketchtune.ir import dtypes, launch, stage
 from sketchtune.ir.access import reads, writes
 from sketchtune.ir.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, without_padding
 from sketchtune.ir.expr import Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions.cuda import WARP
-from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES
+from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES, STORE_SLOTS
 from sketchtune.ir.rewrite import substitute
 from sketchtune.ir.schedule import Schedule
 from sketchtune.ir.stmt import Definition
@@ -57,8 +59,10 @@ def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], targ
                 _tile_for_threads(tiled, block, fit)
     own = len(results)
     matrices = _facing_output(sch.get(block).definition, [fit for fit in fits if _is_for_tensor_cores(fit)])
-    sources = _sources(sch, block, matrices[0]) if matrices else []
-    rated = [(best_tilings(plan, target), plan) for fit in matrices if sources for plan in _plans(fit, sources)]
+    if not matrices or not (probed := _probe(sch, block, matrices[0])):
+        return [*results, sch]
+    sources, result = probed
+    rated = [(best_tilings(plan, target), plan) for fit in matrices for plan in _plans(fit, sources, result, target)]
     rated = sorted((pair for pair in rated if pair[0]), key=lambda pair: pair[0][0][0])
     portable = next((plan for _, plan in rated if plan.lanes == WARP), None)
     for tilings, plan in rated:
@@ -93,12 +97,12 @@ def _packed(sch: Schedule, block: BlockRV, fit: Fit, multiples: dict[str, int | 
     return copies
 
 
-def _sources(sch: Schedule, block: BlockRV, fit: Fit) -> list[Source]:
-    probes: list[Schedule] = []
-    with branch(sch, probes) as probe:
-        copies = _packed(probe, block, fit, {})
-        return [_source(probe.get(copy).definition, depth) for copy, depth in ((copies.a, -1), (copies.b, -2))]
-    return []
+def _probe(sch: Schedule, block: BlockRV, fit: Fit) -> tuple[list[Source], Definition] | None:
+    """What the copies of A and B would read, and the stage that would write the sums out."""
+    with suppress(ScheduleError):
+        a, b, c = _packed(probe := sch.copy(), block, fit, {})
+        return [_source(probe.get(a).definition, -1), _source(probe.get(b).definition, -2)], probe.get(c).definition
+    return None
 
 
 def _source(copy: Definition, depth_at: int) -> Source:
@@ -119,16 +123,20 @@ def _source(copy: Definition, depth_at: int) -> Source:
     return Source(along is depth, in_vectors, bool(boxed(store.value, across, along)))
 
 
-def _plans(fit: Fit, sources: list[Source]) -> list[Plan]:
+def _plans(fit: Fit, sources: list[Source], result: Definition, target: Target) -> list[Plan]:
     slow, neither = tuple(not source.in_vectors for source in sources), (False, False)
-    plans = [Plan(fit, False, neither, slow), *[Plan(fit, False, slow, neither)] * any(slow)]
+    output, size = writes(result)[0], dtypes.itemsize(writes(result)[0].dtype)
+    in_rows = (stage.element(result) or ())[-1:] == (result.axes[-1].var.index,)
+    staged = "sm_90a" in target.features and in_rows and output.shape[-1] * size % BOX_ALIGNMENT == 0
+    plain = Plan(fit, by_engine=False, packed=neither, gathered=slow, staged=staged, result_bytes=size)
+    plans = [plain, plain._replace(packed=slow, gathered=neither)] if any(slow) else [plain]
     if fit.pattern.a.scope == "shared" and len(fit.axes["b"]) + 2 <= MAX_RANK:  # which even a packed operand has
-        plans.append(Plan(fit, True, tuple(not source.is_box for source in sources), neither))
+        plans.append(plain._replace(by_engine=True, packed=tuple(not s.is_box for s in sources), gathered=neither))
     return plans
 
 
 def _tile(sch: Schedule, block: BlockRV, plan: Plan, sources: list[Source], rated: list[tuple[float, Tiling]]) -> None:
-    weights = [round((rated[0][0] / cycles) ** GREED, 4) + 1e-4 for cycles, _ in rated]
+    weights = [max(round((rated[0][0] / cycles) ** GREED, 4), 1e-4) for cycles, _ in rated]
     drawn = dict(zip(Tiling._fields, sch.sample_tuple([list(tiling) for _, tiling in rated], weights)))
     pattern = plan.fit.pattern
     copies = _packed(sch, block, plan.fit, {"m": drawn["rows"], "n": drawn["columns"], "k": drawn["depth"]})
@@ -171,6 +179,8 @@ def _tile(sch: Schedule, block: BlockRV, plan: Plan, sources: list[Source], rate
     sch.annotate(fetch, PIPELINE_STAGES, drawn["stages"])
     if plan.by_engine:
         sch.annotate(fetch, COPY_ENGINE, 1)
+    if plan.staged:
+        sch.annotate(sch.get_loops(copies.c)[-1], STORE_SLOTS, drawn["slots"])
     sch.decompose_reduction(block, fetch)
     for loop in (step, m[3], n[2]):
         sch.unroll(loop)
@@ -192,13 +202,14 @@ def _last_two(sch: Schedule, copy: BlockRV, is_turned: bool) -> list[LoopRV]:
 
 
 def _pack_in_kernel(sch: Schedule, copy: BlockRV, lanes: int, is_turned: bool, transposes: bool) -> None:
-    """Each thread writes one vector. Neighbours read side by side, so in a transpose they take different rows."""
+    """Each thread writes one vector. Neighbours read side by side, so in a transpose they take a sector a row."""
     if is_turned:
         sch.transform_layout(copy, ("write", 0), lambda *i: [*i[:-2], i[-1], i[-2]])
     row, column = _last_two(sch, copy, is_turned)
     column, vector = sch.split(column, [None, lanes])
     if transposes:
-        sch.reorder(column, row)
+        column, pair = sch.split(column, [None, launch.SECTOR_BYTES // BOX_ALIGNMENT])
+        sch.reorder(column, row, pair)
     grid, threads = sch.split(sch.fuse(*sch.get_loops(copy)[:-1]), [None, PACK_THREADS])
     sch.bind(grid, "blockIdx.x")
     sch.bind(threads, "threadIdx.x")

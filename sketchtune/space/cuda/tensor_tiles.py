@@ -13,27 +13,32 @@ MAX_TILES = 24  # on offer at the site
 
 MAX_THREADS, MAX_SUMS = 256, 128  # in a block, and for each thread: half of its registers
 SPARE_REGISTERS = 56  # for operands, addresses and counters
-SPARE_SHARED_BYTES = 3072  # for aligning two rings of tiles, and their signals
 DEPTH_BYTES = (32, 64, 128, 256)  # of a row of A in one fetch
 STAGES = (2, 3, 4, 6)
+SLOTS = (0, 2, 4)  # of each warp, for the engine to send results from
 BAND = 16  # rows of tiles that blocks go down before they move right, so that those running at once share operands
 
-# Bytes of A times columns that a multiprocessor multiplies in a cycle, with `wgmma` on an H100; `mma.sync` gets less.
-PEAK, WARP_SHARE = 4096, 0.62
-L2_BYTES_PER_CYCLE = 40  # for 16-byte copies of whole lines
-STORE_BYTES_PER_CYCLE = 16
-SYNC_CYCLES = {True: 20, False: 150}  # lost at each fetch, with the copy engine and without
+# Fitted by eye to some 130 timings of products and convolutions on an H100. All are for one multiprocessor.
+PEAK, WARP_SHARE = 4096, 0.62  # bytes of A times columns in a cycle, with `wgmma`; and the share of `mma.sync`
+L2_BYTES_PER_CYCLE = 60  # in whole lines
+MEMORY_BYTES_PER_CYCLE = 12  # while all others write too
+STORE_BYTES_PER_CYCLE = 16  # from fragments, whose rows take a sector each however narrow the type
+FETCH_CYCLES = 1200  # until the first of a tile arrives
+HELD_STEPS = 2.1  # for which the engine's slot is in use: it is given back only during the next step
+LOCKSTEP = 0.2  # of the multiplying, which is lost where the same threads fetch and meet at barriers
 PACK_BYTES_PER_CYCLE, KERNEL_CYCLES = 8, 4000  # of a kernel that packs an operand
 GATHER_CYCLES = 0.25  # for each element that threads fetch on its own
 
 
 class Plan(NamedTuple):
-    """How the operands A and B travel."""
+    """How the operands A and B, and the result, travel."""
 
     fit: Fit
     by_engine: bool
     packed: tuple[bool, ...]  # through a copy in global memory, which is padded and aligned
     gathered: tuple[bool, ...]  # element by element, for want of aligned vectors
+    staged: bool  # whether the engine can write the result
+    result_bytes: int  # of an element
 
     @property
     def lanes(self) -> int:
@@ -54,6 +59,7 @@ class Tiling(NamedTuple):
     steps: int
     stages: int
     band: int
+    slots: int
 
 
 def best_tilings(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
@@ -66,9 +72,12 @@ def best_tilings(plan: Plan, target: Target) -> list[tuple[float, Tiling]]:
             continue  # one warp covers that side, and the others would idle
         rows, columns, depth = down * tall * m, right * wide * n, depth // size
         band = gcd(-(-extents["m"] // rows), BAND)
-        tiling = Tiling(rows, columns, depth, down * right, down, right, tall, wide, depth // k, stages, band)
-        if (time := cycles(plan, tiling, target)) < inf:
-            rated.append((time, tiling))
+        for slots in SLOTS if plan.staged else SLOTS[:1]:
+            tiling = Tiling(
+                rows, columns, depth, down * right, down, right, tall, wide, depth // k, stages, band, slots
+            )
+            if (time := cycles(plan, tiling, target)) < inf:
+                rated.append((time, tiling))
     return sorted(rated)[:MAX_TILES]
 
 
@@ -78,12 +87,15 @@ def cycles(plan: Plan, tiling: Tiling, target: Target) -> float:
     sides, threads = (tiling.rows, tiling.columns), tiling.warps * plan.lanes
     outputs, fetches = tiling.rows * tiling.columns, -(-extents["k"] // tiling.depth)
     fetched = sum(sides) * tiling.depth * size
-    shared = fetched * (tiling.stages if plan.by_engine else min(tiling.stages, fetches)) + SPARE_SHARED_BYTES
+    staging = tiling.slots * launch.SLOT_BYTES * threads // WARP
+    ring = fetched * (tiling.stages if plan.by_engine else min(tiling.stages, fetches))
+    shared = (ring + staging if plan.by_engine else max(ring, staging)) + launch.SPARE_SHARED_BYTES
     resident = launch.resident_blocks(threads, outputs // threads + SPARE_REGISTERS, shared, target)
     has_idle_stages = tiling.stages > max(fetches, STAGES[0]) + plan.by_engine * 2
     if not resident or threads > MAX_THREADS or outputs > threads * MAX_SUMS or has_idle_stages:
         return inf
-    if plan.by_engine and fetches == 1:  # no loop would be left to feed
+    written = outputs * plan.result_bytes
+    if (plan.by_engine and fetches == 1) or (tiling.slots > SLOTS[1] and staging > written):  # no loop; idle slots
         return inf
 
     turns = -(-extents["b"] * -(-extents["m"] // tiling.rows) * -(-extents["n"] // tiling.columns) // target.cores)
@@ -99,9 +111,20 @@ def cycles(plan: Plan, tiling: Tiling, target: Target) -> float:
         fetched / L2_BYTES_PER_CYCLE * max(launch.LINE_BYTES / (tiling.depth * size), 1) ** 0.5,
         gathers * GATHER_CYCLES,
     )
-    ahead = 1 if gathers else tiling.stages - 1
-    step = max(busy + SYNC_CYCLES[plan.by_engine] / together, 2 * launch.LOAD_CYCLES / (ahead * together))
-    ends = outputs * 4 / STORE_BYTES_PER_CYCLE + 2 * launch.LOAD_CYCLES * (not plan.by_engine)
+    step = step_cycles(busy, plan.by_engine, 2 if gathers else tiling.stages, together)
+    if tiling.slots:  # What fits the slots is sent while the next tile is under way, if this block has one.
+        stores = (max(written - staging * plan.by_engine, 0) + written / 8) / (1.5 * STORE_BYTES_PER_CYCLE)
+    else:
+        stores = outputs * max(plan.result_bytes, 4) / STORE_BYTES_PER_CYCLE
+    ends = stores + FETCH_CYCLES * (not plan.by_engine)
+    tile = launch.overlapped(fetches * step + ends / together, written / MEMORY_BYTES_PER_CYCLE)
     packs = [extents["b"] * extents[x] * extents["k"] * size for x, packed in zip("mn", plan.packed) if packed]
     packing = sum(KERNEL_CYCLES + 2 * amount / (PACK_BYTES_PER_CYCLE * target.cores) for amount in packs)
-    return float(turns * (fetches * step + ends / together**0.5) + 2 * launch.LOAD_CYCLES + packing)
+    return float(turns * tile + FETCH_CYCLES + packing)
+
+
+def step_cycles(busy: float, by_engine: bool, stages: int, together: int) -> float:
+    """From one fetch to the next, with so many blocks on the multiprocessor, where the work alone takes `busy`."""
+    if by_engine:
+        return launch.overlapped(busy, (FETCH_CYCLES + HELD_STEPS * busy) / (stages * together))
+    return launch.overlapped(busy * (1 + LOCKSTEP / together), FETCH_CYCLES / (max(stages - 1, 1) * together))

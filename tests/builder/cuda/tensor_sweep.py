@@ -36,7 +36,8 @@ CASES = [
     ("C1D", {"length": 70, "ci": 24, "co": 48}),
     ("T2D", {"ci": 24, "co": 20}),
 ]
-FEATURES = "mma.sync", "ldmatrix", "cp.async.cg", "wgmma.mma_async", "cp.async.bulk.tensor"
+# The last two are the copy engine's loads and its stores.
+FEATURES = "mma.sync", "ldmatrix", "cp.async.cg", "wgmma.mma_async", "complete_tx", "bulk_group"
 
 
 @cache

@@ -1,0 +1,145 @@
+"""Write a fragment out through the copy engine, which sends whole lines and lets the warp go on meanwhile.
+
+    for tile, piece, within:                    for box:
+        C[row, column] = f(sums[...])     ->        wait until the slot has been read
+                                                    for tile, piece, within: slot[row, column] = f(sums[...])
+                                                    one lane starts C[box] = slot
+
+Each warp has slots of its own, so no barrier is needed. A nest that writes no box of its buffer stays as it is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import gcd, prod
+
+from sketchtune.builder.cuda.fragments import Layout
+from sketchtune.builder.cuda.kernels import (
+    COMMIT_STORES,
+    PUBLISH,
+    SHARED_ALIGNMENT,
+    STORE_TENSOR,
+    SYNC_WARP,
+    WAIT_FOR_STORES,
+    Site,
+    bound_loops,
+    call,
+    map_kernels,
+    sites,
+    used,
+)
+from sketchtune.builder.cuda.swizzle_tiles import TILE_ALIGNMENT, WIDEST_PANEL_BYTES, swizzled
+from sketchtune.builder.cuda.tensor_maps import map_and_start
+from sketchtune.builder.cuda.threads import THREAD, phase
+from sketchtune.builder.flatten_buffers import strides_of
+from sketchtune.builder.tree import branch, map_loops, scope
+from sketchtune.errors import Error
+from sketchtune.ir import dtypes, ops
+from sketchtune.ir.boxes import at_edges, boxed
+from sketchtune.ir.expr import Buffer, Load
+from sketchtune.ir.func import PrimFunc
+from sketchtune.ir.index import ZERO, Index, Var, ravel
+from sketchtune.ir.instructions.cuda import DEPTH_BYTES, WARP
+from sketchtune.ir.launch import COPY_ENGINE, STORE_SLOTS
+from sketchtune.ir.rewrite import Rewrite, substitute
+from sketchtune.ir.stmt import Body, For, Stmt, Store, walk
+from sketchtune.target import Target
+
+_SUMS = Layout(WARP, 2, False)  # of one warp, in a warpgroup too
+
+
+def store_by_engine(func: PrimFunc, target: Target) -> PrimFunc:
+    return map_kernels(func, lambda kernel: _staged(kernel, target))
+
+
+def slots_of(loop: For) -> int:
+    slots = loop.attrs.get(STORE_SLOTS, 0)
+    if type(slots) is not int or slots < 0:
+        raise Error(f"{STORE_SLOTS} is {slots!r}; give a whole number, 0 or more")
+    return slots
+
+
+def _staged(kernel: For, target: Target) -> For:
+    stores, thread = list(sites(kernel.body)), kernel.attrs[THREAD]
+    if not stores or not (asked := max(map(slots_of, stores[-1].loops), default=0)):
+        return kernel
+    if "sm_90" not in target.features:
+        raise Error(f"{STORE_SLOTS} needs the feature sm_90, which {target} lacks; remove it")
+    last = next(loop for loop in stores[-1].loops if loop.thread)
+    others = tuple(other for other in bound_loops(kernel.body, "threadIdx") if other is not last)
+    site, *more = sites((last,))
+    # The stores land at some time before the kernel ends, so nothing else in it may touch what they write.
+    repeats = stores[-1].loops[0] is not last and COPY_ENGINE not in kernel.attrs
+    if more or repeats or site.store.buffer in used(others):
+        return kernel
+    if not (staged := _in_boxes(site, thread, kernel.attrs.get(COPY_ENGINE, thread.extent) // WARP, asked)):
+        return kernel
+    staging, boxes = staged
+    body = map_loops(kernel.body, lambda loop: boxes if loop.thread and site.store in walk(loop.body) else (loop,))
+    drain = phase(thread, _by_one_lane(thread, call(WAIT_FOR_STORES, ZERO)))
+    attrs = {**kernel.attrs, SHARED_ALIGNMENT: TILE_ALIGNMENT}
+    return replace(kernel, body=scope([staging], body + drain), attrs=attrs)
+
+
+def _in_boxes(site: Site, thread: Var, warps: int, asked: int) -> tuple[Buffer, Body] | None:
+    """The slots, and the phase that writes through them."""
+    _, *loops = (loop.var for loop in site.loops)
+    if len(loops) not in (3, 4) or not slots_of(site.loops[-2]) or loops[-1].extent != _SUMS.run:
+        return None
+    (*above, across, piece, within), (rows, columns) = loops, _SUMS.tile
+    result, size = site.store.buffer, dtypes.itemsize(site.store.buffer.dtype)
+    row, column = _SUMS.element(thread.index % WARP, piece.index, within.index)
+    down, right = Var("row", rows), Var("column", across.extent * columns)
+    offsets = {down: row, right: across.index * columns + column}
+    element = next(_as_box(site, thread, offsets), None)
+    width = gcd(right.extent, WIDEST_PANEL_BYTES // size)
+    if not element or width * size < DEPTH_BYTES:
+        return None
+
+    box, tile = Var("box", right.extent // width), Var("tile", width // columns)
+    counts = [var.extent for var in (*above, box)]
+    slots = gcd(asked, prod(counts))  # so that the next tile of a block that stays starts at the first slot again
+    staging = Buffer("staging", (warps, slots, 1, rows, width), result.dtype, "shared")
+    slot = thread.index // WARP % warps, ravel([var.index for var in (*above, box)], counts) % slots
+    write = Store(staging, (*slot, *swizzled(staging, row, tile.index * columns + column)), site.store.value)
+    writes = Rewrite({across: box.index * tile.extent + tile.index}).body(branch(site.conditions, (write,)))
+    place = map_and_start(result, element, {down: rows, right: width}, Rewrite({down: ZERO, right: box.index * width}))
+    send = call(STORE_TENSOR, Load(staging, (*slot, ZERO, ZERO, ZERO)), *place)
+    body: Body = (
+        *_by_one_lane(thread, call(WAIT_FOR_STORES, Index(slots - 1))),
+        call(SYNC_WARP),
+        For(tile, (For(piece, (For(within, writes, "vectorized"),), "unroll"),), "unroll"),
+        call(PUBLISH),
+        call(SYNC_WARP),
+        *_by_one_lane(thread, send, call(COMMIT_STORES)),
+    )
+    for var in (box, *above):
+        body = (For(var, body, "unroll"),)
+    return staging, phase(thread, body)
+
+
+def _as_box(site: Site, thread: Var, offsets: dict[Var, Index]) -> Iterator[Load]:
+    """The stored element in terms of a row and a column of the warp's box, which stand for these offsets."""
+    (down, row), (right, column) = offsets.items()
+    warp, lane = Var("warp", thread.extent // WARP), Var("lane", WARP)
+    moving = {lane, *(row.vars | column.vars) - {thread}}
+    for element in _views(Load(site.store.buffer, site.store.indices)):
+        for dim in range(len(element.indices) - 1) if at_edges(element, site.conditions) else ():
+            corner = list(element.indices)
+            corner[dim], corner[-1] = corner[dim] - row, corner[-1] - column
+            if all(moving.isdisjoint(substitute(i, {thread: warp.index * WARP + lane.index}).vars) for i in corner):
+                corner[dim], corner[-1] = corner[dim] + down.index, corner[-1] + right.index
+                if found := boxed(Load(element.buffer, tuple(corner)), down, right):
+                    yield found
+
+
+def _views(element: Load) -> Iterator[Load]:
+    """As it is, and in a matrix whose rows are all its dimensions but the last, as the pixels of a convolution are."""
+    yield element
+    buffer = element.buffer
+    if len(buffer.shape) > 2 and strides_of(buffer) == strides_of(replace(buffer, strides=None)):
+        matrix = replace(buffer, shape=(prod(buffer.shape[:-1]), buffer.shape[-1]), strides=None)
+        yield Load(matrix, (ravel(element.indices[:-1], buffer.shape[:-1]), element.indices[-1]))
+
+
+def _by_one_lane(thread: Var, *body: Stmt) -> Body:
+    return branch([ops.op("eq", thread.index % WARP, 0)], body)
