@@ -119,7 +119,7 @@ def test_the_copy_engine_is_offered_for_as_many_dimensions_as_it_has(run, reques
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
 def test_the_engine_writes_results_of_any_width_up_to_their_edges(run, request, dtype):
     needs_hopper(request)
-    func = product(330, 144, 96, epilogue=lambda c: [te.compute(c.shape, lambda i, j: (c[i, j] / 8).astype(dtype))])
+    func = product(330, 224, 96, epilogue=lambda c: [te.compute(c.shape, lambda i, j: (c[i, j] / 8).astype(dtype))])
     a, b = whole_numbers(func)
     sketch = tensor_sketches(func, Target("cuda", arch="sm_90", cores=1))[0]
     sch = next(sch for sch in map(sketch.sample, range(20)) if "store_tensor" in build(sch).source)
