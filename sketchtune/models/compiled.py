@@ -9,7 +9,10 @@ import numpy as np
 
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
+from sketchtune.ir.arguments import as_array
+from sketchtune.ir.expr import Buffer
 from sketchtune.models.graph import TensorType
+from sketchtune.runner.cuda.kernel import is_on_device
 from sketchtune.target import Target
 
 if TYPE_CHECKING:
@@ -74,7 +77,7 @@ class CompiledModel:
             missing = [f"input {name!r} is missing" for name in self.inputs if name not in given]
             raise Error(f"{', '.join(unknown + missing)}; {self._usage}")
         for name, limit in self._index_limits.items():
-            _check_indices(name, given[name], limit)
+            _check_indices(name, self.inputs[name], given[name], limit)
         return [given[name] for name in self.inputs]
 
     @property
@@ -83,9 +86,10 @@ class CompiledModel:
         return f"pass {{{', '.join(entries)}}}"
 
 
-def _check_indices(name: str, given: Any, limit: int) -> None:
+def _check_indices(name: str, kind: TensorType, given: Any, limit: int) -> None:
     """A kernel would wrap them round without a word. Those on a GPU are not fetched to be looked at."""
-    if isinstance(given, np.ndarray) and given.dtype.kind in "iu" and given.size:
-        for index in (int(given.min()), int(given.max())):
+    if isinstance(given, np.ndarray) or (hasattr(given, "__dlpack_device__") and not is_on_device(given)):
+        indices = as_array(Buffer(name, kind.shape, kind.dtype), given, False)
+        for index in (int(indices.min()), int(indices.max())) if indices.size else ():
             if not -limit <= index < limit:
                 raise Error(f"input {name!r} holds {index}, but indexes a table of {limit}; pass 0 to {limit - 1}")

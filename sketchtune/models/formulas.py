@@ -27,6 +27,8 @@ from sketchtune.ir.stmt import Attrs, Block, Body, Definition, For, Stmt, Store
 from sketchtune.ir.te.stages import in_loops
 from sketchtune.models.graph import Graph, Node
 
+NAMED_OPERATORS = 3  # in a workload's name; a layer norm that is spelt out has seven kinds
+
 # It gives the elements when they are needed, so that a weight in another form takes no memory until it is packed.
 Constant: TypeAlias = Callable[[], NDArray[Any]]
 
@@ -38,7 +40,7 @@ class Formula:
     output: Buffer
     axes: tuple[Var, ...]
     value: Expr
-    nodes: tuple[Node, ...]  # whose work it does
+    nodes: tuple[Node, ...]  # whose work it does; the last is the one that it came from
     terms: tuple[Var, ...] = ()
     init: Expr | None = None
     attrs: Attrs = field(default_factory=dict)
@@ -151,7 +153,8 @@ def as_program(graph: Graph) -> Program:
             steps += formulas
         else:
             marked = [position for position, name in enumerate(names) if name in graph.constants]
-            steps.append(Call(func.with_attr(LAYOUT_FREE, marked) if marked else func, inputs, outputs, (node,), True))
+            func = replace(func, name=node.operator.lower(), attrs={LAYOUT_FREE: marked} if marked else {})
+            steps.append(Call(func, inputs, outputs, (node,), clears=True))
     constants = {buffers[name]: partial(np.squeeze, array) for name, array in graph.constants.items()}
     ends = ({name: buffers[name] for name in side} for side in (graph.inputs, graph.outputs))
     return Program(steps, next(ends), next(ends), constants)
@@ -161,7 +164,14 @@ def nodes_of(steps: Iterable[Formula | Call]) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(node for step in steps for node in step.nodes))
 
 
-def as_call(body: Body, output: Buffer, nodes: tuple[Node, ...], constants: Collection[Buffer]) -> Call:
+def name_of(group: Sequence[Formula]) -> str:
+    """Its first few operators, from the one that makes the first reduction on."""
+    start = next((position for position, formula in enumerate(group) if formula.terms), None)
+    nodes = nodes_of(group) if start is None else (group[start].nodes[-1], *nodes_of(group[start + 1 :]))
+    return "_".join(list(dict.fromkeys(node.operator.lower() for node in nodes))[:NAMED_OPERATORS])
+
+
+def as_call(name: str, body: Body, output: Buffer, nodes: tuple[Node, ...], constants: Collection[Buffer]) -> Call:
     """The function of these nests. Its parameters are what they only read, in order of appearance, and `output`."""
     found = accesses(body)
     written = dict.fromkeys(access.buffer for access in found if access.write)
@@ -172,7 +182,7 @@ def as_call(body: Body, output: Buffer, nodes: tuple[Node, ...], constants: Coll
     body = tuple(_renamed(nest, blocks) for nest in rename.body(body))
     root = Definition("root", (), body, allocs=tuple(rename.buffer(b) for b in written if b is not output))
     marked = [position for position, buffer in enumerate(inputs) if buffer in constants]
-    func = PrimFunc("main", tuple(map(rename.buffer, (*inputs, output))), root, {LAYOUT_FREE: marked} if marked else {})
+    func = PrimFunc(name, tuple(map(rename.buffer, (*inputs, output))), root, {LAYOUT_FREE: marked} if marked else {})
     return Call(func, inputs, (output,), nodes)
 
 
@@ -184,7 +194,7 @@ def _renamed(nest: Stmt, names: Namer) -> Stmt:
 
 
 def _formulas(func: PrimFunc, arguments: Sequence[Buffer], node: Node) -> list[Formula]:
-    """None, unless each stage of the function is one formula and no buffer is empty."""
+    """None at all, unless each stage of the function is one formula and no buffer is empty."""
     buffers = {own: _squeezed(own) for own in func.root.allocs} | dict(zip(func.buffers, arguments))
     definitions = [_plain(nest) for nest in func.root.body]
     if not all(definitions) or not all(prod(buffer.shape) for buffer in buffers):

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from sketchtune.ir import ops
 from sketchtune.models import winograd
-from sketchtune.models.formulas import Call, Formula, Program, Step, View, as_call, nodes_of
+from sketchtune.models.formulas import Call, Formula, Program, Step, View, as_call, name_of, nodes_of
 
 MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
 
@@ -24,8 +24,8 @@ def fuse(program: Program) -> Program:
         if not isinstance(step, Formula):
             steps.append(step)
         elif (group := groups.of[step])[-1] is step:
-            body = tuple(nest for formula in group for nest in formula.nest())
-            steps += winograd.steps(group, constants) or [as_call(body, step.output, nodes_of(group), constants)]
+            name, body = name_of(group), tuple(nest for formula in group for nest in formula.nest())
+            steps += winograd.steps(group, constants) or [as_call(name, body, step.output, nodes_of(group), constants)]
     return replace(program, steps=steps, constants=constants)
 
 

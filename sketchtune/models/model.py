@@ -24,8 +24,6 @@ from sketchtune.runner.host import require_arch
 from sketchtune.runner.sequence import HostSequence, Launch, Layout, Port
 from sketchtune.target import Target
 
-NAMED_OPERATORS = 3  # in a workload's name; a decomposed layer norm has seven kinds
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -62,7 +60,7 @@ class Model:
             layers.setdefault(call.func, []).append(layer)
         names, workloads = Namer(), []
         for func, own in layers.items():
-            name = names.fresh(_name(func, own[0]))
+            name = names.fresh(identifier(f"{func.name}_{'x'.join(map(str, func.params[-1].shape)) or 'scalar'}"))
             workloads.append(Workload(name, replace(func, name=name), tuple(own)))
         self.workloads = tuple(workloads)
 
@@ -125,8 +123,3 @@ def _sequence_for(target: Target) -> Any:
 
     require_device(target)
     return DeviceSequence
-
-
-def _name(func: PrimFunc, layer: Layer) -> str:
-    operators = list(dict.fromkeys(node.operator.lower() for node in layer.nodes))[:NAMED_OPERATORS]
-    return identifier("_".join([*operators, "x".join(map(str, func.params[-1].shape)) or "scalar"]))

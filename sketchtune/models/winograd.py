@@ -24,7 +24,7 @@ from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body, Definition, If, Stmt, Store
 from sketchtune.ir.te.stages import in_loops
-from sketchtune.models.formulas import Call, Constant, Formula, View, as_call, nodes_of, substituted
+from sketchtune.models.formulas import Call, Constant, Formula, View, as_call, name_of, nodes_of, substituted
 from sketchtune.workloads.winograd import matrices
 
 WINDOW = 3
@@ -74,16 +74,17 @@ def steps(group: Sequence[Formula], constants: dict[Buffer, Constant]) -> list[C
     flat, weight = Buffer("spread", (places, prod(tiles), ci)), Buffer("weight", (places, ci, co))
     constants[weight] = partial(_transformed, constants[found.weight], g)
 
-    pad = before.pop() if before and _is_in_order(before[-1]) else None
+    is_padded = before and len(before[-1].loads) == 1 and _is_in_order(before[-1])
+    pad = before.pop() if is_padded else None
     spreading = (*(nest for formula in before for nest in formula.nest()), *_spread(found.image, pad, spread, b, side))
     multiply = _product(flat, weight, found.formula)
     finish = _gather(sums_in_tiles, found.formula, after[0] if after else None, a)
     return [
-        as_call(spreading, spread, nodes_of(group[: position + 1]), constants),
+        as_call("winograd_input", spreading, spread, nodes_of(group[: position + 1]), constants),
         View(flat, spread),
-        as_call(multiply.nest(), multiply.output, multiply.nodes, constants),
+        as_call("winograd_product", multiply.nest(), multiply.output, multiply.nodes, constants),
         View(sums_in_tiles, multiply.output),
-        as_call(finish, group[-1].output, nodes_of(group[position:]), constants),
+        as_call(f"winograd_{name_of(group)}", finish, group[-1].output, nodes_of(group[position:]), constants),
     ]
 
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from sketchtune import Error, T, parse
+from sketchtune import Error, T, parse, te
 from sketchtune.ir.constants import layout_free
 from tests.models.graphs import Built, encoder, residual, unscheduled
 
@@ -115,3 +115,11 @@ def test_your_own_operator_keeps_its_layout_and_what_it_leaves_unwritten_is_zero
 def test_an_operator_that_overwrites_its_input_is_refused(tmp_path):
     with pytest.raises(Error, match="input"):
         Built(tmp_path, "g (float[4] x) => (float[4] y) { y = my.Bump(x) }", {"my.Bump": in_place})
+
+
+def test_an_activation_that_your_operator_calls_layout_free_is_not_packed_ahead(tmp_path):
+    def double(x):
+        return te.compute(x.shape, lambda i: x[i] * 2, attrs={"layout_free_placeholders": [x]})
+
+    built = Built(tmp_path, "g (float[4] x) => (float[4] y) { y = my.Double(x) }", {"my.Double": double})
+    assert layout_free(built.model.workloads[0].func) == ()

@@ -21,7 +21,9 @@ class DeviceSequence:
     def __init__(self, launches: Sequence[Launch], layout: Layout) -> None:
         self._layout, self._device, self._lock = layout, current_device().number, Lock()
         self._block = allocate(layout.size, "the model's activations")
-        scratch = allocate(max(launch.compiled.workspace_bytes for launch in launches), "the model's workspace")
+        scratch = allocate(
+            max((launch.compiled.workspace_bytes for launch in launches), default=0), "the model's workspace"
+        )
         programs: dict[str, Program] = {}
         self._steps: list[Callable[[], None]] = []
         for func, compiled, constants, offsets, cleared in launches:

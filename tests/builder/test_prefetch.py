@@ -1,0 +1,30 @@
+import numpy as np
+
+import sketchtune
+from sketchtune import Target, workloads
+from sketchtune.builder.cpu.lower import lower
+from sketchtune.builder.cpu.prefetch import PREFETCH, prefetch
+from sketchtune.builder.tree import loops_in
+from sketchtune.ir.constants import phases
+from sketchtune.ir.index import Index
+from sketchtune.ir.rewrite import substitute
+
+TARGET = Target("cpu", cores=2, l2_bytes=4096)
+
+
+def test_the_next_panel_is_asked_for_evenly_while_the_rows_pass_this_one():
+    sch = sketchtune.Schedule(workloads.einsum("ik,kj->ij", (8, 64), (64, 64)).with_attr("layout_free_buffers", [1]))
+    i, j, k = sch.get_loops(product := sch.get_child_blocks(sch.get_block("root"))[0])
+    sch.transform_layout(sch.cache_read(product, 1, "global"), ("write", 0), lambda k, j: (j // 16, k, j % 16))
+    panel, lane = sch.split(j, [None, 16])
+    sch.reorder(panel, i, k, lane)
+    sch.vectorize(lane)
+    sch.decompose_reduction(product, k)
+    run = lower(phases(sch.func).run, TARGET)
+    loops = [loop for loop in loops_in(prefetch(run, run.buffers[3:], TARGET).root.body) if loop.kind == "serial"]
+    ((_, offset),) = loops[-1].attrs[PREFETCH]
+    points = np.ndindex(*(loop.extent for loop in loops))
+    asked = [substitute(offset, {loop.var: Index(at) for loop, at in zip(loops, point)}).const for point in points]
+    assert asked == list(range(4096, 5 * 4096, 8))
+    a, b = np.ones((8, 64), np.float32), np.eye(64, dtype=np.float32)
+    assert np.array_equal(sketchtune.build(sch, TARGET)(a, b), a)
