@@ -17,7 +17,7 @@ from sketchtune.ir.index import Var
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.instructions.cuda import WARP
 from sketchtune.ir.launch import is_bound
-from sketchtune.ir.stmt import Block, For, Stmt
+from sketchtune.ir.stmt import Block, For, Stmt, walk
 from sketchtune.ir.tensor_intrin import INSTRUCTION
 from sketchtune.space.cuda import tensor_tiles
 from sketchtune.target import Target
@@ -26,18 +26,22 @@ ACCESSES = 3  # described one by one: the write, and the two reads that cost the
 
 # What the compiler makes of a store.
 MATH_OPERATIONS = 8  # in exp, or in a division
-ADDRESS_OPERATIONS = 2  # for each access to global memory, and again for each digit or condition in it
 LOOP_OPERATIONS = 3  # in each iteration that is not unrolled away
 COMPILER_UNROLL = 16  # iterations that the compiler unrolls unasked
-LOADS_IN_FLIGHT = 8  # of one thread, where nothing stands between them
 SPARE_REGISTERS = 24
 FRAGMENT_RUN = 2  # neighbours in a row that a lane holds
 
-# Round figures for a current device. They need only rank the first candidates; the trees learn what they miss.
-HERTZ = 1.6e9
-LAUNCH_SECONDS = 2e-6
-DRAM_BYTES_PER_CYCLE = 12  # for each multiprocessor
-SHUFFLE_CYCLES = 30  # for each halving in a cross-thread reduction
+# Fitted to the times of 423 sampled float32 candidates of 16 workloads on an H100, and rounded.
+HERTZ = 1.98e9
+LAUNCH_SECONDS = 1e-6
+ADDRESS_OPERATIONS = 5  # for each access to global memory; digits and conditions in it are mostly hoisted
+L2_BYTES_PER_CYCLE, DRAM_BYTES_PER_CYCLE = 44, 12  # for each multiprocessor
+WRITE_COST = 6  # a byte that goes to the L2 cache takes as long as so many that come from it
+LOADS_IN_FLIGHT = 64  # of one thread, where nothing stands between them
+FETCH_TRIPS = 3  # that one operand's copy to shared memory costs with its barriers, if there is no pipeline
+SHUFFLE_CYCLES = 75  # for each halving in a cross-thread reduction
+OVERLAP = 2.2  # the units' times add up as this norm: 1 would be their sum, and infinity the longest
+ENGINE_OVERLAP = 6  # where the copy engine fetches; set by the times of some float16 products at 4096^3
 
 
 class Kernel(NamedTuple):
@@ -49,6 +53,7 @@ class Kernel(NamedTuple):
     turns: int  # blocks that the busiest multiprocessor runs in all
     warps: int  # in a block
     lanes: int  # that hold a fragment together; 1 if it has none
+    by_engine: bool
 
     @property
     def active(self) -> int:
@@ -76,7 +81,7 @@ class Traffic(NamedTuple):
 
     requests: float = 0
     wavefronts: float = 0  # that its warp takes
-    l2_bytes: float = 0  # for each block
+    l2_bytes: float = 0  # for each block, with `WRITE_COST`
     dram_bytes: float = 0  # in all
     width: int = 0
     coalescing: float = 0  # bytes moved for each that is used
@@ -110,13 +115,14 @@ def describe(stores: Sequence[PlacedStore], target: Target) -> list[tuple[list[f
 def _cycles(kernel: Kernel, demand: Demand) -> float:
     """Of the busiest multiprocessor."""
     busy = launch.utilisation(kernel.active * kernel.warps)
-    work = launch.overlapped(demand.instructions * kernel.warps / launch.SCHEDULERS, demand.wavefronts) / busy
+    issuing = demand.instructions * kernel.warps / launch.SCHEDULERS / busy
     # Each scheduler has a tensor core, which one warp keeps busy.
     products = demand.products / min(kernel.active * kernel.warps / launch.SCHEDULERS, 1)
-    l2_rate = (tensor_tiles if kernel.lanes > 1 else launch).L2_BYTES_PER_CYCLE
-    memory = max(kernel.turns * demand.l2_bytes / l2_rate, demand.dram_bytes / DRAM_BYTES_PER_CYCLE)
-    waiting = demand.trips * launch.LOAD_CYCLES + demand.shuffles * SHUFFLE_CYCLES
-    return launch.overlapped(kernel.turns * work, kernel.turns * products, memory, kernel.waves * waiting)
+    memory = max(kernel.turns * demand.l2_bytes / L2_BYTES_PER_CYCLE, demand.dram_bytes / DRAM_BYTES_PER_CYCLE)
+    waiting = kernel.waves * (demand.trips * launch.LOAD_CYCLES + demand.shuffles * SHUFFLE_CYCLES)
+    times = kernel.turns * issuing, kernel.turns * demand.wavefronts, kernel.turns * products, memory, waiting
+    norm = ENGINE_OVERLAP if kernel.by_engine else OVERLAP
+    return float(sum(time**norm for time in times) ** (1 / norm))
 
 
 def _kernel(nest: Stmt, target: Target) -> Kernel:
@@ -126,7 +132,9 @@ def _kernel(nest: Stmt, target: Target) -> Kernel:
     given = max(min(wanted, limits.registers_per_thread, limits.registers // (warps * limits.warp_size)), 1)
     resident = max(launch.resident_blocks(shape.threads, given, shared, target), 1)
     lanes = max((launch.lanes_of(buffer.scope) for buffer in launch.storage(nest)), default=1)
-    return Kernel(shape, shared, wanted, wanted > given, resident, -(-shape.blocks // target.cores), warps, lanes)
+    by_engine = any(isinstance(loop, For) and launch.COPY_ENGINE in loop.attrs for loop in walk((nest,)))
+    turns = -(-shape.blocks // target.cores)
+    return Kernel(shape, shared, wanted, wanted > given, resident, turns, warps, lanes, by_engine)
 
 
 def _store(store: PlacedStore, kernel: Kernel, target: Target) -> tuple[list[float], Demand]:
@@ -140,21 +148,24 @@ def _store(store: PlacedStore, kernel: Kernel, target: Target) -> tuple[list[flo
     work = len(store.operations) - fused + MATH_OPERATIONS * math
     guards = len(store.stmt.guard) if isinstance(store.stmt, Block) else 0
     irregular = [_irregularities(access) for access in store.accesses]
-    far = sum(one.requests for one in traffic if one.is_global)
-    addressing = ADDRESS_OPERATIONS * (far + max(one.requests for one in traffic) * max(irregular))
+    addressing = ADDRESS_OPERATIONS * sum(one.requests for one in traffic if one.is_global)
     issued = iterations * (work + guards / 4) + requests + addressing + LOOP_OPERATIONS * _product(loops.rolled) + 1
 
     stages = max((loop.attrs.get(launch.PIPELINE_STAGES, 1) for loop in store.loops), default=1)
-    trips = max((_trips(one, store) for one in traffic[1:] if one.is_global), default=0) / stages
     sharing = prod(loop.extent for loop in loops.threads if loop.var not in written)
+    loads = max((one.requests for one in traffic[1:] if one.is_global), default=0)
+    trips = 1 + loads / LOADS_IN_FLIGHT if loads else 0
+    if loads and sharing == 1 and store.accesses[0].buffer.scope.startswith("shared"):
+        fetches = _product([loop for loop in store.loops[store.allocated_at[0] :] if not loop.thread])
+        trips = (1 + fetches * FETCH_TRIPS / max(stages - 1, 0.5)) / 2
     demand = Demand(issued, wavefronts * kernel.warps, 0, l2_bytes, dram_bytes / target.cores, trips, log2(sharing))
     if name := next((loop.attrs[INSTRUCTION] for loop in store.loops if INSTRUCTION in loop.attrs), None):
         demand = _on_tensor_cores(store, name, kernel)
     elif any(launch.COPY_ENGINE in loop.attrs for loop in store.loops):
         moved = iterations * dtypes.itemsize(store.accesses[0].buffer.dtype)
-        demand = Demand(1, moved / launch.LINE_BYTES, 0, moved, demand.dram_bytes, _fetches(store) / stages)
+        demand = Demand(1, moved / launch.LINE_BYTES, 0, moved, demand.dram_bytes, 1)  # The products bear the waits.
     elif slots := max((loop.attrs.get(launch.STORE_SLOTS, 0) for loop in store.loops), default=0):
-        demand, stages = demand._replace(wavefronts=demand.wavefronts / (1 + slots)), slots
+        demand, stages = demand._replace(wavefronts=demand.wavefronts / (1 + slots), l2_bytes=l2_bytes / 2), slots
 
     row = [iterations, _product(loops.tile), _product(loops.rolled), _product(loops.threads), store.auto_unroll, stages]
     row += [sharing, work, math, guards, sum(irregular), 16 * issued / iterations, 16 * wavefronts / iterations]
@@ -218,7 +229,7 @@ def _traffic(store: PlacedStore, access: Access, kernel: Kernel, loops: Loops, t
     asked, distinct = requests * one.moved * kernel.warps, footprint.bytes[len(in_block)]
     # The L1 cache serves what a block reads again, if that fits. Stores go straight through.
     is_cached = not access.write and distinct * kernel.resident <= target.l1_bytes
-    l2_bytes = min(asked, distinct) if is_cached else asked
+    l2_bytes = min(asked, distinct) if is_cached else asked * (WRITE_COST if access.write else 1)
     dram_bytes = footprint.bytes[-1] if footprint.bytes[-1] > target.l2_bytes // 2 else 0
     wavefronts = requests * max(one.lines, least)
     return Traffic(requests, wavefronts, l2_bytes, dram_bytes, one.width, one.moved / one.used, 0, is_global=True)
@@ -227,16 +238,6 @@ def _traffic(store: PlacedStore, access: Access, kernel: Kernel, loops: Loops, t
 def _moves_within(loops: Sequence[For], held: launch.Storage, moving: frozenset[Var]) -> bool:
     """Whether one of the loops moves an access within the buffer's box, and not just the box with it."""
     return any(loop.var in moving and all(loop.var not in start.vars for start in held.box.starts) for loop in loops)
-
-
-def _trips(load: Traffic, store: PlacedStore) -> float:
-    """How many times in a row a thread waits for global memory. A copy to shared memory waits at every barrier."""
-    is_fetch = store.accesses[0].buffer.scope.startswith("shared")
-    return max(load.requests / LOADS_IN_FLIGHT, _fetches(store) if is_fetch else 1)
-
-
-def _fetches(store: PlacedStore) -> int:
-    return _product([loop for loop in store.loops[store.allocated_at[0] :] if not loop.thread])
 
 
 def _unrolled(loops: Sequence[For], steps: int) -> int:
