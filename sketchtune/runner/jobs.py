@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from sketchtune.runner import turns
 from sketchtune.runner.cases import choose_cases
 from sketchtune.runner.check import Check
 from sketchtune.runner.cuda.card import Card, Gpu, LoadedOnCard, require_card
+from sketchtune.runner.cuda.device import wake_device
 from sketchtune.runner.host import Host, Loaded, require_arch
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.noise import noise_of
@@ -82,6 +84,12 @@ class Jobs:
     def prepare_in_turn(self, retyped: bool) -> None:
         with turns.working():
             self.prepare(retyped)
+
+    def wake(self) -> None:
+        """Start the GPU, which takes a second. If that fails, so will the first trial, which can say why."""
+        with suppress(RuntimeError, Error):
+            if self.gpu:
+                wake_device(self.gpu.number)
 
     def in_turn(self, patience: float, job: str, *args: object) -> Measurement:
         """Do a job with the device to ourselves, having waited up to `patience` seconds for other work to end."""

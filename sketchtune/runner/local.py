@@ -30,13 +30,14 @@ from sketchtune.runner.options import DEFAULT_TIMEOUT, Options
 from sketchtune.runner.reference import Tolerance
 from sketchtune.runner.turns import between_timings
 from sketchtune.runner.workers import Died, Worker, is_past, ready
-from sketchtune.target import Target
+from sketchtune.target import Target, usable_cores
 
 # A call is cut off at this many times the best latency, plus a pause that a busy machine may impose on any process,
 # plus the time that it may take to pack its weights.
 CUT_OFF_FACTOR = 4
 CUT_OFF_GRACE = 0.03
 GPU_CUT_OFF_GRACE = 0.5  # a new worker has to start CUDA, which takes longer than that
+GPU_BUILDERS = 16  # by default: a build takes half a second, and a trial on an H100 a fiftieth
 PACKED_BYTES_PER_SECOND = 5e8  # by the slowest of copies: a scalar transpose that misses every cache
 # With no best yet, a call that lasts this long steps back for the others. It doubles each time, which bounds the waste.
 FIRST_PATIENCE = 0.25
@@ -51,10 +52,10 @@ class LocalRunner:
         given = Options(**options)
         self.target = Target.of(target)
         self.timing = given.timing
-        self.width = given.builders
         self.noise = NoiseWatch()
         self._func = func
         self._gpu = self._require_hardware()
+        self.width = (given.workers or min(usable_cores(), GPU_BUILDERS)) if self._gpu else given.builders
         require_memory(func)
         tolerance, inputs = Tolerance(given.rtol, given.atol), checked_inputs(func, given.inputs)
 
@@ -70,6 +71,7 @@ class LocalRunner:
         # The keeper makes the reference and never runs a kernel, so a fork of it replaces a lost timer at no cost.
         self._keeper = crew.root.fork()
         self._timers: list[Worker] = []  # one at most
+        self._waking: Worker | None = None  # a timer that has yet to say that it has started the GPU
         self._close = weakref.finalize(self, _release, crew, self._keeper, self._timers, os.getpid())
         self._keeper.hold(Jobs(func, self.target, inputs, tolerance, given.cold_cache, given.seed or 0, self._gpu))
         self._prepare(retyped=False)
@@ -178,6 +180,10 @@ class LocalRunner:
         self._drop_timer()
         self._keeper.start("prepare_in_turn", retyped)
         self._retyped, self._prepared = retyped, False
+        if self._gpu:  # while the first candidates are made and built
+            self._timers.append(timer := self._keeper.fork())
+            timer.start("wake")
+            self._waking = timer
 
     def _await_reference(self, traces: Sequence[Trace], deadline: float | None, chores: Iterable[object] = ()) -> None:
         """Wait for the cases that these traces need."""
@@ -224,6 +230,9 @@ class LocalRunner:
             self._drop_timer()
             self._timers.append(self._keeper.fork())
         try:
+            if self._timers[0] is self._waking:
+                _wait(self._waking, deadline, chores)
+                self._waking = None
             self._timers[0].start(method, *args)
             return _wait(self._timers[0], deadline, chores)
         except BaseException:

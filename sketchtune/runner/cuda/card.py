@@ -18,7 +18,7 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 from sketchtune.runner.check import Check
-from sketchtune.runner.cuda.device import Program, Stopwatch, allocate, digest, require_device, warm_up
+from sketchtune.runner.cuda.device import Program, Stopwatch, allocate, digest, require_device, wake_device
 from sketchtune.runner.host import GUARD_BYTES, SCRATCH, Guard
 from sketchtune.runner.inputs import Array
 from sketchtune.runner.reference import POISON
@@ -112,8 +112,7 @@ class Card:
 
     def load(self, func: PrimFunc, code: Compiled) -> "LoadedOnCard":
         assert isinstance(code, CudaCompiled)
-        cupy().cuda.runtime.setDevice(self._number)
-        warm_up()
+        wake_device(self._number)
         return LoadedOnCard(self, func, code, _Mirror("the workspace", code.workspace_bytes, self._rng))
 
     def poison(self, check: Check) -> None:

@@ -120,8 +120,13 @@ def digest(spans: Sequence[tuple[Any, int]]) -> int:
     return int(result[0])
 
 
+def wake_device(device: int) -> None:
+    cupy().cuda.runtime.setDevice(device)
+    _warm_up()
+
+
 @cache
-def warm_up() -> None:
+def _warm_up() -> None:
     """A process's first timing compiles a kernel and starts much of the driver, which no candidate should pay for."""
     _delay()
     Stopwatch(_delay, 1).seconds()
