@@ -152,7 +152,7 @@ def tune_many(
     searching = {"rules": rules, "seed": seed, "cost_model": cost_model}
     try:
         with ExitStack() as stack, show_progress(progress) as report:
-            opened = cache(lambda: stack.enter_context(_opened(database)))
+            opened = cache(lambda: stack.enter_context(opened_database(database)))
             session = Session(tasks, target, budget, opened, measuring, searching, report)
             session.tune(lambda overview: callback is None or callback(overview) is not False)
         if error := failure(tasks):
@@ -182,7 +182,10 @@ def measure(
 
     sch = _as_schedule(func_or_schedule)
     options = {"inputs": inputs, "rtol": rtol, "atol": atol, "timeout": timeout, "cold_cache": cold_cache}
-    with open_runner(sch.original, target, runner=runner, cluster=cluster, **options) as timer, _opened(database) as db:
+    with (
+        open_runner(sch.original, target, runner=runner, cluster=cluster, **options) as timer,
+        opened_database(database) as db,
+    ):
         refuse_unbuildable(sch.original, timer.target)
         require_features(sch.func, timer.target)
         ((_, result),) = timer.measure([sch.trace])
@@ -214,7 +217,7 @@ def best_code(funcs: Sequence[PrimFunc], target: Target, database: DatabaseLike,
     for func in funcs:
         refuse_unbuildable(func, target)
     built = {}
-    with _opened(database) as db:
+    with opened_database(database) as db:
         records = {func: db.nearest(func, target) for func in funcs}
         if missing := [func for func, record in records.items() if not record]:
             from sketchtune.tuner import fallback
@@ -250,7 +253,7 @@ def _as_schedule(program: PrimFunc | Schedule) -> Schedule:
 
 
 @contextmanager
-def _opened(database: DatabaseLike) -> Iterator[Database]:
+def opened_database(database: DatabaseLike) -> Iterator[Database]:
     """The database, which is closed afterwards unless the caller opened it."""
     from sketchtune.database import Database
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from sketchtune import api
-from sketchtune.api import DEFAULT_DATABASE, DatabaseLike, TuneResult
+from sketchtune.api import DEFAULT_DATABASE, Built, DatabaseLike, TuneResult
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.flops import flops
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.script.spelling import Namer, identifier
-from sketchtune.models import memory
+from sketchtune.models import finals, memory
 from sketchtune.models.compiled import CompiledModel, LayerTime
 from sketchtune.models.formulas import Call, as_program
 from sketchtune.models.fusion import fuse
@@ -23,6 +24,7 @@ from sketchtune.models.simplify import simplify
 from sketchtune.runner.host import require_arch
 from sketchtune.runner.sequence import HostSequence, Launch, Layout, Port
 from sketchtune.target import Target
+from sketchtune.tuner.progress import Budget
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,24 @@ class Model:
             workloads.append(Workload(name, replace(func, name=name), tuple(own)))
         self.workloads = tuple(workloads)
 
-    def tune(self, **options: Any) -> list[TuneResult]:
+    def tune(
+        self,
+        *,
+        target: Target | str = "cpu",
+        time_limit: float | None = None,
+        database: DatabaseLike = DEFAULT_DATABASE,
+        **options: Any,
+    ) -> list[TuneResult]:
         """Tune all workloads on one budget, each weighed by its count. It takes the options of `tune_many`."""
-        funcs, names = [workload.func for workload in self.workloads], [workload.name for workload in self.workloads]
-        return api.tune_many(funcs, [workload.count for workload in self.workloads], names=names, **options)
+        counts, budget = {workload.func: workload.count for workload in self.workloads}, Budget(None, time_limit)
+        search = partial(api.tune_many, list(counts), counts.values(), names=[func.name for func in counts], **options)
+        here = None if any(options.get(name) for name in ("runner", "cluster", "cold_cache")) else Target.of(target)
+        if not (here and here.kind == "cpu" and any(finals.has_large_weights(func, here) for func in counts)):
+            return search(target=target, time_limit=time_limit, database=database)
+        time_limit = time_limit and time_limit - min(finals.TIME_SHARE * time_limit, finals.MAX_SECONDS)
+        with api.opened_database(database) as opened:
+            results = search(target=target, time_limit=time_limit, database=opened)
+            return finals.run_finals(partial(self._assembled, here), counts, results, opened, budget.deadline(1))
 
     def compile(
         self, *, target: Target | str = "cpu", database: DatabaseLike = DEFAULT_DATABASE, strict: bool = False
@@ -77,10 +93,13 @@ class Model:
         Those without one get a good guess, and one warning for all; or, if `strict`, an `Error`.
         """
         target = Target.of(target)
-        sequence = _sequence_for(target)
+        _sequence_for(target)  # which refuses one that cannot run here, before anything is built
         funcs = [workload.func for workload in self.workloads]
-        built = dict(zip(funcs, api.best_code(funcs, target, database, strict)))
-        names, (offsets, size) = {func: func.name for func in funcs}, memory.place(self._program)
+        return self._assembled(target, dict(zip(funcs, api.best_code(funcs, target, database, strict))))
+
+    def _assembled(self, target: Target, built: Mapping[PrimFunc, Built]) -> CompiledModel:
+        sequence = _sequence_for(target)
+        names, (offsets, size) = {func: func.name for func in built}, memory.place(self._program)
         launches, rows = [], []
         for call, layer in self._layers.items():
             arguments, constants = dict(enumerate(call.inputs + call.outputs)), self._program.constants
@@ -114,7 +133,7 @@ def from_onnx(
 
 
 def _sequence_for(target: Target) -> Any:
-    """What runs kernels there. A target that this machine cannot run is refused before anything is built."""
+    """What runs kernels there; an `Error` if this machine cannot."""
     if target.kind == "cpu":
         require_arch(target)
         return HostSequence

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import sketchtune
 from sketchtune import Error
+from sketchtune.models.compiled import CompiledModel
 from sketchtune.models.memory import place
 from tests.models.graphs import Built, encoder, unscheduled
 
@@ -105,3 +106,17 @@ def test_a_compiled_model_lets_go_of_the_weights_that_it_has_packed(tmp_path):
     finally:
         tracemalloc.stop()
     assert compiled(x=np.ones((8, 512), np.float32))["y"].any()
+
+
+def test_the_record_that_is_fastest_inside_the_model_becomes_the_best(tmp_path, monkeypatch):
+    model, database = layers(tmp_path, 2, 64).model, sketchtune.Database(None)
+    target, profile, line_ups = sketchtune.Target("cpu", l2_bytes=16384), CompiledModel.profile, []
+
+    def later_is_faster(compiled):
+        line_ups.extend({compiled}.difference(line_ups))
+        return [layer._replace(latency=1 / (1 + line_ups.index(compiled))) for layer in profile(compiled)]
+
+    monkeypatch.setattr(CompiledModel, "profile", later_is_faster)
+    product, softmax = model.tune(trials=8, target=target, database=database, seed=0, progress=False)
+    assert product.latency == 1 / len(line_ups) < 1 and softmax.latency < 0.1
+    assert product.record.id == database.best(model.workloads[0].func, target).id

@@ -1,0 +1,93 @@
+"""The last race of a model's tuning, in which the leading records of its workloads are timed inside the model.
+
+On its own a kernel finds its weights in a cache, and many schedules tie. In a model they come from memory, and the same
+schedules are up to a fifth apart.
+"""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING
+
+from sketchtune.api import Built, TuneResult
+from sketchtune.builder import compile_func
+from sketchtune.errors import Error
+from sketchtune.ir.constants import layout_free
+from sketchtune.ir.func import PrimFunc
+from sketchtune.models.compiled import CompiledModel
+from sketchtune.runner.loading import load_kernel
+from sketchtune.runner.sequence import byte_size
+from sketchtune.target import Target
+from sketchtune.tuner.progress import is_past
+
+if TYPE_CHECKING:
+    from sketchtune.database import Database, Record
+
+FINALISTS = 10  # of a workload: about as many as tie on their own
+MOST_BYTES = 1 << 30  # of weights, of which each line-up packs its own
+ROUNDS = 7  # whose median ignores the bursts of a shared machine
+TIME_SHARE, MAX_SECONDS = 0.1, 40.0  # of the time limit; ResNet-18's line-ups take about 2 s each to build
+BUILDING_SHARE = 0.6  # of that
+
+
+def has_large_weights(func: PrimFunc, target: Target) -> bool:
+    return _weight_bytes(func) > target.l2_bytes // 2
+
+
+def run_finals(
+    assemble: Callable[[Mapping[PrimFunc, Built]], CompiledModel],
+    counts: Mapping[PrimFunc, int],
+    results: Sequence[TuneResult],
+    database: Database,
+    deadline: float | None,
+) -> list[TuneResult]:
+    """Line-up `n` is the model on the `n`th record of each workload. They take turns, and the fastest win."""
+    target, start = results[0].record.target, time.monotonic()
+    fields = {func: [result.record] for func, result in zip(counts, results)}
+    for func, field in fields.items():
+        if has_large_weights(func, target):
+            field += [record for record in database.leaders(func, target, FINALISTS) if record.id != field[0].id]
+
+    @cache
+    def built(record: Record) -> Built:
+        return Built(record.trace, compile_func(record.schedule.func, target), "record")
+
+    affordable = MOST_BYTES // sum(count * _weight_bytes(func) for func, count in counts.items())
+    line_ups: list[tuple[dict[str, Record], CompiledModel]] = []
+    for rank in range(min(FINALISTS, affordable, max(map(len, fields.values())))):
+        if is_past(deadline and start + BUILDING_SHARE * (deadline - start)):
+            break
+        records = {func: field[rank % len(field)] for func, field in fields.items()}
+        with suppress(Error):  # a record that no longer replays
+            model = assemble({func: built(record) for func, record in records.items()})
+            line_ups.append(({func.name: record for func, record in records.items()}, model))
+    if len(line_ups) < 2:
+        return list(results)
+
+    times: dict[Record, list[float]] = defaultdict(list)
+    for _ in range(ROUNDS):
+        for by_name, model in line_ups:
+            for layer in model.profile():
+                times[by_name[layer.workload]].append(layer.latency)
+        if is_past(deadline):
+            break
+
+    def settled(func: PrimFunc, result: TuneResult) -> TuneResult:
+        latencies = {record.id: statistics.median(times[record]) for record in fields[func] if record in times}
+        if len(latencies) < 2:
+            return result
+        database.add_comparison(func, target, latencies)
+        best = database.best(func, target) or result.record  # which is still the pinned one, if there is one
+        kernel = load_kernel(func, *built(best))
+        return TuneResult(kernel, best.schedule, best.latency or result.latency, result.trials, best)
+
+    return [settled(func, result) for func, result in zip(counts, results)]
+
+
+def _weight_bytes(func: PrimFunc) -> int:
+    return sum(map(byte_size, layout_free(func)))
