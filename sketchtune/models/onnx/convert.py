@@ -35,7 +35,9 @@ def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) 
         if operator not in walk.seen:
             message = f"{path} has no operator {operator!r} for you to implement; it has {', '.join(sorted(walk.seen))}"
             warnings.warn(message, stacklevel=4)
-    if missing := [name for name in outputs if name in inputs or name not in scope.names]:
+    if both := [name for name in outputs if name in inputs]:
+        raise Error(f"{both[0]!r} is both an input and an output of {path}; rename the output with an Identity node")
+    if missing := [name for name in outputs if name not in scope.names]:
         raise Error(f"no node of {path} gives the output {missing[0]!r}; export the model again, or without it")
     calls = _needed(walk.calls, [scope.names[name] for name in outputs])
     if any(call.problems for call in calls):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from benchmarks.onnx_nodes import node_by_node, outcome_of
+from benchmarks.onnx_nodes import by_reference, node_by_node, outcome_of
 from sketchtune.models.onnx.operators import OPERATORS
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text("utf-8")
@@ -49,6 +49,18 @@ def test_old_opsets_have_attributes_for_inputs_and_a_softmax_over_all_later_axes
     x = normal(2, 3, 4)
     exp = np.exp(np.pad(x, [(0, 0), (0, 0), (1, 0)], constant_values=0.25)[:, None, :, :-1].clip(-0.5, 1))
     np.testing.assert_allclose(node_by_node(path, {"x": x})["y"], exp / exp.sum((2, 3), keepdims=True), rtol=1e-5)
+
+
+def test_operators_that_the_standard_defined_only_later_work_in_an_old_opset(save, normal):
+    text = """g (float[1,8,2,3] x) => (float[] y) {
+        a = DepthToSpace <blocksize = 2, mode = "CRD"> (x)
+        b = Elu (a)
+        c = Selu (b)
+        d = Softsign (c)
+        y = SpaceToDepth <blocksize = 2> (d)
+    }"""
+    path, inputs = save(text, opset=11), {"x": normal(1, 8, 2, 3)}
+    np.testing.assert_allclose(node_by_node(path, inputs)["y"], by_reference(path, inputs)["y"], atol=1e-6)
 
 
 def test_a_division_by_a_constant_is_exact(save):

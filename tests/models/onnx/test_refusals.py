@@ -58,6 +58,11 @@ def test_a_node_that_cannot_run_is_refused(save, normal, node, expected):
     assert expected in refusal(path)
 
 
+@pytest.mark.parametrize(("output", "expected"), [("x", "both an input and an output"), ("z", "no node of")])
+def test_an_output_that_no_node_gives_is_refused(save, output, expected):
+    assert expected in refusal(save(f"g (float[1] x) => (float[1] {output}) {{ y = Relu (x) }}"))
+
+
 def test_a_function_that_calls_itself_is_refused(save):
     function = '<domain: "my", opset_import: ["my": 1]> Again (a) => (b) { b = my.Again (a) }'
     assert "nested more than" in refusal(save(f"g (float[1] x) => (float[1] y) {{ y = my.Again (x) }} {function}"))

@@ -78,6 +78,21 @@ def transpose(x: Operand, /, *, perm: Ints | None = None) -> Any:
     return stage("transpose", (x.shape[dim] for dim in order), lambda at: x[[at[dim] for dim in np.argsort(order)]])
 
 
+@operator("DepthToSpace")
+def depth_to_space(x: Operand, /, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
+    (n, c, h, w), b = x.shape, blocksize
+    parts, order = ((b, b, c // b**2), (3, 4, 1, 5, 2)) if mode == "DCR" else ((c // b**2, b, b), (1, 4, 2, 5, 3))
+    return _reshaped(transpose(_reshaped(x, (n, *parts, h, w)), perm=(0, *order)), (n, c // b**2, h * b, w * b))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Operand, /, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Any:
+    (n, c, h, w), b = x.shape, blocksize
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = transpose(_reshaped(x, (n, c, h // b, b, w // b, b)), perm=order)
+    return _reshaped(blocks, (n, c * b**2, h // b, w // b))
+
+
 @operator("Expand")
 def expand(x: Operand, /, shape: Ints) -> Any:
     whole = common_shape(x.shape, shape)
