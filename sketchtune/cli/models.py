@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from sketchtune.api import DEFAULT_DATABASE
-from sketchtune.cli.options import Db, Formatted, Operators, Shapes, Target
+from sketchtune.cli.options import Db, Formatted, Operators, Shapes, Target, Winograd
 from sketchtune.cli.spelling import defined, is_model
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
@@ -36,13 +36,14 @@ def profile(
     model: Annotated[str, Argument(help="An ONNX file.", metavar="MODEL")],
     shape: Shapes = None,
     operator: Operators = None,
+    winograd: Winograd = True,
     db: Db = DEFAULT_DATABASE,
     target: Target = "cpu",
     strict: Annotated[bool, Option("--strict", help="Refuse if a workload has no record.")] = False,
     format: Formatted = Format.TABLE,
 ) -> None:
     """Run a model on the best records, and list the time of each layer."""
-    print_layers(read_model(model, shape, operator), target, db, format, strict)
+    print_layers(read_model(model, shape, operator, winograd), target, db, format, strict)
 
 
 def require_model(spellings: Sequence[str], shapes: Sequence[str] | None, operators: Sequence[str] | None) -> None:
@@ -50,12 +51,12 @@ def require_model(spellings: Sequence[str], shapes: Sequence[str] | None, operat
         raise Error(f"{'--shape' if shapes else '--operator'} is for a model, whose file's name ends in .onnx")
 
 
-def read_model(path: str, shapes: Sequence[str] | None, operators: Sequence[str] | None) -> Model:
+def read_model(path: str, shapes: Sequence[str] | None, operators: Sequence[str] | None, winograd: bool) -> Model:
     from sketchtune.models.model import from_onnx
 
     sizes = {name: _sizes(name, text) for name, text in _pairs(shapes, "--shape", "input=1,3,224,224")}
     own = {name: _program(text) for name, text in _pairs(operators, "--operator", "com.example.Blur=ops.py:blur")}
-    return from_onnx(path, shapes=sizes, operators=own)
+    return from_onnx(path, shapes=sizes, operators=own, winograd=winograd)
 
 
 def print_layers(model: Model, target: str, db: str, format: Format, strict: bool = False) -> None:

@@ -20,6 +20,7 @@ from sketchtune.cli.options import (
     Operators,
     RecordId,
     Shapes,
+    Winograd,
     WorkloadsOrModels,
 )
 from sketchtune.errors import Error
@@ -50,6 +51,7 @@ def best(
     workloads: WorkloadsOrModels = None,
     shape: Shapes = None,
     operator: Operators = None,
+    winograd: Winograd = True,
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     format: Formatted = Format.TABLE,
@@ -58,7 +60,7 @@ def best(
     from sketchtune.cli import selection
 
     with selection.existing(db) as database:
-        funcs = selection.funcs(database, selection.with_models(database, workloads, shape, operator))
+        funcs = selection.funcs(database, selection.with_models(database, workloads, shape, operator, winograd))
         found = [record for on in selection.targets(database, target) for record in database.summary(funcs, on)]
         print_rows(with_processors(BEST, found), map(row, found), format)
 
@@ -67,6 +69,7 @@ def records(
     workloads: WorkloadsOrModels = None,
     shape: Shapes = None,
     operator: Operators = None,
+    winograd: Winograd = True,
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     failed: Annotated[bool | None, Option("--failed/--passed", help="Only trials that failed, or only others.")] = None,
@@ -89,7 +92,7 @@ def records(
 
     filters: dict[str, Any] = {"failed": failed, "cause": cause, "sketch": sketch, "timing": timing, "since": since}
     with selection.existing(db) as database:
-        funcs = selection.funcs(database, selection.with_models(database, workloads, shape, operator))
+        funcs = selection.funcs(database, selection.with_models(database, workloads, shape, operator, winograd))
         scans = [
             database.scan(funcs, on, order=sort.value, limit=limit, **filters)
             for on in selection.targets(database, target)

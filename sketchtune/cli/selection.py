@@ -18,7 +18,11 @@ def existing(db: str) -> Database:
 
 
 def with_models(
-    database: Database, spellings: Sequence[str] | None, shapes: Sequence[str] | None, operators: Sequence[str] | None
+    database: Database,
+    spellings: Sequence[str] | None,
+    shapes: Sequence[str] | None,
+    operators: Sequence[str] | None,
+    winograd: bool,
 ) -> list[str]:
     """The spellings, with the keys of a model's workloads in place of its file."""
     require_model(spellings or (), shapes, operators)
@@ -28,7 +32,7 @@ def with_models(
             result.append(spelling)
             continue
         known = {workload.key for workload in database.workloads()}
-        keys = [workload.func.key for workload in read_model(spelling, shapes, operators).workloads]
+        keys = [workload.func.key for workload in read_model(spelling, shapes, operators, winograd).workloads]
         if known.isdisjoint(keys):
             raise Error(f"{database} has no workload of {spelling} at these sizes; run `sketchtune tune` on it first")
         result += [key for key in keys if key in known]

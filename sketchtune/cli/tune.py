@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from sketchtune import api, space
 from sketchtune.cli.models import print_layers, read_model, require_model
-from sketchtune.cli.options import OR_MODEL, Db, Formatted, Operators, Shapes, Target, Workload
+from sketchtune.cli.options import OR_MODEL, Db, Formatted, Operators, Shapes, Target, Winograd, Workload
 from sketchtune.cli.spelling import is_model, resolve
 from sketchtune.errors import Error
 from sketchtune.report.records import BEST, row
@@ -26,6 +26,7 @@ def tune(
     workloads: Annotated[list[str], Argument(help=OR_MODEL, metavar="WORKLOAD")],
     shape: Shapes = None,
     operator: Operators = None,
+    winograd: Winograd = True,
     db: Db = api.DEFAULT_DATABASE,
     target: Target = "cpu",
     trials: Annotated[int | None, Option(help="Stop after this many new measurements in all.")] = None,
@@ -55,7 +56,7 @@ def tune(
     if any(map(is_model, workloads)):
         if len(workloads) > 1 or weights or name or layout_free:
             raise Error("a model brings its own workloads; tune it alone, without --weights, --name or --layout-free")
-        model = read_model(workloads[0], shape, operator)
+        model = read_model(workloads[0], shape, operator, winograd)
         search = model.tune
     else:
         funcs = [resolve(workload, db, layout_free or ()) for workload in workloads]

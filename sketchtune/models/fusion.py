@@ -16,7 +16,7 @@ from sketchtune.models.formulas import Call, Formula, Program, Step, View, as_ca
 MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
 
 
-def fuse(program: Program) -> Program:
+def fuse(program: Program, allows_winograd: bool) -> Program:
     """The same program in calls and views alone."""
     groups, constants = _Groups(program), dict(program.constants)
     steps: list[Call | View] = []
@@ -25,7 +25,8 @@ def fuse(program: Program) -> Program:
             steps.append(step)
         elif (group := groups.of[step])[-1] is step:
             name, body = name_of(group), tuple(nest for formula in group for nest in formula.nest())
-            steps += winograd.steps(group, constants) or [as_call(name, body, step.output, nodes_of(group), constants)]
+            split = winograd.steps(group, constants) if allows_winograd else []
+            steps += split or [as_call(name, body, step.output, nodes_of(group), constants)]
     return replace(program, steps=steps, constants=constants)
 
 

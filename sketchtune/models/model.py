@@ -49,11 +49,11 @@ class Workload:
 class Model:
     """`inputs` and `outputs` give a shape and a dtype by name. `workloads` are in the order of their first call."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, winograd: bool = True) -> None:
         self.inputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.inputs}
         self.outputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.outputs}
         self._index_limits = graph.index_limits
-        self._program = fuse(lay_out(simplify(as_program(graph))))
+        self._program = fuse(lay_out(simplify(as_program(graph))), winograd)
         order = {node: position for position, node in enumerate(graph.nodes)}
         calls = [step for step in self._program.steps if isinstance(step, Call)]
         self._layers = {call: Layer(tuple(sorted(call.nodes, key=order.__getitem__))) for call in calls}
@@ -125,11 +125,16 @@ def from_onnx(
     path: str | os.PathLike[str],
     shapes: Mapping[str, Sequence[int]] | None = None,
     operators: Mapping[str, Any] | None = None,
+    *,
+    winograd: bool = True,
 ) -> Model:
-    """Read a model. `shapes` fix the inputs that have dynamic sizes, and `operators` are your own, by ONNX's names."""
+    """Read a model. `shapes` fix the inputs that have dynamic sizes, and `operators` are your own, by ONNX's names.
+
+    Without `winograd`, every convolution is the direct sum, which rounds less and does not spread a NaN over a tile.
+    """
     from sketchtune.models.onnx import read_onnx
 
-    return Model(read_onnx(path, shapes, operators))
+    return Model(read_onnx(path, shapes, operators), winograd)
 
 
 def _sequence_for(target: Target) -> Any:

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from sketchtune import Error, T, parse, te
+from sketchtune import Error, T, from_onnx, parse, te
 from sketchtune.ir.constants import layout_free
 from tests.models.graphs import Built, encoder, residual, unscheduled
 
@@ -60,6 +60,8 @@ def test_many_channels_under_a_3x3_window_become_winograds_product(tmp_path, ima
     }}"""
     built = Built(tmp_path, text, w=(image[1], image[1], 3, 3), bias=(image[1],))
     assert (places, image[1], image[1]) in [shapes(workload)[1] for workload in built.model.workloads]
+    direct = from_onnx(tmp_path / "model.onnx", winograd=False)
+    assert [shapes(workload)[1] for workload in direct.workloads] == [(3, 3, image[1], image[1])] * 2
     built.check(unscheduled(built.model))
 
 
