@@ -208,10 +208,10 @@ def _node(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
     node = Op(name, args, dtype)
     if dtype != "index":
         return node
-    return Index(0, ((Opaque(node, *_range(node), variables(node)), 1),))
+    return Index(0, ((Opaque(node, *value_range(node), variables(node)), 1),))
 
 
-def _range(expr: Expr) -> tuple[int, int]:
+def value_range(expr: Expr) -> tuple[int, int]:
     """The least and the greatest value that an integer expression can have."""
     if isinstance(expr, Index):
         return expr.lo, expr.hi
@@ -220,7 +220,7 @@ def _range(expr: Expr) -> tuple[int, int]:
     widest = dtypes.limits("int64" if dtypes.is_float(expr.dtype) else expr.dtype)
     if not isinstance(expr, Op) or dtypes.is_float(expr.dtype):
         return widest
-    ranges = [_range(arg) for arg in expr.args[-2:]]
+    ranges = [value_range(arg) for arg in expr.args[-2:]]
     (a_lo, a_hi), (b_lo, b_hi) = ranges[0], ranges[-1]
     match expr.name:
         case "cast":

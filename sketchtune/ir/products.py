@@ -47,7 +47,7 @@ class Instruction(NamedTuple):
 
 
 def factors(store: Store | None) -> tuple[Expr, Expr] | None:
-    """`a` and `b`, if the store is `x = x + a * b`; each without the conversions that keep its value."""
+    """`a` and `b`, if the store is `x = x + a * b`; each in the narrowest type that is known to keep its value."""
     match store and stage.reducer(store):
         case "add", Op("mul", (a, b)):
             return _narrowest(a), _narrowest(b)
@@ -58,6 +58,11 @@ def _narrowest(factor: Expr) -> Expr:
     match factor:
         case Op("cast", (inner,)) if dtypes.holds(factor.dtype, inner.dtype):
             return _narrowest(inner)
+        case Op() if factor.dtype != "int16" and dtypes.holds(factor.dtype, "int16"):
+            # A byte less its zero point is written in the type of the sums, but needs only 9 bits.
+            (lo, hi), (least, most) = ops.value_range(factor), dtypes.limits("int16")
+            if least <= lo and hi <= most:
+                return ops.cast(factor, "int16")
     return factor
 
 

@@ -80,6 +80,20 @@ def test_two_quantised_layers_both_use_the_instruction(target):
         check(sketch.sample(seed), seed, lambda sch: portable_kernel(sch, target))
 
 
+@x86
+@pytest.mark.parametrize(("dtype", "fits"), [("uint8", True), ("int16", False)])
+def test_factors_less_their_zero_points_use_the_instruction_if_they_fit_it(dtype, fits):
+    a, b, k = te.placeholder((37, 91), dtype, "A"), te.placeholder((91, 50), "int8", "B"), te.reduce_axis((0, 91), "k")
+    zeros = te.placeholder((50,), "int8", "zeros")
+
+    def total(i, j):
+        return te.sum((a[i, k].astype("int32") - 128) * (b[k, j].astype("int32") - zeros[j].astype("int32")), k)
+
+    func = te.create_prim_func([a, b, zeros, te.compute((37, 50), total, "C")])
+    assert used(func, AVX2) == ({"pmaddwd_256"} if fits else set())
+    check(sketchtune.design_space(func, AVX2)[0].sample(0), 0, lambda sch: portable_kernel(sch, AVX2))
+
+
 def test_constant_weights_are_packed_ahead_and_the_estimate_prefers_the_instruction():
     func = workloads.get("GMM", dtype="int8", m=64, n=256, k=256).with_attr("layout_free_buffers", [1])
     best = best_by_estimate(sketchtune.design_space(func, AVX2), Random(0), None)[0].schedule
