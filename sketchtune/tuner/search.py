@@ -166,7 +166,7 @@ class Search:
         def weight(sketch: Sketch) -> float:
             drawn = self._drawn[sketch]  # if seldom, it may just have been unlucky
             promise: float = self._promise.get(sketch, 1) ** min(drawn / 2, GREED)
-            return sketch.weight * promise * (1 - self._repeats[sketch] / (drawn + 1))
+            return sketch.weight * promise * (1 - min(self._repeats[sketch], drawn) / (drawn + 1))
 
         (sketch,) = self.rng.choices(self.sketches, list(map(weight, self.sketches)))
         self._drawn[sketch] += 1

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from sketchtune import Target, design_space
+from sketchtune import Target, design_space, te
 from sketchtune.space.generate import sketches_within
 from sketchtune.space.mutate import mutate
 from sketchtune.tuner.candidate import BuiltInRanker
@@ -75,3 +75,10 @@ def test_a_deadline_cuts_the_design_space_short_and_leaves_a_valid_sketch(second
 
     (sketch,) = sketches_within(two_stages(), TARGET, [slow] * 50, time.monotonic() + seconds)
     assert len(visits) <= 1 and sketch.sample(0).original == two_stages()
+
+
+def test_a_small_space_with_a_sketch_that_has_nothing_to_decide_is_searched_to_its_end():
+    data = te.placeholder((2, 2, 2, 3, 2))
+    moved = te.compute((2, 2, 2, 2, 3), lambda n, a, b, h, w: data[n, h, a, w, b])
+    sketches = design_space(te.create_prim_func([data, moved]), TARGET)
+    assert all(best_by_estimate(sketches, Random(seed), None) for seed in range(3))
