@@ -19,3 +19,7 @@ class ScheduleError(Error):
 
 class DatabaseError(Error):
     """A database that cannot be opened, read or written."""
+
+
+class BudgetError(Error):
+    """Nothing failed, but the budget ended before some program had a candidate measured."""

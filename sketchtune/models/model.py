@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 from sketchtune import api
 from sketchtune.api import DEFAULT_DATABASE, Built, DatabaseLike, TuneResult
+from sketchtune.errors import BudgetError, Error
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.flops import flops
 from sketchtune.ir.func import PrimFunc
@@ -73,8 +75,24 @@ class Model:
         time_limit: float | None = None,
         database: DatabaseLike = DEFAULT_DATABASE,
         **options: Any,
+    ) -> Sequence[TuneResult | None]:
+        """Tune all workloads on one budget, each weighed by its count. It takes the options of `tune_many`.
+
+        A workload that the budget does not reach gets None, with a warning: `compile` makes a guess for it.
+        """
+        if own := sorted(options.keys() & {"weights", "names", "name"}):
+            raise Error(f"a model gives its workloads their weights and names; leave out {own[0]}=")
+        try:
+            return self._tune(target, time_limit, database, options)
+        except BudgetError as stop:
+            results: list[TuneResult | None] = stop.result
+            untuned = f"{results.count(None)} of {len(results)} workloads"
+            warnings.warn(f"the budget ended before {untuned} had a turn; tune again, or for longer", stacklevel=2)
+            return results
+
+    def _tune(
+        self, target: Target | str, time_limit: float | None, database: DatabaseLike, options: dict[str, Any]
     ) -> list[TuneResult]:
-        """Tune all workloads on one budget, each weighed by its count. It takes the options of `tune_many`."""
         counts, budget = {workload.func: workload.count for workload in self.workloads}, Budget(None, time_limit)
         search = partial(api.tune_many, list(counts), counts.values(), names=[func.name for func in counts], **options)
         here = None if any(options.get(name) for name in ("runner", "cluster", "cold_cache")) else Target.of(target)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from random import Random
 from typing import NamedTuple
@@ -179,7 +180,9 @@ def _in_workers(database: Database, funcs: Sequence[PrimFunc], target: Target) -
         while waiting or busy:
             while waiting and len(busy) < min(usable_cores(), MAX_WORKERS):
                 busy[worker := root.fork()] = func = waiting.pop()
-                worker.start("guess", func, target, list(islice(nearest(database, func, target), NEIGHBOURS)))
+                # A copy of a record is without its replayed schedule, which cannot be pickled.
+                records = [replace(record) for record in islice(nearest(database, func, target), NEIGHBOURS)]
+                worker.start("guess", func, target, records)
             for worker in ready(busy, None):
                 func = busy.pop(worker)
                 try:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from sketchtune import builder
 from sketchtune.database import Database, Record
 from sketchtune.database.record import Trial, Workload
-from sketchtune.errors import Error
+from sketchtune.errors import BudgetError, Error
 from sketchtune.ir.flops import flops
 from sketchtune.ir.func import PrimFunc
 from sketchtune.runner import Runner
@@ -135,7 +135,8 @@ class Run:
                 self._race()
             best = self.database.best(self.func, self.target)
         if best is None:
-            raise Error(self._why_nothing(self.search.rejections))
+            is_untried = not self.errors and (bool(self.search.population) or not self.search.rejections)
+            raise (BudgetError if is_untried else Error)(self._why_nothing(self.search.rejections))
 
     def best(self) -> Record | None:
         """The database's best. If the database has failed, the best that this run knows of, stored or not."""

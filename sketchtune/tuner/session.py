@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sketchtune.builder.refuse import refuse_unbuildable
-from sketchtune.errors import DatabaseError, Error
+from sketchtune.errors import BudgetError, DatabaseError, Error
 from sketchtune.runner import open_runner
 from sketchtune.target import Target
 from sketchtune.tuner.neighbours import hints
@@ -132,7 +132,7 @@ class Session:
                 task.best = self.database().best(task.func, self._measured_on) if self._measured_on else None
                 task.latency = task.best.latency if task.best else None
                 if not task.best:
-                    task.error = Error("the run ended before its turn; raise time_limit or trials")
+                    task.error = BudgetError("the run ended before its turn; raise time_limit or trials")
         if self._measured_on:  # A run that was refused before it began has no progress to show.
             self.report(self._overview)
 

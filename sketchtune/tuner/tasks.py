@@ -10,7 +10,7 @@ from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from sketchtune.errors import Error
+from sketchtune.errors import BudgetError, Error
 from sketchtune.ir.flops import flops
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.schedule import Schedule
@@ -105,7 +105,8 @@ def failure(tasks: Sequence[Task]) -> Error | None:
     if not failed or (len(failed) == 1 and count == len(tasks)):
         return next((task.error for task in tasks), None)
     causes = [f"{', '.join(task.name for task in group)}: {message}" for message, group in failed.items()]
-    return Error("\n".join([f"{count} of {len(tasks)} workloads failed; the others' results are kept", *causes]))
+    kind = BudgetError if all(isinstance(task.error, BudgetError | None) for task in tasks) else Error
+    return kind("\n".join([f"{count} of {len(tasks)} workloads failed; the others' results are kept", *causes]))
 
 
 def _is_list(value: object) -> bool:

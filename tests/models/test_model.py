@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import sketchtune
 from sketchtune import Error
+from sketchtune.database.record import Trial
 from sketchtune.models.compiled import CompiledModel
 from sketchtune.models.memory import place
 from tests.models.graphs import Built, encoder, unscheduled
@@ -31,11 +32,14 @@ def compiled(built):
     return unscheduled(built.model)
 
 
-def test_an_untuned_model_runs_on_guesses_with_one_warning(built):
-    with pytest.warns(UserWarning, match="no working record of 7 workloads") as caught:
-        guessed = built.model.compile(database=None)
+def test_workloads_without_a_record_run_on_guesses_with_one_warning(built, tmp_path):
+    database, larger = sketchtune.Database(None), encoder(tmp_path, length=16).model
+    for func in (larger.workloads[1].func, built.model.workloads[0].func):
+        database.add(func, "cpu", [Trial(sketchtune.design_space(func)[0].sample(0).trace, 1.0)])
+    with pytest.warns(UserWarning, match="no working record of 6 workloads") as caught:
+        guessed = built.model.compile(database=database)
     assert [warning.filename for warning in caught] == [__file__]
-    assert {layer.origin for layer in guessed.profile()} == {"estimate"}
+    assert {layer.origin for layer in guessed.profile()} == {"record", "neighbour", "estimate"}
     built.check(guessed)
 
 
@@ -120,3 +124,12 @@ def test_the_record_that_is_fastest_inside_the_model_becomes_the_best(tmp_path, 
     product, softmax = model.tune(trials=8, target=target, database=database, seed=0, progress=False)
     assert product.latency == 1 / len(line_ups) < 1 and softmax.latency < 0.1
     assert product.record.id == database.best(model.workloads[0].func, target).id
+
+
+def test_a_budget_that_does_not_reach_every_workload_is_only_a_warning(tmp_path):
+    model = layers(tmp_path, 1).model
+    with pytest.warns(UserWarning, match="before 1 of 2 workloads had a turn"):
+        product, softmax = model.tune(trials=1, database=None, seed=0, progress=False)
+    assert product.trials == 1 and softmax is None
+    with pytest.raises(Error, match="leave out weights="):
+        model.tune(weights=[1, 2])
