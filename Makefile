@@ -5,7 +5,7 @@ TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-tvm bench-gpu sketches
+.PHONY: demo test test-gpu lint bench bench-models bench-tvm bench-gpu sketches
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -27,6 +27,9 @@ sketches: $(VENV)/.installed
 
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
+
+bench-models: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.models $(ARGS)
 
 bench-tvm: $(BENCH_VENV)/.installed $(TVM_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.against_tvm $(TVM_VENV)/bin/python $(TVM_VENV)/runs $(ARGS)
