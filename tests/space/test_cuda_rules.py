@@ -159,6 +159,10 @@ def test_a_long_reduction_with_few_outputs_is_split_between_blocks():
     assert first.blocks >= 64 and second.blocks * second.threads <= 64 * 64 * 64
 
 
+def test_the_parts_of_a_split_reduction_are_not_split_again():
+    assert max(len(launches(sketch.sample(0))) for sketch in own_sketches(workloads.get("GEMV"))) == 2
+
+
 def test_split_reductions_keep_the_result():
     candidates = [sketch.sample(0) for sketch in own_sketches(matmul(8, 8, 1024, relu=True))]
     split = [

@@ -26,6 +26,7 @@ MIN_ROW = 8  # terms; a shorter row is one thread's work
 MIN_COALESCED_ROW = 64  # past this many, threads that each have a row would read far apart
 BLOCK_THREADS = (128, 256)  # that short rows are gathered to fill
 LOADS_PER_THREAD = 4  # in flight together, which is about what keeps the memory busy
+MIN_CUT_ROW = 256  # terms; a shorter row is added up in less time than a second kernel takes to start
 MIN_PART = {True: 2048, False: 16}  # terms in each part of a cut reduction: for a block's threads, and for one
 THREADS_PER_MULTIPROCESSOR = 512  # with fewer on each, the device is not full
 
@@ -46,7 +47,7 @@ def reduce_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]
         with branch(sch, results) as serial:
             streaming.thread_per_vector(serial, block, target)
     parts = min(terms // MIN_PART[along], 2 * enough // (rows * (BLOCK_THREADS[-1] if along else 1)))
-    if is_divisible and parts >= 4:
+    if is_divisible and parts >= 4 and terms >= MIN_CUT_ROW:
         with branch(sch, results) as cut:
             _in_two_kernels(cut, block, target, 1 << (terms // parts).bit_length() - 1, along)
     return results or [sch]
