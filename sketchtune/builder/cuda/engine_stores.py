@@ -34,7 +34,7 @@ from sketchtune.builder.flatten_buffers import strides_of
 from sketchtune.builder.tree import branch, map_loops, scope
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.boxes import at_edges, boxed
+from sketchtune.ir.boxes import BOX_ALIGNMENT, at_edges, boxed
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.index import ZERO, Index, Var, ravel
@@ -93,6 +93,8 @@ def _in_boxes(site: Site, thread: Var, warps: int, asked: int) -> tuple[Buffer, 
     element = next(_as_box(site, thread, offsets), None)
     width = gcd(right.extent, WIDEST_PANEL_BYTES // size)
     if not element or width * size < DEPTH_BYTES:
+        return None
+    if result.shape[-1] * size % BOX_ALIGNMENT:  # The engine would round a row up, into the gap before the next.
         return None
 
     box, tile = Var("box", right.extent // width), Var("tile", width // columns)

@@ -123,6 +123,7 @@ void copy_tensor(const emulator::Span<T>& to, emulator::At i, const emulator::Si
 }
 
 // A thread can wait only until the source is read, so the destination stays out of reach until the kernel ends.
+// The device writes whole pieces, also where a row of the tensor ends inside one.
 template <class T, class... Coordinates>
 void store_tensor(const emulator::Span<T>& from, emulator::At i, const TensorMap& map, Coordinates... coordinates) {
   using namespace emulator;
@@ -130,9 +131,11 @@ void store_tensor(const emulator::Span<T>& from, emulator::At i, const TensorMap
   if (((coordinates < 0) || ...)) FAIL(i.line, "stores a box that starts at a negative coordinate");
   for_box(from, i, map, {coordinates...}, [&](char* piece, char* to, int bytes) {
     note_unit({STORE, me, committed_stores[me] + 1}, known[me], piece, i.line);
-    touch(GLOBAL, to, bytes, true, i.line);
-    for (int at = 0; at < bytes; at += GRANULE) shadow(GLOBAL, to + at)->writer = IN_FLIGHT;
-    __builtin_memcpy(to, piece, bytes);
+    if (!bytes) return;
+    if (to + PIECE > map.array.start + map.array.bytes) FAIL(i.line, "is out of bounds: a row ends inside a piece");
+    touch(GLOBAL, to, PIECE, true, i.line);
+    for (int at = 0; at < PIECE; at += GRANULE) shadow(GLOBAL, to + at)->writer = IN_FLIGHT;
+    __builtin_memcpy(to, piece, PIECE);
   });
 }
 

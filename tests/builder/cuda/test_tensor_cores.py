@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import sketchtune
 from sketchtune import Error, Schedule, Target, te, workloads
-from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES
+from sketchtune.ir.launch import COPY_ENGINE, PIPELINE_STAGES, STORE_SLOTS
 from tests.builder.cuda.schedules import SM_90, build, whole_numbers
 
 MMA, WGMMA = "mma_m16n16k16_f16_f16", "wgmma_m64n32k16_f16_f16"
@@ -124,6 +124,17 @@ def test_the_engine_writes_results_of_any_width_up_to_their_edges(run, request, 
     sketch = tensor_sketches(func, Target("cuda", arch="sm_90", cores=1))[0]
     sch = next(sch for sch in map(sketch.sample, range(20)) if "store_tensor" in build(sch).source)
     assert_array_equal(run(sch, a, b), (a.astype("float32") @ b / 8).astype(dtype))
+
+
+@pytest.mark.parametrize("columns", [60, 61])
+def test_the_engine_writes_no_row_that_it_would_round_up_into_the_gap_behind_it(columns):
+    declared = f'C: T.Buffer((128, {columns}), "float32"'
+    func = sketchtune.parse(product(128, columns, 256).script().replace(declared, f"{declared}, strides=(64, 1)"))
+    sch = next(sketch for sketch in tensor_sketches(func) if "wgmma" in str(sketch)).sample(0)
+    sch.annotate(sch.get_loops(sch.get_child_blocks("root")[-1])[-1], STORE_SLOTS, 2)
+    kernel, (a, b) = build(sch), whole_numbers(func)
+    assert ("store_tensor" in kernel.source) == (columns == 60)
+    assert_array_equal(kernel.emulate(a, b), a.astype(float) @ b)
 
 
 def test_padding_does_not_spread_an_infinity(run, request):

@@ -146,18 +146,18 @@ STORES = """
 """
 
 
-def check_stores(columns=20, **options):
+def check_stores(columns=20, written=20, **options):
     a, c = whole_numbers((8, 24), "float32"), np.full((8, 24), 99, "float32")
     expected, tensor = c.copy(), TensorMap((1, 0), 4, (columns, 7), (96,), (8, 4), 32)
-    expected[:7, :columns] = a[:7, :columns]
+    expected[:7, :written] = a[:7, :written]
     c = run(STORES, {"a": a, "c": c}, threads=64, shared_bytes=1024, maps=[tensor], **options)
     np.testing.assert_array_equal(c, expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("columns", [20, 21])
-def test_a_store_is_clipped_at_the_edges_of_the_tensor(columns, device):
-    check_stores(columns, device=device)
+@pytest.mark.parametrize(("columns", "written"), [(20, 20), (17, 20), (21, 24)])
+def test_a_store_is_clipped_at_the_edges_of_the_tensor_in_pieces_of_16_bytes(columns, written, device):
+    check_stores(columns, written, device=device)
 
 
 @pytest.mark.parametrize(
