@@ -2,7 +2,8 @@
 
 PyTorch's matmul is cuBLAS, and its dense convolution is cuDNN. Both sides get the same random inputs and give the same
 type of result. They are timed alike and in turns: calls in a row are recorded as a CUDA graph, and events time its
-replay. Prints a Markdown table, and fails if a kernel is wrong or a candidate failed the numerical check.
+replay. PyTorch may also have its operands laid out ahead as it likes them, and its best time counts. Prints a Markdown
+table, and fails if a kernel is wrong or a candidate failed the numerical check.
 
 Workloads are spelt as on the command line. `,result=float16` at the end adds a cast, which the kernel has to fuse.
 """
@@ -86,6 +87,17 @@ def peer(name, sizes, inputs, dtype):
     return partial(multiply, inputs[0][0], inputs[1][0])
 
 
+def in_each_layout(call):
+    """The call as it is, with contiguous operands, and for a product with the second one stored by columns."""
+    if not isinstance(call, partial):
+        return [call]
+    first, *others = (arg.contiguous() if torch.is_tensor(arg) else arg for arg in call.args)
+    layouts = [call.args, (first, *others)]
+    if call.func in (torch.matmul, torch.mm, torch._int_mm):
+        layouts.append((first, others[0].mT.contiguous().mT))
+    return [partial(call.func, *args, **call.keywords) for args in layouts]
+
+
 def is_right(actual, name, sizes, inputs):
     call, back = with_torch.plain(name, sizes, *(tensor.double() for tensor in inputs))
     expected = back(call())
@@ -132,9 +144,11 @@ def run(spelling, target, options):
     result.kernel(*arrays)
     right = is_right(output, name, sizes, inputs)
     calls = max(1, min(MOST_CALLS, int(TURN / result.latency)))
-    sides = partial(result.kernel.time, *arrays, repeats=calls), torch_timer(their_call, calls)
+    sides = [partial(result.kernel.time, *arrays, repeats=calls)]
+    sides += [torch_timer(call, calls) for call in in_each_layout(their_call)]
     turns = [[side() / calls for side in sides] for _ in range(ROUNDS)]
-    ours, theirs = map(statistics.median, zip(*turns))
+    ours, *layouts = map(statistics.median, zip(*turns))
+    theirs = min(layouts)
     speeds = duration(ours), figure(flops(func) / ours / 1e9), duration(theirs), f"{theirs / ours:.2f}"
     failed = ", ".join(f"{count} {kind}" for kind, count in outcomes.items() if kind) or 0
     print_row([f"`{spelling}`", f"{seconds:g} s", *speeds, "yes" if right else "NO", outcomes.total(), failed])
