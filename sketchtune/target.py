@@ -120,14 +120,8 @@ class Target:
             return target
         if not isinstance(target, str):
             raise Error(f"a target is a Target or a string such as 'cpu:cores=4', not {type(target).__name__}")
-        kind, _, rest = target.partition(":")
-        options: dict[str, Any] = {}
-        for option in filter(None, rest.split(",")):
-            name, _, value = map(str.strip, option.partition("="))
-            if name not in _OPTIONS:
-                raise Error(f"unknown option {name!r} in target {target!r}; the known ones are {', '.join(_OPTIONS)}")
-            options[name] = int(value) if value.isdecimal() and name != "arch" else value
-        return cls(kind.strip(), **options)
+        kind, options = spelt_out(target)
+        return cls(kind, **options)
 
     @property
     def vector_bytes(self) -> int:
@@ -182,6 +176,18 @@ class Target:
 
 
 _OPTIONS = ("arch", "cores", "l1_bytes", "l2_bytes", "l3_bytes", "extensions")
+
+
+def spelt_out(spelling: str) -> tuple[str, dict[str, Any]]:
+    """The kind and the options in a target's spelling."""
+    kind, _, rest = spelling.partition(":")
+    options: dict[str, Any] = {}
+    for option in filter(None, rest.split(",")):
+        name, _, value = map(str.strip, option.partition("="))
+        if name not in _OPTIONS:
+            raise Error(f"unknown option {name!r} in target {spelling!r}; the known ones are {', '.join(_OPTIONS)}")
+        options[name] = int(value) if value.isdecimal() and name != "arch" else value
+    return kind.strip(), options
 
 
 def _included_archs(arch: str) -> list[str]:

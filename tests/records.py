@@ -7,7 +7,7 @@ from sketchtune.database import Trial
 SMALL = "gmm:m=16,n=16,k=16"
 GMM = workloads.get("GMM", m=16, n=16, k=16)
 GPU = Target("cuda", arch="sm_90")
-OTHER_CPU = Target("cpu", cores=64, arch="aarch64", model="Another processor")
+OTHER_CPU = Target("cpu", cores=64, arch="aarch64", model="Another processor", extensions="dotprod")
 HOSTILE = (
     "=1+1 <script>document.title='ran'</script><img src=x onerror=alert(1)>\"\"\" '$x^$ \x1b[2J\n矩阵 coding:rot13"
 )

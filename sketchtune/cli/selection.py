@@ -7,7 +7,7 @@ from sketchtune.cli.spelling import defined, indented, is_model, only, stored
 from sketchtune.database import Database, Record, Workload
 from sketchtune.errors import Error
 from sketchtune.ir.func import PrimFunc
-from sketchtune.target import Target
+from sketchtune.target import CUDA_ARCHS, Target, spelt_out
 
 
 def existing(db: str) -> Database:
@@ -87,12 +87,7 @@ def _fitting(spelling: str | None) -> Callable[[Target], bool]:
     """A test of just what is spelt out. Nothing is read from this machine, since the records may be another's."""
     if not spelling:
         return lambda target: True
-    kind, _, options = spelling.partition(":")
-    if kind != "cuda":
-        Target.of(spelling)  # A slip is an error, not an empty list; but reading a GPU's records needs no GPU.
-
-    def fits(target: Target) -> bool:
-        same_kind = (kind == "cuda") == (target.kind == "cuda")
-        return same_kind and str(Target.of(f"{target},{options}")) == str(target)
-
-    return fits
+    kind, options = spelt_out(spelling)
+    # A slip is an error, not an empty list. With some arch, which is not compared, a GPU's records need no GPU.
+    wanted = Target(kind, **({"arch": next(iter(CUDA_ARCHS)), **options} if kind == "cuda" else options))
+    return lambda target: all(getattr(target, name) == getattr(wanted, name) for name in ("kind", *options))

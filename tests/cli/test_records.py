@@ -34,6 +34,10 @@ def test_a_table_names_the_processors_only_if_they_differ(cli):
         (["--target=cuda"], [7]),
         (["--target=cpu:cores=64,arch=aarch64"], [8]),
         (["--target=cpu:cores=999"], []),
+        (["--target=cpu:arch=x86-64-v2"], []),
+        (["--target=cpu:arch=aarch64,extensions=dotprod"], [8]),
+        (["--target=cpu:arch=aarch64,extensions="], []),
+        (["--target=cuda:arch=sm_90"], [7]),
     ],
 )
 def test_workloads_and_targets_have_many_spellings(cli, words, expected):
