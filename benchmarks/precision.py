@@ -25,6 +25,7 @@ CASES = {
 }
 NARROW = ["float16", "bfloat16", "int8"]
 SIDE = 1024
+ROUNDS = 41  # some ten seconds, so that a spell in which a neighbour takes half a core decides no median
 
 
 def tuned(func, seconds):
@@ -43,7 +44,7 @@ def beside_float32(args):
     for name in args.workloads:
         narrow = [dtype for dtype in args.dtypes if name != "DENSE" or dtypes.is_float(dtype)]
         funcs = {dtype: sketchtune.workloads.get(name, dtype=dtype, **CASES[name]) for dtype in ("float32", *narrow)}
-        times = in_turns({dtype: timer(tuned(func, args.time_limit)) for dtype, func in funcs.items()}, pause=0)
+        times = in_turns({dtype: timer(tuned(func, args.time_limit)) for dtype, func in funcs.items()}, ROUNDS, 0)
         cells = {dtype: f"{times[dtype] * 1e3:.2f} ({times['float32'] / times[dtype]:.2f})" for dtype in narrow}
         label = " ".join([name, *(f"{size}={value}" for size, value in CASES[name].items())])
         print_row([label, f"{times['float32'] * 1e3:.2f}", *(cells.get(dtype, "") for dtype in args.dtypes)])
@@ -86,7 +87,7 @@ def beside_onnx_runtime(args):
         exact = a.astype(np.float64) @ b.astype(np.float64)
         func = sketchtune.workloads.einsum("ik,kj->ij", a, b, accumulate="int32").with_attr("layout_free_buffers", [1])
         sides = {"ours": tuned(func, args.time_limit).bind(B=b), "theirs": onnx_product(a, b)}
-        times = median_times({name: partial(side, a) for name, side in sides.items()})
+        times = median_times({name: partial(side, a) for name, side in sides.items()}, ROUNDS)
         cells = [(f"{times[name] * 1e3:.2f}", f"{np.mean(side(a) != exact):.1%}") for name, side in sides.items()]
         print_row([" by ".join(types), *cells[0], *cells[1]])
 
