@@ -4,9 +4,7 @@ Each kernel is tuned for as long, and then those of a workload are timed in turn
 """
 
 import argparse
-import re
 from functools import partial
-from random import Random
 
 import numpy as np
 
@@ -14,8 +12,6 @@ import sketchtune
 from benchmarks.table import print_head, print_row
 from benchmarks.timing import in_turns, median_times, natively
 from sketchtune.ir import dtypes
-from sketchtune.target import EXTENSIONS
-from sketchtune.tuner.search import best_by_estimate
 
 CASES = {
     "GMM": {"m": 1024, "n": 1024, "k": 1024},
@@ -28,8 +24,9 @@ SIDE = 1024
 ROUNDS = 41  # some ten seconds, so that a spell in which a neighbour takes half a core decides no median
 
 
-def tuned(func, seconds):
-    return sketchtune.tune(func, time_limit=seconds, database=None, seed=0, progress=False).kernel
+def tuned(func, args):
+    options = {"target": args.target, "time_limit": args.time_limit}
+    return sketchtune.tune(func, database=None, seed=0, progress=False, **options).kernel
 
 
 def timer(kernel):
@@ -44,7 +41,7 @@ def beside_float32(args):
     for name in args.workloads:
         narrow = [dtype for dtype in args.dtypes if name != "DENSE" or dtypes.is_float(dtype)]
         funcs = {dtype: sketchtune.workloads.get(name, dtype=dtype, **CASES[name]) for dtype in ("float32", *narrow)}
-        times = in_turns({dtype: timer(tuned(func, args.time_limit)) for dtype, func in funcs.items()}, ROUNDS, 0)
+        times = in_turns({dtype: timer(tuned(func, args)) for dtype, func in funcs.items()}, ROUNDS, 0)
         cells = {dtype: f"{times[dtype] * 1e3:.2f} ({times['float32'] / times[dtype]:.2f})" for dtype in narrow}
         label = " ".join([name, *(f"{size}={value}" for size, value in CASES[name].items())])
         print_row([label, f"{times['float32'] * 1e3:.2f}", *(cells.get(dtype, "") for dtype in args.dtypes)])
@@ -86,30 +83,10 @@ def beside_onnx_runtime(args):
         a, b = map(extremes, types, (0, 1))
         exact = a.astype(np.float64) @ b.astype(np.float64)
         func = sketchtune.workloads.einsum("ik,kj->ij", a, b, accumulate="int32").with_attr("layout_free_buffers", [1])
-        sides = {"ours": tuned(func, args.time_limit).bind(B=b), "theirs": onnx_product(a, b)}
+        sides = {"ours": tuned(func, args).bind(B=b), "theirs": onnx_product(a, b)}
         times = median_times({name: partial(side, a) for name, side in sides.items()}, ROUNDS)
         cells = [(f"{times[name] * 1e3:.2f}", f"{np.mean(side(a) != exact):.1%}") for name, side in sides.items()]
         print_row([" by ".join(types), *cells[0], *cells[1]])
-
-
-def instruction_counts():
-    """Of the innermost loop that multiplies. This runs nothing, so it serves for processors that are not at hand."""
-    print("\nCounted in the assembly of GMM's inner loop, not timed: multiply-adds for each instruction.\n")
-    print_head(["Target", "float32", "int8", "Ratio"])
-    extended = [sketchtune.Target(arch=arch, extensions=name) for name, arch in EXTENSIONS.items()]
-    for target in (sketchtune.Target(arch="x86-64-v3"), *extended):
-        single, narrow = (density(dtype, target) for dtype in ("float32", "int8"))
-        print_row([target.instruction_set, f"{single:.1f}", f"{narrow:.1f}", f"{narrow / single:.1f}"])
-
-
-def density(dtype, target):
-    sketches = sketchtune.design_space(sketchtune.workloads.get("GMM", dtype=dtype, **CASES["GMM"]), target)
-    assembly = sketchtune.build(best_by_estimate(sketches, Random(0), None)[0].schedule, target).assembly
-    terms = {"vfmadd": 1, "fmla": 1, "vpmaddwd": 2, "vpdpbusd": 4, "sdot": 4}  # for each lane
-    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t(?:j\w+|b\.\w+|cbn?z)\t.*\1$", assembly, re.MULTILINE)
-    counts = [(sum(body.count(name) * n for name, n in terms.items()), body.count("\n") + 1) for _, body in loops]
-    products, instructions = max(counts)
-    return products * target.vector_bytes / 4 / instructions
 
 
 def main():
@@ -117,12 +94,12 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--dtypes", nargs="+", default=NARROW)
     parser.add_argument("--time-limit", type=float, default=10, help="seconds of tuning for each kernel")
+    parser.add_argument("--target", type=sketchtune.Target.of, default="cpu", help="such as cpu:arch=x86-64-v3")
     args = parser.parse_args()
-    print(f"{sketchtune.Target().model}, {sketchtune.Target()}.")
+    print(f"{args.target.model}, {args.target}.")
     beside_float32(args)
     if "int8" in args.dtypes:
         beside_onnx_runtime(args)
-        instruction_counts()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Running a kernel for an x86 extension on any processor, with its instructions replaced by plain LLVM IR.
+"""Running a kernel for an x86 extension on any processor: where that lacks it, plain LLVM IR stands in.
 
 The definitions follow the pseudocode of Intel's manual, and share nothing with the generator.
 """
@@ -13,6 +13,7 @@ from sketchtune import Target
 from sketchtune.builder import compile_func
 from sketchtune.builder.cpu import toolchain
 from sketchtune.runner.loading import load_kernel
+from sketchtune.target import host_runs
 
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the rest of such a kernel is still x86 code")
 
@@ -43,7 +44,7 @@ def _definition(match):
 
 def portable_kernel(sch, target):
     compiled, host = compile_func(sch.func, target), Target(cores=target.cores)
-    if target.instruction_set == host.instruction_set:
+    if host_runs(target):
         return load_kernel(sch.original, sch.trace, compiled)
     source = DECLARATION.sub(_definition, compiled.source)
     source = source.replace("@llvm.x86.", "@x86.").replace(toolchain.attributes(target), toolchain.attributes(host))
