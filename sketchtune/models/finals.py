@@ -1,4 +1,4 @@
-"""The last race of a model's tuning, in which the leading records of its workloads are timed inside the model.
+"""The last race of a model's tuning, in which several records of its workloads are timed inside the model.
 
 On its own a kernel finds its weights in a cache, and many schedules tie. In a model they come from memory, and the same
 schedules are up to a fifth apart.
@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from sketchtune.api import Built, TuneResult
@@ -48,10 +49,7 @@ def run_finals(
 ) -> list[TuneResult]:
     """Line-up `n` is the model on the `n`th record of each workload. They take turns, and the fastest win."""
     target, start = results[0].record.target, time.monotonic()
-    fields = {func: [result.record] for func, result in zip(counts, results)}
-    for func, field in fields.items():
-        if has_large_weights(func, target):
-            field += [record for record in database.leaders(func, target, FINALISTS) if record.id != field[0].id]
+    fields = {func: _field(database, func, result.record) for func, result in zip(counts, results)}
 
     @cache
     def built(record: Record) -> Built:
@@ -87,6 +85,18 @@ def run_finals(
         return TuneResult(kernel, best.schedule, best.latency or result.latency, result.trials, best)
 
     return [settled(func, result) for func, result in zip(counts, results)]
+
+
+def _field(database: Database, func: PrimFunc, best: Record) -> list[Record]:
+    """The leaders in turns with the oldest records, which were the estimate's favourites, as an untuned model's are.
+
+    After a long search the leaders are all variants of one schedule, which may owe its lead to a warm cache.
+    """
+    if not has_large_weights(func, best.target):
+        return [best]
+    oldest = database.records(func, best.target, failed=False, limit=FINALISTS)
+    in_turns = chain([best], *zip(database.leaders(func, best.target, FINALISTS), oldest))
+    return list({record.id: record for record in in_turns}.values())[:FINALISTS]
 
 
 def _weight_bytes(func: PrimFunc) -> int:

@@ -12,6 +12,7 @@ import sketchtune
 from sketchtune import Error
 from sketchtune.database.record import Trial
 from sketchtune.models.compiled import CompiledModel
+from sketchtune.models.finals import FINALISTS
 from sketchtune.models.memory import place
 from tests.models.graphs import Built, encoder, unscheduled
 
@@ -124,6 +125,17 @@ def test_the_record_that_is_fastest_inside_the_model_becomes_the_best(tmp_path, 
     product, softmax = model.tune(trials=8, target=target, database=database, seed=0, progress=False)
     assert product.latency == 1 / len(line_ups) < 1 and softmax.latency < 0.1
     assert product.record.id == database.best(model.workloads[0].func, target).id
+
+
+def test_the_first_record_races_inside_the_model_however_many_are_faster_on_their_own(tmp_path):
+    model, database = layers(tmp_path, 1, 64).model, sketchtune.Database(None)
+    target, func = sketchtune.Target("cpu", l2_bytes=16384), model.workloads[0].func
+    sketch = sketchtune.design_space(func, target)[0]
+    trials = [Trial(sketch.sample(seed).trace, 100.0 - seed) for seed in range(2 * FINALISTS)]
+    first, second, *_, middling = database.add(func, target, trials)[: FINALISTS - 1]
+    model.tune(trials=2, target=target, database=database, seed=0, progress=False)
+    raced = {record.id for record in database.leaders(func, target, FINALISTS) if record.latency < 1}
+    assert {first.id, second.id} <= raced and middling.id not in raced
 
 
 def test_a_budget_that_does_not_reach_every_workload_is_only_a_warning(tmp_path):
