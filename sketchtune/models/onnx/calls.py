@@ -14,6 +14,7 @@ from sketchtune.ir import te
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.func import PrimFunc
 from sketchtune.ir.te.tensor import TensorBuffer
+from sketchtune.ir.validate import check_bounds
 from sketchtune.models.graph import Node, TensorType
 from sketchtune.models.onnx.operators.operands import Operand, View, stage
 
@@ -81,6 +82,8 @@ class Call:
             raise Error(f"your implementation must return te tensors, not {result!r}")
         if self.implementation.custom:
             _require_pure(results, operands)
+            tensors = [x for x in operands if isinstance(x, te.Tensor)]
+            check_bounds(te.create_prim_func([*tensors, *_computed(results, operands)]))
         return results
 
     def operands(self, types: Mapping[str, TensorType], constants: Constants) -> list[Operand | None]:
@@ -106,7 +109,7 @@ class Call:
             given = dict(zip(read, tensors, strict=True))
             arguments = [given.get(position, x) for position, x in enumerate(operands)]
             results = self.apply(arguments)
-            return [_computed(results[position], arguments) for position in wanted]
+            return _computed([results[position] for position in wanted], arguments)
 
         inputs = tuple(self.inputs[position] for position in read)
         return Node(
@@ -119,11 +122,15 @@ def _literal(array: NDArray[Any]) -> View:
     return View(array.shape, array.dtype.name, lambda at: value)
 
 
-def _computed(result: Operand, arguments: Sequence[Operand | None]) -> te.Tensor:
-    if isinstance(result, te.Tensor) and result not in arguments:
-        return result
-    copy: te.Tensor = stage("copy", result.shape, lambda at: result[at])
-    return copy
+def _computed(results: Sequence[Operand], arguments: Sequence[Operand | None]) -> list[te.Tensor]:
+    """A tensor of its own for each result: a view, an argument or a repeated one is copied."""
+    tensors: list[te.Tensor] = []
+    for result in results:
+        if not isinstance(result, te.Tensor) or result in (*arguments, *tensors):
+            tensors.append(stage("copy", result.shape, result.__getitem__))
+        else:
+            tensors.append(result)
+    return tensors
 
 
 def _require_pure(results: Sequence[Operand], operands: Sequence[Operand | None]) -> None:

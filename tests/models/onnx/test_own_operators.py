@@ -44,11 +44,18 @@ def test_an_own_operator_goes_before_ours_but_may_leave_a_node_to_it(save):
     assert [node.opaque for node in read_onnx(path, operators={"LeakyRelu": halve}).nodes] == [True, False]
 
 
+def test_an_own_operator_may_give_one_tensor_as_two_outputs(save):
+    path = save("g (float[4] x) => (float[4] y, float[4] z) { y, z = my.Twice (x) }")
+    outputs = node_by_node(path, {"x": X}, operators={"my.Twice": lambda x: [te.compute((4,), lambda i: -x[i])] * 2})
+    assert outputs["y"].tolist() == outputs["z"].tolist() == [1, -2, 3, -4]
+
+
 @pytest.mark.parametrize(
     ("implementation", "expected"),
     [
         (reverse, "takes no attribute 'alpha'"),
         (lambda x, alpha: te.compute((2,), lambda i: x[i]), r"gives float32 \(2,\), not float32 \(4,\)"),
+        (lambda x, alpha: te.compute((4,), lambda i: x[i + 1]), r"out of bounds: .* \(node 'LeakyRelu_0'\)"),
         (lambda x, alpha: None, "must return te tensors, not None"),
         (lambda x, alpha: te.placeholder((4,), name="stray"), "reads stray, which is not one of the node's inputs"),
         (lambda x, alpha: te.extern_primfunc([x], spoil), "overwrites an input"),
