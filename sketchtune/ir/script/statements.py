@@ -181,6 +181,8 @@ class _Reader:
         axes = self.interpreter.unpack(target, spans) if target else []
         if len(axes) != len(header.spans):
             raise Error("name each axis of the block, as in `as [vi, vj]`")
+        if self.block.guard:  # The enclosing block's is about its loops, and may keep its axes from some values.
+            self.context = self.context._replace(certain=False)
         around, context = self.loops, self.context
         with self.scope():
             self.block, self.loops = (block := OpenBlock(header.name or self.block_names.fresh("block"))), []

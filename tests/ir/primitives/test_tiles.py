@@ -49,6 +49,16 @@ def test_a_block_of_tiles_can_be_blockized_again():
     check(sch)
 
 
+def test_a_guarded_tile_that_holds_a_block_can_be_parsed_again():
+    A = te.placeholder((5, 6), name="A")
+    sch = Schedule(te.create_prim_func([A, te.compute((5, 6), lambda i, j: A[i, j] * 2, name="B")]))
+    i, j = sch.get_loops("B")
+    sch.blockize(j)
+    sch.cache_write("B", 0, "global")
+    sch.blockize(sch.split(i, [None, 8])[1])
+    check(sch, lambda a: a * 2)
+
+
 def test_the_reduction_loops_around_a_tile_can_be_exchanged_but_not_run_at_once():
     sch, outer, inner = tiled()
     sch.blockize(inner[0])
