@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
+from math import prod
 
 from sketchtune.ir import ops, stage
 from sketchtune.ir.access import Facts, guard_context, own_accesses, reads, view_loads, writes
@@ -15,6 +16,7 @@ from sketchtune.ir.primitives.cursor import Cursor, reallocate, refind
 from sketchtune.ir.region import least
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Stmt, Store, memoised, substatements, walk
+from sketchtune.ir.validate import value_outside
 
 # Inlining a chain of stencils grows exponentially, and a long chain nests deeper than a script may. Both stop here.
 MAX_NODES = 2000
@@ -28,6 +30,7 @@ def compute_inline(at: Cursor) -> Block:
     moving.require_intermediate(at, flow)
     axes = [axis.var for axis in at.definition.axes]
     consumers = _plain_readers(at, flow, *writes(at.definition))
+    _require_no_padding_read(at, store, flow)
 
     def expand(load: Load) -> Expr:
         if load.buffer is not store.buffer:
@@ -86,6 +89,17 @@ def reverse_compute_inline(at: Cursor, producer: Cursor | None = None) -> Block:
     if output in inputs or not moving.same_readings(flow, new_flow, [output]):
         raise at.refusal(f"would write {output.name} too early for a block that reads it; use compute_inline")
     return root
+
+
+def _require_no_padding_read(at: Cursor, store: Store, flow: Dataflow) -> None:
+    """A copy may read elements that were never written. Computing those would take the block beyond its axes."""
+    axes = [axis.var for axis in at.definition.axes]
+    if store.buffer.window or prod(axis.extent for axis in axes) >= prod(store.buffer.shape):
+        return
+    for read in flow.reads(store.buffer):
+        for axis, value in (inverse(store.indices, axes, read.indices) or {}).items():
+            if value_outside(value, axis.extent, read.facts) is not None:
+                raise at.refusal(f"does not write all that is read of {store.buffer.name}; inline its consumer first")
 
 
 def _produces(source: Cursor, made: Store, consumer: Facts, indices: tuple[Index, ...]) -> bool:

@@ -161,3 +161,15 @@ def test_inlining_stops_before_an_expression_explodes():
     with pytest.raises(ScheduleError, match="nodes"):
         for n in range(29):
             sch.compute_inline(f"S{n}")
+
+
+def test_a_block_is_not_inlined_into_a_copy_that_reads_its_padding():
+    A = te.placeholder((5,), name="A")
+    sch = Schedule(te.create_prim_func([A, te.compute((5,), lambda i: A[i] * 2, name="B")]))
+    sch.transform_layout("B", ("write", 0), lambda i: [i // 4, i % 4])
+    copy = sch.cache_read("B_global", 0, "local")
+    with pytest.raises(ScheduleError, match="does not write all that is read of B_global"):
+        sch.compute_inline("B")
+    sch.compute_inline(copy)
+    sch.compute_inline("B")
+    assert_computes(sch, lambda a: a * 2)
