@@ -22,6 +22,7 @@ from sketchtune.runner.rounding import Rounding, Values
 
 AMPLITUDES = (3, 2, 1)  # of whole inputs: the largest that keeps the sums exact. With 3, that is a million terms.
 SCALES = (1, 1 / 4, 1 / 16)  # of real inputs: the largest with which nothing overflows
+DOMINANT = 16  # an input so much larger than the others exceeds their squares too
 FEW_UNKNOWN = 0.01  # of an output being NaN ends the search for better inputs
 MOSTLY = 0.5
 
@@ -170,6 +171,11 @@ class _Chooser:
                 if (generated := [s for s in sources.values() if not isinstance(s, np.ndarray)]) not in seen:
                     seen.append(generated)
                     yield sources
+        # The root of a difference, such as a variance, needs one side to outweigh the other.
+        careful = option(safe, careful=True)
+        for buffer in filter(self.uses.need_positive.__contains__, self.read):
+            if isinstance(careful[buffer], Reals):
+                yield {**careful, buffer: source(buffer, DOMINANT * safe, careful=True)}
 
     def _rounding(self, sources: dict[Buffer, Source]) -> Rounding:
         return Rounding(self.func, {buffer: _values(source) for buffer, source in sources.items()})

@@ -191,6 +191,14 @@ def test_scalars_and_empty_arrays_are_checked():
     assert judge(parse(text))(parse(text.replace("* s", "+ s"))).startswith("mismatch: B[]")
 
 
+@pytest.mark.parametrize("difference", ["A[i] * A[i] - M[i] * 4", "M[i] - A[i] * 4", "A[i] - 5"])
+def test_inputs_are_found_for_the_root_of_a_difference(difference):
+    text, buffers = f"for i in range(64):\n  B[i] = T.sqrt({difference})", dict.fromkeys("AMB", "(64,)")
+    error = judge(program(text, **buffers))
+    assert error(program(text, **buffers)) is None
+    assert error(program(text + " * 1.001", **buffers))
+
+
 def test_a_reference_that_is_mostly_nan_asks_for_inputs():
     func = program("for i in range(64):\n  B[i] = T.log(A[i] - 100)", A="(64,)", B="(64,)")
     with pytest.raises(Error, match=r"100% of an output is NaN.*inputs=\{'A'"):
