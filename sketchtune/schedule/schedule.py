@@ -8,6 +8,7 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.stmt import Block
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.algorithms import Algorithms
 from sketchtune.schedule.index_map import IndexMap
 from sketchtune.schedule.intrinsics import definition_of, from_definition, registered
 from sketchtune.schedule.primitives import (
@@ -23,7 +24,7 @@ from sketchtune.schedule.primitives import (
 )
 from sketchtune.schedule.primitives import loops as reshaping
 from sketchtune.schedule.primitives.cursor import Cursor, key_of
-from sketchtune.schedule.queries import BlockRef, Queries, handles
+from sketchtune.schedule.queries import BlockRef, handles
 from sketchtune.schedule.sampling import INLINE, ROOT
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV, Trace, map_leaves
 from sketchtune.schedule.tracing import integer, primitive
@@ -39,7 +40,7 @@ class Module(dict[str, PrimFunc]):
         self["main"].show()
 
 
-class Schedule(Queries):
+class Schedule(Algorithms):
     """A program and the primitives applied to it so far. Only `unsafe_set_dtype` is meant to change its result.
 
     Any other that cannot prove that it keeps the result raises `ScheduleError` and changes nothing.
@@ -292,12 +293,6 @@ class Schedule(Queries):
         root, copies = packing.pack_operands(self._block(block), _rows(groups, "groups"), sizes, orders, dtypes)
         self._commit_nested(root)
         return handles(copies)
-
-    @primitive
-    def split_axis(self, block: BlockRef, position: int, factor: int) -> None:
-        """Split an axis of a product in two, such as a convolution's channels into groups and the channels of each."""
-        numbers = integer(position, "position"), integer(factor, "factor")
-        self._commit(packing.split_axis(self._block(block), *numbers), moves=True)
 
     @primitive
     def shift_factor(self, block: BlockRef, position: int) -> BlockRV:
