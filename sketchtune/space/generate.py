@@ -43,7 +43,6 @@ def sketches_within(func: PrimFunc, target: Target, rules: Rules, deadline: floa
     """
     start, began = Schedule(func, seed=0), time.monotonic()
     blocks = _visiting_order(Block(start.func.root))
-    ordinary = [block for block in blocks if CUSTOM_RULE not in block.definition.attrs]
     reductions = sum(stage.is_reduction(block.definition) for block in blocks)
     limit = MAX_SKETCHES if reductions <= 4 else max(MAX_SKETCHES // reductions, MIN_SKETCHES)
 
@@ -60,9 +59,18 @@ def sketches_within(func: PrimFunc, target: Target, rules: Rules, deadline: floa
     names = [(block.definition.attrs.get(CUSTOM_RULE, "None"), block) for block in blocks]
     custom = [(registry.named(name, f'block "{block.name}"'), block) for name, block in names if name != "None"]
     prepared = through(custom, {start: ()})
+    rewritten = dict.fromkeys(prepared, blocks)
+    for rewrite in () if custom else registry.rewrites(rules, target):
+        prepared = {
+            new: own if _only_looked(new, sch) else (*own, rewrite.__name__)
+            for sch, own in prepared.items()
+            for new in rewrite(sch.copy(), target)
+        }
+        rewritten = {sch: _visiting_order(Block(sch.func.root)) for sch in prepared}
     sketches: dict[str, Sketch] = {}
-    for pipeline in registry.pipelines(rules, target):
-        drafts = through(product(pipeline, ordinary), {sch.copy(): own for sch, own in prepared.items()})
+    for pipeline, (program, own) in product(registry.pipelines(rules, target), prepared.items()):
+        ordinary = [block for block in rewritten[program] if CUSTOM_RULE not in block.definition.attrs]
+        drafts = through(product(pipeline, ordinary), {program.copy(): own})
         for sch, applied in drafts.items():
             sketch = Sketch(sch, target, registry.postprocs(target), registry.SCREENS.get(target.kind))
             sketch.rules, sketch.weight = applied, 1 / len(drafts)

@@ -6,7 +6,7 @@ from typing import TypeAlias, overload
 
 from sketchtune.errors import Error
 from sketchtune.space import cpu, cuda, winograd
-from sketchtune.space.sketch import Postproc, Rule
+from sketchtune.space.sketch import Postproc, Rewrite, Rule
 from sketchtune.target import Target
 
 Rules: TypeAlias = str | Sequence[Rule | str]
@@ -66,3 +66,8 @@ def pipelines(rules: Rules, target: Target) -> list[list[Rule]]:
 
 def postprocs(target: Target) -> Sequence[Postproc]:
     return _POSTPROCS[target.kind]
+
+
+def rewrites(rules: Rules, target: Target) -> Sequence[Rewrite]:
+    """What is done to the whole program before the rules visit it. Only the default set has any."""
+    return cpu.REWRITES if rules == "default" and target.kind == "cpu" else ()

@@ -19,6 +19,8 @@ from sketchtune.schedule.trace import RV, BlockRV, Instruction, Trace, replay
 from sketchtune.target import Target
 
 Rule = Callable[[Schedule, BlockRV, Target], list[Schedule]]
+# Given a whole program, the ways to write it that are worth scheduling, likeliest first. It has no sampling sites.
+Rewrite = Callable[[Schedule, Target], list[Schedule]]
 Postproc = Callable[[Schedule, Target], None]
 # Given the program and an example's trace, random decisions that are likelier to be valid than those of the sites.
 Screen = Callable[[PrimFunc, Trace, Target, Random], Sequence[Any]]

@@ -2,7 +2,7 @@
 
 from sketchtune.space import inline, intrinsics, postprocess
 from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
-from sketchtune.space.sketch import Rule
+from sketchtune.space.sketch import Rewrite, Rule
 
 _CLASSIC: list[Rule] = [
     inline.inline_if_cheap,
@@ -22,6 +22,7 @@ _HARDWARE: list[Rule] = [
     location.place_producer,
 ]
 
+REWRITES: list[Rewrite] = []
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
 
 POSTPROCS = [
