@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from sketchtune.database import Database, Record
     from sketchtune.runner.custom import RunKernel
     from sketchtune.space import Rules
+    from sketchtune.space.sketch import Postproc
 
 DatabaseLike: TypeAlias = "Database | str | os.PathLike[str] | None"
 
@@ -78,6 +79,9 @@ def tune(
     progress: bool = True,
     callback: Callable[[Overview], object] | None = None,
     cost_model: Any = None,
+    mutators: Any = "default",
+    postprocs: Sequence[Postproc] = (),
+    strategy: Any = None,
     runner: RunKernel | None = None,
     cluster: Any = None,
 ) -> TuneResult:
@@ -106,6 +110,9 @@ def tune(
             progress=progress,
             callback=callback,
             cost_model=cost_model,
+            mutators=mutators,
+            postprocs=postprocs,
+            strategy=strategy,
             runner=runner,
             cluster=cluster,
         )[0]
@@ -134,6 +141,9 @@ def tune_many(
     progress: bool = True,
     callback: Callable[[Overview], object] | None = None,
     cost_model: Any = None,
+    mutators: Any = "default",
+    postprocs: Sequence[Postproc] = (),
+    strategy: Any = None,
     runner: RunKernel | None = None,
     cluster: Any = None,
 ) -> list[TuneResult]:
@@ -157,10 +167,12 @@ def tune_many(
                 stack.enter_context(nullcontext() if cluster else warm_root())  # It starts during the imports below.
                 from sketchtune.report.progress import show_progress
                 from sketchtune.tuner.session import Session
+                from sketchtune.tuner.strategy import SearchOptions
 
             report = stack.enter_context(show_progress(progress))
             opened = cache(lambda: stack.enter_context(opened_database(database)))
-            session = Session(tasks, target, budget, opened, measuring, rules, seed, cost_model, report)
+            options = SearchOptions(rules, seed, cost_model, mutators, postprocs, strategy)
+            session = Session(tasks, target, budget, opened, measuring, options, report)
             session.tune(lambda overview: callback is None or callback(overview) is not False)
             for task in tasks:
                 _pass_over_failing_records(task, opened)

@@ -10,6 +10,7 @@ from sketchtune.errors import ScheduleError
 from sketchtune.language.func import PrimFunc, parse
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.space import Sketch
+from sketchtune.space.sketch import AFTERWARDS, sites_of
 from sketchtune.target import Target
 
 __all__ = ["check_sketches", "print_features", "print_sketches"]
@@ -46,9 +47,10 @@ def check_sketches(
 
 def _difference(sketch: Sketch, expected: PrimFunc, decisions: Decisions) -> tuple[float, str]:
     """How far a sketch is from giving the program, 0 if it does, and why."""
-    kinds, wanted = [site.kind for site in sketch.sites], [kind for kind, _ in decisions]
-    if kinds != wanted:
-        return float("inf"), f"has the sites {kinds}, not {wanted}"
+    own, wanted = [site.kind for site in sketch.sites[: len(sketch.own_sites)]], [kind for kind, _ in decisions]
+    # Which sites a planner has depends on its decisions.
+    if own != wanted[: len(own) if sketch.planners else None]:
+        return float("inf"), f"has the sites {[site.kind for site in sketch.sites]}, not {wanted}"
     try:
         actual = sketch.apply([value for _, value in decisions]).func
     except ScheduleError as refusal:
@@ -64,10 +66,11 @@ def print_sketches(sketches: Sequence[Sketch], seed: int = 0) -> None:
     """Print Python that defines `expected_mods` and `expected_decisions` for these sketches, to paste into a test."""
     all_decisions = []
     for number, sketch in enumerate(sketches):
-        values = sketch.sample(seed).trace.decisions[: len(sketch.sites)]
+        sites = [site for site in sites_of(sketch.sample(seed).trace) if not site.name.startswith(f"{AFTERWARDS}#")]
+        values = [site.decision for site in sites]
         func = sketch.apply(values).func
         print(PrimFunc(f"sketch_{number}", func.buffers, func.root, func.attrs).script().rstrip(), end="\n\n\n")
-        all_decisions.append([(site.kind, value) for site, value in zip(sketch.sites, values)])
+        all_decisions.append([(site.kind, site.decision) for site in sites])
     print(f"expected_mods = [{', '.join(f'sketch_{number}' for number in range(len(sketches)))}]")
     print(f"expected_decisions = {pprint.pformat(all_decisions, width=100)}")
 

@@ -1,303 +1,240 @@
-"""What decides a store's time on a CPU: its vector and register use, its traffic at each cache, and its threads."""
+"""What decides a store's time on a CPU: its vector and register use, its traffic at each cache, and its threads.
+
+This is the one estimate for a CPU. It works on many nests at once, and its features are relative to the target, so
+that what is learnt on one processor holds on another.
+"""
 
 from collections.abc import Sequence
-from collections.abc import Set as AbstractSet
-from dataclasses import replace
-from math import prod
-from typing import NamedTuple
 
-from sketchtune.analysis import guards
-from sketchtune.analysis.access import Access
+import numpy as np
+
+from sketchtune.analysis.nest import Nest, Work
+from sketchtune.cost_model.batch import Batch
 from sketchtune.cost_model.feature import Feature
-from sketchtune.cost_model.footprint import Footprint
-from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import ops
-from sketchtune.ir.annotations import INSTRUCTION, PAIRWISE
-from sketchtune.ir.index import ZERO, Atom, Digit, Index, Var, ravel
-from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, For
-from sketchtune.schedule.primitives.cursor import child_blocks
+from sketchtune.ir.dtypes import Array
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
-ACCESSES = ("write", "read0", "read1")  # described one by one; the reads are the two that touch the most
-
-# How the estimate prices generated code. It need only rank the first candidates; the trees learn what it misses.
+# How the estimate prices generated code. It need only be roughly right; the trees learn what it misses.
 OPERATIONS = dict.fromkeys(ops.MATH, 16) | {"div": 4}  # beyond the one: those of a polynomial such as exp's
 LOOP_CYCLES = 0.5  # of each iteration that is not unrolled away
 ENTRY_CYCLES = 2  # of entering the innermost such loop, and of each test on the way there
+TILE_CYCLES = 8  # to work out the addresses of a tile of sums, and to enter and leave its loops
 SHIFTED_MOVES = 1.5  # for a vector at any offset, since half of them cross a line
 TRANSPOSED_MOVES = 0.75  # for each element, where lowering loads four columns at once
+GATHERED_MOVES = 2  # for each element that is moved alone, and then inserted or extracted
 OPERAND_REGISTERS = 2  # the least that a multiply-add needs beside its sums
-MAX_UNROLLED = 128  # vector statements, as in lowering
 PAIRWISE_CYCLES = 25  # of a whole loop whose terms are added up as a tree
 EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the interior
-CUT_SHARE = 0.25  # of the time of the part that a guard cuts off a tile is still spent
-EXPOSED = (1 / 8, 1 / 6, 1 / 2)  # the share of that time which arithmetic does not hide
+EXPOSED = np.array([[1 / 8], [1 / 6], [1 / 2]])  # the share of each cache's filling that arithmetic does not hide
 
 
-class _Tile(NamedTuple):
-    """The innermost loops, which become straight-line code, and the run of those around them that accumulate."""
+def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Array]:
+    """The features, each with a value for every nest, and the estimate of each nest's seconds."""
+    batch = Batch(nests)
+    tile = _Tile(batch, nests, target)
+    tasks, shared_rows, active, prefetch = np.array([(n.tasks, n.shared_rows, n.active, n.prefetch) for n in nests]).T
+    threads, tiles = tasks / np.ceil(tasks / target.cores), batch.iterations[-1] / tile.size
+    caches = _Caches(batch, tile, active, threads, target)
 
-    end: int  # the level at which each ends
-    run_end: int
-    size: int
-    run_length: int
-    lanes: int  # of its vector loop
-    vectors: int
-    registers: int  # that its results fill
-    fits: bool  # in the registers, beside the operands
-
-    @property
-    def in_registers(self) -> bool:
-        """Whether its results stay there for the whole run."""
-        return self.fits and self.run_length > 1
-
-    @property
-    def steps(self) -> float:
-        """How often the statement is written out."""
-        return self.size * self.vectors / self.lanes
-
-
-def describe(store: PlacedStore, target: Target) -> tuple[list[Feature], float]:
-    """A store's features, and an estimate of its time."""
-    if len(store.loops) > 1 and INSTRUCTION in store.loops[1].attrs:
-        store = _as_multiply_add(store)
-    loops, instances = store.loops, max(store.instances, 1)
-    prints = [Footprint(a, store.vars, level, RATES.line_bytes) for a, level in zip(store.accesses, store.allocated_at)]
-    prints[1:] = sorted(prints[1:], key=lambda footprint: -footprint.elements[-1])
-    width = target.vector_bytes // prints[0].itemsize
-    tile = _tile(store, prints[0], width, target)
-
-    moves = [_moves(footprint, loops, tile) for footprint in prints]
-    math = sum(OPERATIONS.get(name, 0) for name in store.operations)
-    fused = min(store.operations.count("mul"), store.operations.count("add"))
-    work = (len(store.operations) - fused + math) * tile.steps
-    conditions = len({fact for access in store.accesses for fact in access.facts}.difference(store.accesses[0].facts))
-    digits = sum(_is_irregular(a.indices, store.vars[: tile.end + 1]) for a in store.accesses)
-    cycles = _cycles(store, tile, prints, work + (EDGE_SHARE * conditions + 2 * digits) * tile.size / tile.lanes, moves)
-    cycles += RATES.resume_cycles * _resumes_from_afar(store, tile, prints[0], target) / tile.run_length
-    active = _active(store, tile.end)
-    compute = active * cycles * instances / tile.size
-
-    parallel = prod(loop.extent for loop in loops if loop.kind == "parallel")
-    threads = parallel / -(-parallel // target.cores) if parallel else 1
-    working_set, traffic = _cache_traffic(loops, tile, prints, active, threads, target)
-    totals = [sum(column) + column[0] for column in zip(*traffic)]  # what is written must also go back
-    waits = [active * total / rate for total, rate in zip(totals, RATES.bytes_per_cycle)]
-    total_cycles = max(compute + sum(wait * share for wait, share in zip(waits, EXPOSED)), sum(waits) + compute / 4)
-    if len(prints) == 1 and 1 < tile.end < len(loops) and len(child_blocks(loops[tile.end].body)) > 1:
-        total_cycles = compute / 2  # an init, which only sets the registers of the tile that follows
-    elif threads > 1 and store.allocated_at[0] == len(loops):
-        total_cycles += RATES.shared_row_cycles * threads * _shared_rows(store, prints[0])
-    seconds = total_cycles / threads / RATES.hertz + RATES.fork_cycles / RATES.hertz * (parallel > 1)
+    compute = active * tiles * (tile.cycles + RATES.resume_cycles * caches.resumes / tile.run_length)
+    waits = active * caches.filled / np.array(RATES.bytes_per_cycle)[:, None]
+    busy = np.maximum(compute + (waits * EXPOSED).sum(0), waits.sum(0) + compute / 4) / threads
+    sharing = (threads > 1) * (RATES.shared_row_cycles * shared_rows + RATES.fork_cycles)
+    cycles = busy + sharing + RATES.task_cycles * (tasks > 1) * tasks / threads
 
     features: list[Feature] = [
-        ("instances", instances, "How often the store runs."),
-        ("operations", len(store.operations), "The operators in its value."),
-        ("math", math, "The further operations that its divisions and functions such as exp take."),
-        ("conditions", conditions, "The tests on indices that only its loads have."),
-        ("irregular", digits, "Its accesses that divide or gather within the register tile."),
-        ("guards", _guards(store), "The conditions of its block."),
-        ("depth", len(loops), "The loops around it."),
-        ("lanes", tile.lanes, "The extent of its vector loop."),
-        ("lanes_filled", 16 * tile.lanes / (tile.vectors * width), "The sixteenths of its vectors that it uses."),
-        ("tile_size", tile.size, "Its instances in the register tile, which is straight-line code."),
-        ("auto_unroll", store.auto_unroll, "The most steps that lowering may unroll."),
-        ("registers", tile.registers, "The vector registers that the tile's results fill."),
+        ("cycles", cycles, "The estimate."),
+        ("width", np.full(len(nests), target.vector_bytes), "The bytes in one of the target's vectors."),
+        ("operations", tile.operations, "The operators in its value."),
+        ("math", tile.math, "The further operations that its divisions and functions such as exp take."),
+        ("conditions", tile.conditions, "The tests on indices that only its loads have."),
+        ("tests", tile.tests, "The guards that are tested as the tile accumulates."),
+        ("uneven", tile.uneven, "Its operands whose indices divide a loop of the tile."),
+        ("operands", batch.present.sum(0), "Its distinct operands."),
+        ("depth", batch.depth - tile.end, "The loops around the tile, which is straight-line code."),
+        ("vectors", tile.vectors, "The vectors that its vector loop takes."),
+        ("lanes_filled", 64 * tile.lanes / (tile.vectors * tile.width), "The 64ths of those that it uses."),
+        ("statements", tile.statements, "How often the store is written out in the tile."),
+        ("terms", tile.terms, "The terms that the tile adds to each result."),
+        ("registers", 32 * tile.registers / target.vector_registers, "The 32nds of the registers that results fill."),
         ("run_length", tile.run_length, "The iterations over which the tile accumulates."),
-        ("tile_cycles", cycles, "The estimate for one tile, with its data in L1."),
-        ("tasks", parallel, "The iterations of its parallel loops."),
-        ("threads", 16 * threads, "The threads that those keep busy, in sixteenths."),
+        ("is_pairwise", tile.is_pairwise, "Whether its terms are added up as a tree."),
+        ("prefetch", prefetch, "How many iterations ahead it prefetches."),
+        ("tile_cycles", 64 * tile.cycles / tile.statements, "The cycles of 64 statements, with their data in L1."),
+        ("load_bound", 16 * tile.moves.sum(0) / (tile.work + 1), "Its moves over its arithmetic, in sixteenths."),
         ("active", 256 * active, "The 256ths of its instances that guards let through."),
-        ("compute", 256 * compute / instances, "The cycles of 256 instances, without waits for memory."),
-        ("memory_bound", 16 * sum(waits) / compute, "Its waits for memory over its compute, in sixteenths."),
-        ("load_bound", 16 * sum(moves) / (work + 1), "Its loads and stores over its arithmetic, in sixteenths."),
+        ("resumes", 256 * caches.resumes / tile.run_length, "How often in 256 tiles sums come back from beyond L1."),
+        ("term_blocks", caches.term_blocks, "How often a tile's sums are taken up, if it accumulates."),
+        ("tasks", tasks / target.cores, "The parallel tasks for each core."),
+        ("threads", 16 * threads / target.cores, "The sixteenths of the cores that those keep busy."),
+        ("sharing", 64 * sharing / cycles, "The 64ths of its time that starting threads and shared lines take."),
+        ("shared_rows", 4096 * shared_rows / cycles, "The rows that threads share, in 4096 cycles."),
+        ("compute", 64 * compute / threads / cycles, "The 64ths of its time that it would take with its data in L1."),
     ]
-    for cache, total in zip(("l1", "l2", "l3"), totals):
-        features.append((f"into_{cache}", 256 * total / instances, "The bytes that enter this cache in 256 instances."))
-    for place, level in (("tile", tile.end), ("run", tile.run_end), ("outer", tile.run_end + 1)):
+    for cache, wait in zip(("l1", "l2", "l3"), waits):
+        features.append((f"into_{cache}", 64 * wait / compute, "The time to fill this cache, in 64ths of its compute."))
+    for place, level in (("tile", tile.end), *((f"run+{n}", tile.run_end + n) for n in range(3))):
+        room = 64 * batch.at(caches.in_sets, level) / target.l1_bytes
         features += [
-            (f"{place}.extent", loops[level].extent if level < len(loops) else 0, "The extent of the next loop out."),
-            (
-                f"{place}.working_set",
-                working_set[min(level, len(loops))],
-                "The bytes of L1 that the loops so far need.",
-            ),
+            (f"{place}.extent", batch.at(batch.extent, level), "The extent of the next loop out."),
+            (f"{place}.working_set", room, "The 64ths of L1 that the loops so far need."),
         ]
-    for number, name in enumerate(ACCESSES):
-        at = min(number, len(prints) - 1)
-        own = _access(prints[at], loops, tile, moves[at], [256 * each / instances for each in traffic[at]])
-        features += [(f"{name}.{what}", value * (at == number), meaning) for what, value, meaning in own]
-    return features, seconds
+    for cache, level, size in zip(("l1", "l2"), caches.levels, (target.l1_bytes, target.l2_bytes)):
+        for side, at in (("held", level), ("next", level + 1)):
+            room = 64 * batch.at(caches.in_sets, at) / size
+            features.append(
+                (f"{cache}.{side}", room, "The 64ths of it needed by the last level that fits, or the next.")
+            )
+    return features + _operands(batch, tile, caches, compute, target), cycles / RATES.hertz
 
 
-def _as_multiply_add(store: PlacedStore) -> PlacedStore:
-    """A dot product instruction as what it costs: one multiply-add of vectors, whose lanes hold its terms together."""
-    terms, lanes, *outer = store.loops
-    first = Rewrite({terms.var: ZERO})
+class _Tile:
+    """The innermost loops, which become straight-line code, and the run of those around them that accumulate."""
 
-    def in_words(access: Access) -> Access:
-        (*rows, last), (*starts, start) = access.buffer.shape, first.indices(access.indices)
-        count = 4 // access.buffer.itemsize
-        buffer = replace(access.buffer, shape=(*rows, -(-last // count)), dtype="int32")
-        return access._replace(buffer=buffer, indices=(*starts, start // count))
+    def __init__(self, batch: Batch, nests: Sequence[Nest], target: Target) -> None:
+        given = np.array([(nest.tile, nest.lanes, nest.tests, nest.is_pairwise) for nest in nests])
+        self.end, self.lanes, self.tests, self.is_pairwise = given.T
+        self.operations, self.math, arithmetic, self.conditions, results = np.array(list(map(_price, batch.works)))[
+            batch.owner
+        ].T
+        self.width = target.vector_bytes // batch.itemsize[0]
+        self.vectors, self.size = np.ceil(self.lanes / self.width), batch.at(batch.iterations, self.end)
+        self.statements = self.size * self.vectors / self.lanes
 
-    return replace(
-        store,
-        loops=(replace(lanes, kind="vectorized"), *outer),
-        accesses=list(map(in_words, store.accesses)),
-        allocated_at=[level - 1 for level in store.allocated_at],
-        operations=["mul", "add"],
+        within = batch.levels[:-1] < self.end
+        self.run_end = batch.first(batch.moves[:, 0] & ~within)
+        self.run_length = batch.at(batch.iterations, self.run_end) / self.size
+        self.elements = batch.at(batch.elements, self.end)
+        self.terms = self.size / self.elements[0]
+        self.registers = results * np.ceil(self.elements[0] * self.vectors / self.lanes)  # that its results fill
+        fits = self.registers + OPERAND_REGISTERS <= target.vector_registers
+        self.in_registers = fits & (self.run_length > 1)  # whether its results stay there for the whole run
+        self.uneven = (batch.is_uneven & within[:, None]).any(0).sum(0)
+        self.work = arithmetic * self.statements
+        self.work += (EDGE_SHARE * self.conditions + 2 * self.uneven) * self.size / self.lanes
+
+        rows = batch.moves & (within & (batch.levels[:-1] >= (self.lanes > 1)))[:, None]
+        self.moves = self._moves(batch, rows) * batch.present
+        # Sums that the registers cannot hold go to memory and back after each term.
+        memory = self.moves[1:].sum(0) + 2 * self.moves[0] * np.where(fits, ~self.in_registers, self.terms)
+        chain = RATES.latency * self.terms * ((self.run_length > 1) | (self.terms > 1))
+        # Broadcast elements that are whole lines apart fall into the same bank of L1.
+        in_column = (rows & (batch.stride * batch.itemsize % RATES.line_bytes == 0)).any(0) & ~batch.packed
+        column = (self.moves * (in_column & (self.lanes > 1) & ~batch.moves[0])).max(0)
+        bounds = self.work / RATES.ports, memory / RATES.ports, chain, RATES.column_load_cycles * column
+        cycles = np.max(bounds, axis=0) + RATES.hidden_load_cycles * memory + LOOP_CYCLES
+        cycles += ENTRY_CYCLES * (1 + self.tests / 4) / batch.at(batch.extent, self.end)
+        cycles += self.in_registers * (self.moves[0] + TILE_CYCLES) / self.run_length
+        # The time of one tile, with all its data in L1.
+        self.cycles = np.where(self.is_pairwise, PAIRWISE_CYCLES * self.size / batch.extent[0], cycles)
+
+    def _moves(self, batch: Batch, rows: Array) -> Array:
+        """The loads or stores of each operand in one tile. Lanes that are not side by side move one by one."""
+        elements, stride = self.elements, batch.stride
+        apart = batch.accesses * np.where(rows, batch.extent[:, None], 1).prod(0)  # if no rows share their loads
+        in_vectors = elements * self.vectors / self.lanes
+        overlap = (rows & (stride < self.lanes / self.vectors)).any(0) | (batch.accesses > 1)
+        is_shifted = (batch.moves & (stride <= 2))[1:].any(0) & ~batch.packed  # by a window along the vector axis
+        moves: Array = np.select(
+            [
+                (self.lanes == 1) | ~batch.moves[0],
+                (stride[0] <= 1) & overlap,
+                stride[0] <= 1,
+                (batch.itemsize < 4) & (batch.run[1] > 1),  # the few rows that a panel interleaves, or the panel
+                stride[1] == 1,
+            ],
+            [
+                np.minimum(elements, apart),
+                SHIFTED_MOVES * self.vectors * apart,
+                np.maximum(in_vectors, 1) * np.where(is_shifted, SHIFTED_MOVES, 1),
+                np.maximum(elements / batch.run[1], in_vectors),
+                TRANSPOSED_MOVES * elements,
+            ],
+            GATHERED_MOVES * elements,
+        )
+        return moves
+
+
+class _Caches:
+    """For each cache: the last level whose data it holds, and so the bytes that come into it."""
+
+    def __init__(self, batch: Batch, tile: _Tile, active: Array, threads: Array, target: Target) -> None:
+        cached = np.ones_like(batch.bytes)
+        cached[:, 0] = ~(tile.in_registers & (batch.levels <= tile.run_end))
+        # L1 and L2 pick a line's set by its place in the page, and L3 by a hash.
+        self.in_sets, in_lines = (batch.claimed * cached).sum(1), (batch.bytes * cached).sum(1)
+        rooms = (
+            (self.in_sets, target.l1_bytes),
+            (self.in_sets, target.l2_bytes),
+            (in_lines, target.l3_bytes / target.cores),
+        )
+        self.levels, traffic = list[Array](), []
+        for (sizes, room), usable in zip(rooms, RATES.usable):
+            self.levels.append(np.clip((sizes * active <= usable * room).sum(0) - 1, tile.end, batch.depth))
+            # The loop around that level finds what it uses again still there.
+            reused = np.tile(self.levels[-1] + 1, (len(batch.home), 1))
+            reused[0] = np.maximum(reused[0], tile.run_end * tile.in_registers)
+            rows = batch.at(batch.elements, reused) / batch.at(batch.run, np.minimum(reused, batch.followed))
+            repeats = batch.iterations[-1] / np.take_along_axis(batch.iterations, reused, 0)
+            moved = (batch.at(batch.bytes, reused) + RATES.row_start_bytes * rows) * repeats * batch.present
+            # What fits whole stays from call to call, and a buffer that is used again and again from its making.
+            is_local = (batch.home < batch.depth) & (batch.home <= self.levels[-1])
+            traffic.append(moved * (sizes[-1] > room * threads) * ~is_local)
+        self.traffic = np.array(traffic)  # by cache and operand
+        self.filled = self.traffic.sum(1) + self.traffic[:, 0]  # what is written must also go back
+
+        # Whether a tile starts from sums that an earlier block of terms left, and that have since left L1.
+        again = ~batch.moves[:, 0] & (batch.levels[:-1] >= tile.run_end) & (batch.levels[:-1] < batch.home[0])
+        self.term_blocks = np.where(again & tile.in_registers, batch.extent, 1).prod(0)
+        self.resumes = tile.in_registers & (again & (batch.bytes[:-1, 0] > target.l1_bytes / 2)).any(0)
+
+
+def _price(work: Work) -> tuple[int, ...]:
+    """Its operators, the further ones of its functions, its instructions, its conditions and its results."""
+    names = work.operations
+    math = sum(OPERATIONS.get(name, 0) for name in names)
+    return (
+        len(names),
+        math,
+        len(names) - min(names.count("mul"), names.count("add")) + math,
+        work.conditions,
+        work.results,
     )
 
 
-def _tile(store: PlacedStore, written: Footprint, width: int, target: Target) -> _Tile:
-    loops = store.loops
-    lanes = loops[0].extent if loops and loops[0].kind == "vectorized" else 1
-    vectors = -(-lanes // width)
-    end = _unrolled(loops, min(store.auto_unroll, MAX_UNROLLED // vectors))
-    run_end = next((level for level in range(end, len(loops)) if written.strides[level]), len(loops))
-    run_length, registers = _product(loops[end:run_end]), -(-written.elements[end] * vectors // lanes)
-    fits = registers + OPERAND_REGISTERS <= target.vector_registers
-    return _Tile(end, run_end, _product(loops[:end]), run_length, lanes, vectors, registers, fits)
-
-
-def _cycles(store: PlacedStore, tile: _Tile, prints: Sequence[Footprint], work: float, moves: Sequence[float]) -> float:
-    """The time of one tile, with all its data in L1."""
-    loops, terms = store.loops, tile.size / prints[0].elements[tile.end]
-    if loops and PAIRWISE in loops[0].attrs:
-        return PAIRWISE_CYCLES * tile.size / loops[0].extent
-    # Sums that the registers cannot hold go to memory and back after each term.
-    memory = sum(moves[1:]) + (0 if tile.in_registers else 2 * moves[0] * (1 if tile.fits else terms))
-    chain = RATES.latency * terms if tile.run_length > 1 or terms > 1 else 0
-    column = max((own for own, each in zip(moves[1:], prints[1:]) if _is_column(each, tile)), default=0)
-    cycles = (
-        max(work / RATES.ports, memory / RATES.ports, chain, RATES.column_load_cycles * column)
-        + RATES.hidden_load_cycles * memory
-        + LOOP_CYCLES
-    )
-    if tile.end < len(loops):
-        tests = sum(not fact.vars.isdisjoint(store.vars[tile.end : tile.run_end]) for fact in store.accesses[0].facts)
-        cycles += ENTRY_CYCLES * (1 + tests / 4) / loops[tile.end].extent
-    return cycles + tile.in_registers * moves[0] / tile.run_length
-
-
-def _resumes_from_afar(store: PlacedStore, tile: _Tile, written: Footprint, target: Target) -> bool:
-    """Whether a tile starts from sums that an earlier block of terms left, and that have since left L1."""
-    outer = range(tile.run_end, store.allocated_at[0] if tile.in_registers else 0)
-    return any(not written.strides[level] and written.bytes[level] > target.l1_bytes / 2 for level in outer)
-
-
-def _is_column(footprint: Footprint, tile: _Tile) -> bool:
-    """Whether a tile broadcasts elements that are whole lines apart."""
-    strides = [stride * footprint.itemsize for stride in footprint.strides[: tile.end] if stride]
-    return tile.lanes > 1 and footprint.elements[1] == 1 and bool(strides) and strides[0] % RATES.line_bytes == 0
-
-
-def _cache_traffic(
-    loops: Sequence[For], tile: _Tile, prints: Sequence[Footprint], active: float, threads: float, target: Target
-) -> tuple[list[int], list[list[float]]]:
-    """The room in L1 that each level needs, and for each access the bytes that come into each cache."""
-    cached = [prints[tile.in_registers and level <= tile.run_end :] for level in range(len(loops) + 1)]
-    # L1 and L2 pick a line's set by its place in the page, and L3 by a hash.
-    in_sets = [sum(footprint.claimed[level] for footprint in some) for level, some in enumerate(cached)]
-    in_lines = [sum(footprint.bytes[level] for footprint in some) for level, some in enumerate(cached)]
-    caches = (in_sets, target.l1_bytes), (in_sets, target.l2_bytes), (in_lines, target.l3_bytes / target.cores)
-    traffic: list[list[float]] = [[] for _ in prints]
-    for (sizes, room), usable in zip(caches, RATES.usable):
-        level = max(sum(size * active <= usable * room for size in sizes) - 1, tile.end)
-        is_resident = sizes[-1] <= room * threads  # from call to call
-        for footprint, own in zip(prints, traffic):
-            held = max(level, tile.run_end - 1) if footprint is prints[0] and tile.in_registers else level
-            own.append(0 if is_resident else _traffic(footprint, loops, held))
-    return in_sets, traffic
-
-
-def _active(store: PlacedStore, tile: int) -> float:
-    """The share of its time that guards leave to the busiest thread."""
-    parallel = {loop.var for loop in store.loops if loop.kind == "parallel"}
-    active = 1.0
-    for fact in store.accesses[0].facts:
-        # Only the last thread gains from the tail of the loop that they share.
-        if not any(step < 0 and _is_leading(atom, parallel) for atom, step in fact.terms):
-            active *= 1 - (1 - guards.share(fact)) * (1 - CUT_SHARE * bool(fact.vars & {*store.vars[:tile]}))
-    return max(active, 1 / max(store.instances, 1))
-
-
-def _shared_rows(store: PlacedStore, written: Footprint) -> float:
-    """Into how many stretches the threads cut what each of them writes."""
-    parallel = {loop.var for loop in store.loops if loop.kind == "parallel"}
-    access = store.accesses[0]
-    terms = ravel(access.indices, access.buffer.shape).terms
-    rows = [abs(step) * (atom.hi + 1) for atom, step in terms if _is_leading(atom, parallel)]
-    return written.elements[-1] / max(rows, default=written.elements[-1])
-
-
-def _is_leading(atom: Atom, parallel: AbstractSet[Var]) -> bool:
-    """Whether it is the digit of a parallel loop that threads get stretches of."""
-    return not (atom.vars.isdisjoint(parallel) or (isinstance(atom, Digit) and atom.modulus))
-
-
-def _access(
-    footprint: Footprint, loops: Sequence[For], tile: _Tile, moves: float, traffic: list[float]
-) -> list[Feature]:
-    strides, run = [*footprint.strides, 0], tile.run_end
-    reused = next(level for level in range(tile.end, len(strides)) if not strides[level])
-    return [
-        ("vector_stride", strides[0], "Its stride in the innermost loop, in elements."),
-        ("tile_stride", strides[tile.end], "Its stride in the loop around the tile."),
-        ("run_stride", strides[run], "Its stride in the loop around those over which the tile accumulates."),
-        ("row", footprint.runs[run], "The elements that it touches side by side in such a run."),
-        ("run_bytes", footprint.bytes[run], "The bytes that it touches in such a run."),
-        ("bytes", footprint.bytes[-1], "The bytes that it touches in all."),
-        ("reuse_distance", footprint.bytes[reused], "The bytes that it touches before it comes back to an element."),
-        ("reuse", loops[reused].extent if reused < len(loops) else 0, "How often it then comes back."),
-        ("moves", moves, "Its load or store instructions in one tile."),
-        ("into_l1", traffic[0], "Its bytes that enter L1 in 256 instances."),
-        ("into_l2", traffic[1], "Its bytes that enter L2 in 256 instances."),
+def _operands(batch: Batch, tile: _Tile, caches: _Caches, compute: Array, target: Target) -> list[Feature]:
+    """Those of the written operand, of the largest that is read in vectors, and of the largest other."""
+    run, itemsize = tile.run_end, batch.itemsize
+    reused = batch.first(~batch.moves & (batch.levels[:-1] >= tile.end)[:, None])
+    into_l1, into_l2, _ = 64 * caches.traffic / compute
+    own: list[Feature] = [
+        ("itemsize", itemsize, "The bytes of an element."),
+        ("accesses", batch.accesses, "At how many offsets it is used."),
+        ("is_parameter", batch.is_parameter * ~batch.packed, "Whether it is the caller's array."),
+        ("is_local", batch.home < batch.depth, "Whether it is allocated inside a loop."),
+        ("vector_stride", batch.stride[0], "Its stride in the innermost loop, in elements."),
+        ("tile_stride", batch.at(batch.stride, tile.end) * itemsize, "Its bytes' stride in the loop around the tile."),
+        ("run_stride", batch.at(batch.stride, run) * itemsize, "And in the loop around those that accumulate."),
+        ("moves", 64 * tile.moves / tile.statements, "Its loads or stores in 64 statements."),
+        ("row", batch.at(batch.run, run) * itemsize, "The bytes that it touches side by side as a tile accumulates."),
+        ("rows", batch.at(batch.rows, run), "How many such rows it touches."),
+        ("run_room", 64 * batch.at(batch.claimed, run) / target.l1_bytes, "The 64ths of L1 that they need."),
+        ("bytes", 64 * batch.bytes[-1] / target.l2_bytes, "All that it touches, in 64ths of L2."),
+        ("reuse_distance", 64 * batch.at(batch.bytes, reused) / target.l1_bytes, "The 64ths of L1 between two uses."),
+        ("reuse", np.take_along_axis(batch.extent, reused, 0), "How often it is then used."),
+        ("into_l1", into_l1, "Its bytes that enter L1 in 64 cycles of compute."),
+        ("into_l2", into_l2, "Its bytes that enter L2 in 64 cycles of compute."),
     ]
-
-
-def _unrolled(loops: Sequence[For], steps: int) -> int:
-    count, size = 0, 1
-    for loop in loops:
-        size *= 1 if loop.kind == "vectorized" else loop.extent
-        if loop.kind not in ("vectorized", "unroll") and (size > steps or loop.kind != "serial"):
-            break
-        count += 1
-    return count
-
-
-def _moves(footprint: Footprint, loops: Sequence[For], tile: _Tile) -> float:
-    """The loads or stores for one tile. Lanes that are not side by side in memory move one by one."""
-    elements = footprint.elements[tile.end]
-    if tile.lanes == 1 or footprint.elements[1] == 1:
-        return elements
-    if footprint.strides[0] == 1:
-        moving = [(loop.extent, stride) for loop, stride in zip(loops[1 : tile.end], footprint.strides[1:]) if stride]
-        if any(stride < tile.lanes / tile.vectors for _, stride in moving):  # vectors that overlap are loaded apart
-            return SHIFTED_MOVES * tile.vectors * prod(extent for extent, _ in moving)
-        return elements * tile.vectors / tile.lanes
-    if footprint.itemsize < 4 and footprint.runs[1] > 1:  # the few rows that a panel interleaves, or the panel
-        return max(elements / footprint.runs[1], elements * tile.vectors / tile.lanes)
-    return elements * (TRANSPOSED_MOVES if footprint.strides[1:2] == [1] else 2)
-
-
-def _traffic(footprint: Footprint, loops: Sequence[For], level: int) -> float:
-    """The bytes that come into a cache which holds the innermost `level` loops' data, and so the next one's reuse."""
-    level = min(level + 1, len(loops))
-    rows = footprint.elements[level] / footprint.runs[min(level, footprint.followed)]
-    return (footprint.bytes[level] + RATES.row_start_bytes * rows) * _product(loops[level:])
-
-
-def _guards(store: PlacedStore) -> int:
-    return len(store.stmt.guard) if isinstance(store.stmt, Block) else 0
-
-
-def _is_irregular(indices: Sequence[Index], inner: Sequence[Var]) -> bool:
-    return any(not isinstance(a, Var) and not a.vars.isdisjoint(inner) for index in indices for a, _ in index.terms)
-
-
-def _product(loops: Sequence[For]) -> int:
-    return max(prod(loop.extent for loop in loops), 1)
+    table = np.array([values for _, values, _ in own], np.float64)
+    is_read, in_lanes = batch.present & (np.arange(len(itemsize)) > 0)[:, None], batch.moves[0] & (tile.lanes > 1)
+    features: list[Feature] = []
+    for role, fits in (
+        ("write", batch.present & ~is_read),
+        ("vector", is_read & in_lanes),
+        ("scalar", is_read & ~in_lanes),
+    ):
+        chosen = table[:, (fits * batch.bytes[-1]).argmax(0), np.arange(len(compute))] * fits.any(0)
+        features += [(f"{role}.{name}", values, meaning) for (name, _, meaning), values in zip(own, chosen)]
+    return features

@@ -1,86 +1,127 @@
-"""The learned model: a program's time is the sum of its stores', and measurements correct the estimate of each."""
+"""The learned model. A program's time is the sum of its stores', and trees correct the estimate of each by a factor.
 
-from collections.abc import Hashable, Sequence
+One set of trees comes trained on many programs for a CPU. A second, small one is grown on what a run measures.
+"""
+
+import gzip
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from sketchtune.cost_model.boosting import Trees
 from sketchtune.cost_model.features import Features
-from sketchtune.cost_model.regression import Correction, Samples, boosted_trees, gaussian_process
+from sketchtune.ir.dtypes import Array
+from sketchtune.target import Target
 
+PRETRAINED = Path(__file__).with_name("cpu.ubj.gz")  # `training/` makes it, and must again when a feature changes
+
+CALL_SECONDS = 2e-8  # whatever it does; it also keeps the logarithm of an empty program's time finite
 MAX_SAMPLES = 256  # the fastest half of these and the latest; it keeps a round's cost flat as records pile up
-MIN_FOR_TREES = 32  # below this, they would only learn the noise
-REGROW = 24  # new samples after which the trees are grown again
+REGROW = 1 / 8  # the trees are grown again once their samples have grown by this share
 FAILURE_FACTOR = 2  # a failed candidate counts as this much slower than the slowest that ran
 HINT_WEIGHT = 0.3  # of a sample from another workload
+MIN_WEIGHT = 0.1  # telling good from very good matters; telling bad from very bad does not
+# Each tree sees few features, so that with few samples all that could explain a difference get a part of it.
+ROUNDS = 24
+PARAMETERS = {"max_depth": 4, "eta": 0.2, "lambda": 1, "min_child_weight": 0.1, "colsample_bytree": 0.25, "max_bin": 32}
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     features: Features
-    latency: float | None
-    source: Hashable
+    latency: float | None  # None for a failure
+    source: Hashable = None  # the workload, if it is not the one being tuned
 
 
 class CostModel:
-    """The estimate alone at first, then with a Gaussian process, and with XGBoost too once it `grows_trees`."""
-
-    def __init__(self, grows_trees: bool = False) -> None:
-        self.grows_trees = grows_trees
-        self._samples: list[_Sample] = []
-        self._process: Correction | None = None
-        self._trees: Correction | None = None
-        self._bias = 0.0  # the mean error of the estimate, in log time
-        self._seen = self._seen_by_process = self._seen_by_trees = 0
+    def __init__(self, target: Target, pretrained: bool = True) -> None:
+        self._prior = _pretrained() if pretrained and target.kind == "cpu" else None
+        self._samples: list[Sample] = []
+        self._trees: Trees | None = None
+        self._scale = 1.0  # of this workload's times to their predictions
+        self._seen = self._seen_by_trees = 0
 
     def learn(self, features: Features, latency: float | None, source: Hashable = None) -> None:
         """Take a measurement, or None for a failure. One of another workload names that as its `source`."""
-        self._samples.append(_Sample(features, latency, source))
+        self._samples.append(Sample(self._corrected(features), latency, source))
         self._seen += 1
 
-    def predict(self, candidates: Sequence[Features]) -> NDArray[np.float64]:
+    def predict(self, candidates: Sequence[Features]) -> Array:
         """Each candidate's time, in seconds."""
-        if not candidates:
-            return np.zeros(0)
-        if self._seen > self._seen_by_process:
+        if self._seen > self._seen_by_trees + REGROW * min(self._seen_by_trees, MAX_SAMPLES):
             self._train()
-        rows, seconds, owner = _stack(candidates)
-        corrections = [correct(rows) for correct in (self._process, self._trees) if correct] or [np.zeros(len(rows))]
-        return np.bincount(owner, seconds * np.exp(np.mean(corrections, axis=0) + self._bias)).astype(np.float64)
+        return self._scale * total_seconds(candidates, [trees for trees in (self._prior, self._trees) if trees])
+
+    def _corrected(self, features: Features) -> Features:
+        if self._prior and len(features.seconds):
+            return features._replace(seconds=features.seconds * np.exp(self._prior.predict(features.rows)))
+        return features
 
     def _train(self) -> None:
-        self._seen_by_process = self._seen
-        if not any(sample.latency for sample in self._samples):
-            return
+        self._seen_by_trees = self._seen
         if len(self._samples) > MAX_SAMPLES:
             earlier, latest = self._samples[: -MAX_SAMPLES // 2], self._samples[-MAX_SAMPLES // 2 :]
             earlier.sort(key=lambda sample: (sample.source is not None, sample.latency or np.inf))
             self._samples = earlier[: MAX_SAMPLES // 2] + latest
-        samples = self._weighed()
-        self._process = gaussian_process(samples)
-        if self.grows_trees and self._seen >= max(MIN_FOR_TREES, self._seen_by_trees + REGROW):
-            self._trees, self._seen_by_trees = boosted_trees(samples), self._seen
-
-    def _weighed(self) -> Samples:
-        """Each source's times are brought to the scale of its estimates, so only how they differ is carried over."""
-        features: list[Features] = []
-        times, weights = [], []
-        for source in dict.fromkeys(sample.source for sample in self._samples if sample.latency):
-            own = [sample for sample in self._samples if sample.source == source]
-            slowest = max(sample.latency or 0 for sample in own)
-            latencies = np.array([sample.latency or FAILURE_FACTOR * slowest for sample in own])
-            # Telling good from very good matters; telling bad from very bad does not.
-            weight = np.maximum(latencies.min() / latencies, 0.1)
-            bias = np.average(np.log(latencies / [sample.features.seconds.sum() for sample in own]), weights=weight)
-            if source is None:
-                self._bias = float(bias)
-            features += [sample.features for sample in own]
-            times.append(np.log(latencies) - bias)
-            weights.append(weight * (1 if source is None else HINT_WEIGHT))
-        return Samples(*_stack(features), np.concatenate(times), np.concatenate(weights))
+        if any(sample.latency and len(sample.features.seconds) for sample in self._samples):
+            sources = {sample.source for sample in self._samples}
+            weights = {source: 1 if source is None else HINT_WEIGHT for source in sources}
+            self._trees, scales = fit(self._samples, PARAMETERS, ROUNDS, weights)
+            self._scale = scales.get(None, 1.0)
 
 
-def _stack(candidates: Sequence[Features]) -> tuple[NDArray[np.float32], NDArray[np.float64], NDArray[np.intp]]:
+def total_seconds(candidates: Sequence[Features], corrections: Sequence[Trees]) -> Array:
+    if not any(len(features.seconds) for features in candidates):
+        return np.full(len(candidates), CALL_SECONDS)
+    rows, seconds, owner = _stack(candidates)
+    factors = np.exp(sum(trees.predict(rows) for trees in corrections))
+    return np.bincount(owner, seconds * factors, len(candidates)) + CALL_SECONDS
+
+
+def fit(
+    samples: Sequence[Sample],
+    parameters: Mapping[str, object],
+    rounds: int,
+    source_weights: Mapping[Hashable, float] | None = None,
+    anchoring: float = 0,
+) -> tuple[Trees, dict[Hashable, float]]:
+    """Trees for the squared error of the logarithm of each sample's time, and the scale of each source's times.
+
+    What all of a source's samples are off by does not change their order, so only a share of it counts: `anchoring`.
+    """
+    ran: dict[Hashable, list[float]] = {}
+    for sample in (sample for sample in samples if sample.latency):
+        ran.setdefault(sample.source, []).append(sample.latency or 0)
+    limits = {source: (number, min(times), max(times)) for number, (source, times) in enumerate(ran.items())}
+    samples = [sample for sample in samples if sample.source in ran]
+    source, fastest, slowest = map(np.array, zip(*(limits[sample.source] for sample in samples)))
+    latencies = np.array([sample.latency or FAILURE_FACTOR * worst for sample, worst in zip(samples, slowest)])
+    weights = np.maximum(fastest / latencies, MIN_WEIGHT) ** 2
+    weights *= [source_weights[sample.source] if source_weights else 1 for sample in samples]
+    rows, seconds, owner = _stack([sample.features for sample in samples])
+    offsets = np.zeros(len(ran))
+
+    def gradients(correction: Array) -> tuple[Array, Array]:
+        """Each store takes the blame for its share of the time."""
+        times = seconds * np.exp(correction)
+        totals = np.bincount(owner, times, len(samples)) + CALL_SECONDS
+        errors = np.log(totals / latencies)
+        offsets[:] = np.bincount(source, weights * errors) / np.bincount(source, weights)
+        blame = weights[owner] * times / totals[owner]
+        return blame * (errors - (1 - anchoring) * offsets[source])[owner], blame + 1e-6
+
+    return Trees.grow(rows, gradients, parameters, rounds), dict(zip(ran, np.exp(-offsets).tolist()))
+
+
+def _stack(candidates: Sequence[Features]) -> tuple[Array, Array, Array]:
     """All their stores' rows and estimates, and the candidate that each belongs to."""
     owner = np.repeat(np.arange(len(candidates)), [len(features.seconds) for features in candidates])
-    return np.concatenate([f.rows for f in candidates]), np.concatenate([f.seconds for f in candidates]), owner
+    rows, seconds = zip(*(features for features in candidates if len(features.seconds)))
+    return np.concatenate(rows), np.concatenate(seconds), owner
+
+
+@cache
+def _pretrained() -> Trees | None:
+    return Trees.from_bytes(gzip.decompress(PRETRAINED.read_bytes())) if PRETRAINED.exists() else None

@@ -6,3 +6,6 @@ PAIRWISE = "sketchtune.pairwise"  # on the innermost loop of a reduction: its te
 INTRINSIC = "sketchtune.intrinsic"  # on a tensorized block: the intrinsic's name
 REQUIRES = "sketchtune.requires"  # on the same block: the features that the intrinsic needs of a target
 INSTRUCTION = "sketchtune.instruction"  # on the outermost loop of a built-in intrinsic: its name
+
+
+PREFETCH_DISTANCE = "sketchtune.prefetch_distance"  # on a loop: how many iterations ahead its streams are prefetched

@@ -16,7 +16,7 @@ def print_design_space(sketches: Sequence[Sketch], format: Format) -> None:
             {
                 "sketch": sketch.name,
                 "size": sketch.size,
-                "sites": [{"kind": site.kind, "size": site.size} for site in sketch.sites],
+                "sites": [{"name": site.name, "kind": site.kind, "size": site.size} for site in sketch.sites],
                 "trace": str(sketch.trace),
             }
             for sketch in sketches
@@ -26,6 +26,7 @@ def print_design_space(sketches: Sequence[Sketch], format: Format) -> None:
     for number, sketch in enumerate(sketches):
         print(f"sketch {number}: {printable(sketch.name)}, candidates: {sketch.size:,}")
         for position, site in enumerate(sketch.sites):
-            print(f"  site {position}: {site.kind}, choices: {site.size:,}")
+            named = f", {printable(site.name)} is {site.choices}" if site.kind == "SampleChoice" else ""
+            print(f"  site {position}: {site.kind}, choices: {site.size:,}{named}")
         print(indent(str(sketch.trace).rstrip(), "    "), end="\n\n")
     print(f"sketches: {len(sketches)}, candidates: {sum(sketch.size for sketch in sketches):,}")

@@ -10,7 +10,7 @@ from sketchtune.schedule.primitives import (
     finding,
 )
 from sketchtune.schedule.primitives.cursor import child_blocks, key_of
-from sketchtune.schedule.sampling import Options, Tiles
+from sketchtune.schedule.sampling import Options, Tiles, Values
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.schedule.tracing import Traced, integer, primitive
 
@@ -54,6 +54,17 @@ class Queries(Traced):
     ) -> list[ExprRV]:
         """Draw several numbers that go together, such as the sides of a register tile."""
         return [ExprRV(value) for value in candidates[self._decide(_options(candidates, probs), decision)]]
+
+    @primitive
+    def sample_choice(self, name: str, options: Sequence[int | str], decision: int | str | None = None) -> ExprRV:
+        """Draw one of the options at a site with a name. They are sizes in ascending order, or words.
+
+        The decision is the option itself. Mutation moves it to a neighbour, and transfer looks it up by the name.
+        """
+        kinds = {type(option) for option in options} if isinstance(options, list) else set()
+        if not isinstance(name, str) or kinds not in ({int}, {str}) or len(set(options)) < len(options):
+            raise ScheduleError("give the site a name, and a list of different options: all whole numbers or all words")
+        return ExprRV(self._decide(Values(tuple(options)), decision))
 
     @primitive
     def sample_compute_location(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import comb, isqrt, log, prod, sqrt
@@ -137,6 +137,44 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
+class Values:
+    """Sizes in ascending order, or words. The decision is the value itself, so it keeps its meaning at other sizes."""
+
+    options: tuple[Any, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.options)
+
+    def allows(self, value: Any) -> bool:
+        return type(value) in (int, str) and value in self.options
+
+    def sample(self, rng: Random) -> Any:
+        return rng.choice(self.options)
+
+    def repairs(self, value: Any) -> Iterable[Any]:
+        return [nearest(self.options, value)]
+
+    def mutate(self, value: Any, rng: Random) -> Any:
+        """Move to another option; of sizes, mostly to a near one."""
+        here = self.options.index(value)
+        weights = [(n != here) / (1 if isinstance(value, str) else abs(n - here) or 1) for n in range(self.size)]
+        return rng.choices(self.options, weights)[0] if self.size > 1 else value
+
+    def __str__(self) -> str:
+        return f"one of {list(self.options)}"
+
+
+def nearest(options: Sequence[Any], value: Any) -> Any:
+    """The size among the options that is nearest by ratio. A word that is not among them gives the first."""
+    if value in options:
+        return options[options.index(value)]
+    if not isinstance(value, int | float) or isinstance(options[0], str):
+        return options[0]
+    return min(options, key=lambda option: abs(log((abs(option) + 0.5) / (abs(value) + 0.5))))
+
+
+@dataclass(frozen=True, slots=True)
 class Locations:
     """Where to compute a block: `INLINE`, `ROOT`, or a loop's position. Legality is slow to test, so it is lazy."""
 
@@ -165,7 +203,7 @@ class Locations:
         return f"one of {list(filter(self.is_legal, self.offered))}"
 
 
-Choices: TypeAlias = Tiles | Options | Locations
+Choices: TypeAlias = Tiles | Options | Values | Locations
 
 
 class Decider:

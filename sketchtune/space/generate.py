@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice, product
 from random import Random
 
@@ -16,7 +16,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import registry
 from sketchtune.space.registry import Rules
-from sketchtune.space.sketch import Rule, Sketch
+from sketchtune.space.sketch import Postproc, Rule, Sketch
 from sketchtune.target import Target
 
 # Sketches multiply with each reduction. Past a limit, a seeded selection of them goes on. It holds all of four
@@ -31,16 +31,25 @@ _log = logging.getLogger(__name__)
 
 
 @needs_memory("make the design space")
-def design_space(func: PrimFunc, target: Target | str = "cpu", rules: Rules = "default") -> list[Sketch]:
-    """The sketches for a program. `rules` is "default", "classic", or a list of rules and names of rules."""
-    return sketches_within(func, Target.of(target), rules, NEVER)
+def design_space(
+    func: PrimFunc, target: Target | str = "cpu", rules: Rules = "default", postprocs: Sequence[Postproc] = ()
+) -> list[Sketch]:
+    """The sketches for a program. `rules` is "default", "classic", or a list of rules and names of rules.
+
+    The `postprocs` are run on each candidate after the built-in ones.
+    """
+    return sketches_within(func, Target.of(target), rules, NEVER, postprocs)
 
 
-def sketches_within(func: PrimFunc, target: Target, rules: Rules, deadline: float) -> list[Sketch]:
+def sketches_within(
+    func: PrimFunc, target: Target, rules: Rules, deadline: float, postprocs: Sequence[Postproc] = ()
+) -> list[Sketch]:
     """As many as can be made by the `time.monotonic()` deadline, and at least one.
 
     Half way there, only the first sketch goes on. At the deadline it stays as it is: valid, though less well scheduled.
     """
+    if not isinstance(postprocs, Sequence) or not all(map(callable, postprocs)):
+        raise Error(f"postprocs must be a list of functions (schedule, target), not {postprocs!r}")
     start, began = Schedule(func, seed=0), time.monotonic()
     blocks = _visiting_order(Block(start.func.root))
     reductions = sum(stage.is_reduction(block.definition) for block in blocks)
@@ -72,7 +81,7 @@ def sketches_within(func: PrimFunc, target: Target, rules: Rules, deadline: floa
         ordinary = [block for block in rewritten[program] if CUSTOM_RULE not in block.definition.attrs]
         drafts = through(product(pipeline, ordinary), {program.copy(): own})
         for sch, applied in drafts.items():
-            sketch = Sketch(sch, target, registry.postprocs(target), registry.SCREENS.get(target.kind))
+            sketch = Sketch(sch, target, registry.finish(target, postprocs))
             sketch.rules, sketch.weight = applied, 1 / len(drafts)
             sketches.setdefault(sketch.digest, sketch)
         if has_spent(0.5):

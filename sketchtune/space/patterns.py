@@ -16,6 +16,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 
 TILED = "meta_schedule.tiling_structure"
+PLANNED = "sketchtune.planned"  # on a block that a planner schedules: see `planning`
 
 
 def is_root(at: Cursor) -> bool:
@@ -55,8 +56,10 @@ def offset(access: Access) -> Index:
 
 
 def is_untouched(at: Cursor) -> bool:
-    """Whether a block is alone in its nest, under plain loops that are bound to its axes one to one."""
+    """Whether a block is alone in its nest, under plain loops bound one to one to its axes, and no planner's."""
     if is_root(at) or at.block.guard or len(at.nest.path) != len(at.scope.path) + 1:
+        return False
+    if PLANNED in at.definition.attrs:
         return False
     plain = all(loop.kind == "serial" and not loop.attrs and loop.extent for loop in at.loops)
     return plain and [binding.atom for binding in at.block.bindings] == [loop.var for loop in at.loops]
@@ -149,3 +152,8 @@ def are_contiguous(found: Sequence[Access], outer: Var, inner: Var) -> bool:
         if hidden or position.coefficient(outer) != position.coefficient(inner) * inner.extent:
             return False
     return True
+
+
+def is_tested(definition: Definition, var: Var) -> bool:
+    """Whether a condition around one of a block's loads depends on this axis."""
+    return any(var in fact.vars for access in inputs(definition) for fact in access.facts)

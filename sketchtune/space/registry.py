@@ -6,14 +6,13 @@ from typing import TypeAlias, overload
 
 from sketchtune.errors import Error
 from sketchtune.space import cpu, cuda, winograd
-from sketchtune.space.sketch import Postproc, Rewrite, Rule
+from sketchtune.space.sketch import Finish, Postproc, Rewrite, Rule
 from sketchtune.target import Target
 
 Rules: TypeAlias = str | Sequence[Rule | str]
 
 _RULE_SETS: dict[str, Mapping[str, Sequence[Sequence[Rule]]]] = {"cpu": cpu.RULE_SETS, "cuda": cuda.RULE_SETS}
-_POSTPROCS = {"cpu": cpu.POSTPROCS, "cuda": cuda.POSTPROCS}
-SCREENS = {"cuda": cuda.SCREEN}
+_FINISHES = {"cpu": Finish(cpu.POSTPROCS, cpu.PLANNERS), "cuda": Finish(cuda.POSTPROCS, screen=cuda.SCREEN)}
 _SET_NAMES = ("default", "classic")
 
 _named: dict[str, Rule] = {
@@ -64,8 +63,8 @@ def pipelines(rules: Rules, target: Target) -> list[list[Rule]]:
     return [[rule for part in parts for rule in part] for parts in product(*alternatives)]
 
 
-def postprocs(target: Target) -> Sequence[Postproc]:
-    return _POSTPROCS[target.kind]
+def finish(target: Target, own_postprocs: Sequence[Postproc] = ()) -> Finish:
+    return _FINISHES[target.kind]._replace(own_postprocs=own_postprocs)
 
 
 def rewrites(rules: Rules, target: Target) -> Sequence[Rewrite]:

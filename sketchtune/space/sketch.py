@@ -2,20 +2,23 @@
 
 import hashlib
 import json
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from math import prod
 from random import Random
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from sketchtune.errors import ScheduleError
 from sketchtune.forks import cached_property
 from sketchtune.language.func import PrimFunc
-from sketchtune.schedule.sampling import Decider
+from sketchtune.schedule.primitives.cursor import child_blocks
+from sketchtune.schedule.sampling import Choices, Decider, Values, nearest
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import RV, BlockRV, Instruction, Trace, replay
+from sketchtune.space.patterns import PLANNED
+from sketchtune.space.planning import Plan, Planner, Planners, planners_of, plans_of
 from sketchtune.target import Target
 
 Rule = Callable[[Schedule, BlockRV, Target], list[Schedule]]
@@ -27,26 +30,61 @@ Screen = Callable[[PrimFunc, Trace, Target, Random], Sequence[Any]]
 
 # On a GPU a few percent of random candidates can be launched; this many draws find one all but surely.
 MAX_DRAWS = 1000
+RANDOM_SHARE = 0.6  # of the decisions of a random plan; with more, too few draws are of any use as parents
+AFTERWARDS = "post"
 NAME_LENGTH = 51  # without the digest; tables have room for 60 characters
 KEPT_STATES = 96  # one before each site, for the dozen or so candidates of a sketch that have offspring at a time
 
 
-@dataclass(frozen=True, slots=True)
-class Site:
+class Finish(NamedTuple):
+    """What a target does to a sketch's trace to make a candidate of it."""
+
+    postprocs: Sequence[Postproc]
+    planners: Planners = MappingProxyType({})
+    screen: Screen | None = None
+    own_postprocs: Sequence[Postproc] = ()  # the user's, which see whole candidates only
+
+
+class Site(NamedTuple):
+    """A sampling site, as one candidate met it. What it offers may depend on the decisions before it."""
+
     kind: str
-    size: int  # how many decisions it has to choose from, given those of the example before it
+    name: str
+    choices: Choices
+    decision: Any
+
+    @property
+    def size(self) -> int:
+        return self.choices.size
+
+
+def sites_of(trace: Trace) -> list[Site]:
+    """Those of a trace that has been replayed, and so knows its choices."""
+    sites = zip(trace.sites, site_names(trace))
+    return [Site(site.kind, name, site.choices, site.decision) for site, name in sites if site.choices]
+
+
+def site_names(trace: Trace) -> list[str]:
+    """Sites without a name are "#0", "#1" and so on, or in post-processing "post#0". A repeated name is numbered."""
+    seen, names, unnamed = Counter[str](), [], ""
+    for step in trace.instructions:
+        unnamed = AFTERWARDS if step.name == "enter_postproc" else unnamed
+        if step.decision is not None:
+            name = step.args.get("name", unnamed)
+            names.append(f"{name}#{seen[name]}" if seen[name] or name == unnamed else name)
+            seen[name] += 1
+    return names
 
 
 class Sketch:
-    def __init__(self, example: Schedule, target: Target, postprocs: Sequence[Postproc], screen: Screen | None) -> None:
+    def __init__(self, example: Schedule, target: Target, finish: Finish) -> None:
         self.func = example.original
         self.target = target
         self.trace = example.trace.undecided()
         self.rules: Sequence[str] = ()  # the names of those that changed a block
         self.weight = 1.0  # its share of random draws; each sequence of rules has the same in all
+        self.finish = finish
         self._example = example
-        self._postprocs = postprocs
-        self._screen = screen
         # By the decisions so far: the schedule just before the next site, and what the trace's results are in it.
         self._states: OrderedDict[str, tuple[Schedule, dict[RV, RV]]] = OrderedDict()
 
@@ -68,7 +106,39 @@ class Sketch:
 
     @cached_property
     def sites(self) -> list[Site]:
-        return [Site(site.kind, site.choices.size) for site in self._example.trace.sites if site.choices]
+        """Those of its trace, and then those that its planners have if they decide as usual."""
+        return [*sites_of(self.example), *self.plan({})[1]]
+
+    @cached_property
+    def own_sites(self) -> list[str]:
+        """The names of the sites of its trace, which every candidate has."""
+        return site_names(self.example)
+
+    @cached_property
+    def planners(self) -> dict[str, Planner]:
+        return planners_of(self._example, self.finish.planners, self.target)
+
+    @cached_property
+    def is_all_planned(self) -> bool:
+        """Whether the planners' nests describe the whole program."""
+        blocks = child_blocks(self._example.func.root.body)
+        return bool(self.planners) and not self.example.sites and all(PLANNED in b.definition.attrs for b in blocks)
+
+    def plan(self, wanted: Mapping[str, Any], rng: Random | None = None) -> tuple[tuple[Plan, ...], list[Site]]:
+        """The plans nearest to the wanted decisions, and their sites. No schedule is made.
+
+        Any other decision is the usual one; or with `rng`, more often a random one.
+        """
+        sites = []
+
+        def choose(name: str, options: Sequence[Any], usual: Any) -> Any:
+            if (decision := wanted.get(name)) is None:
+                decision = rng.choice(options) if rng and rng.random() < RANDOM_SHARE else usual
+            decision = nearest(options, decision)
+            sites.append(Site("SampleChoice", name, Values(tuple(options)), decision))
+            return decision
+
+        return plans_of(self.planners, choose), sites
 
     @property
     def size(self) -> int:
@@ -77,10 +147,12 @@ class Sketch:
 
     def apply(self, decisions: Sequence[Any]) -> Schedule:
         """The schedule for one decision per site, before post-processing."""
-        kinds = [site.kind for site in self._example.trace.sites]
-        if not isinstance(decisions, Sequence) or len(decisions) != len(kinds) or any(d is None for d in decisions):
+        is_list = isinstance(decisions, Sequence) and all(decision is not None for decision in decisions)
+        sch = self._realise(self._replay(decisions if is_list else (), Random(0), repair=False))
+        if not is_list or len(sch.trace.sites) != len(decisions):
+            kinds = [site.kind for site in sch.trace.sites]
             raise ScheduleError(f"the sketch has the {len(kinds)} sites {kinds}; give one decision for each")
-        return self._replay(decisions, Random(0), repair=False)
+        return sch
 
     def sample(self, seed: int | None = None) -> Schedule:
         """A random valid candidate, ready to build."""
@@ -95,13 +167,29 @@ class Sketch:
     def candidate(self, rng: Random, decisions: Sequence[Any] = ()) -> Schedule:
         """The post-processed schedule nearest to these decisions, with random ones where they run out.
 
-        Post-processing may have sites of its own, which follow the sketch's.
+        The sites of the trace come first, then the planners', and then any that post-processing has.
         """
-        if self._screen and not decisions:
-            decisions = self._screen(self.func, self._example.trace, self.target, rng)
-        sch = self._replay(decisions, rng, repair=True)
+        if self.finish.screen and not decisions:
+            decisions = self.finish.screen(self.func, self._example.trace, self.target, rng)
+        sch = self._realise(self._replay(decisions, rng, repair=True))
+        return self._post_process(sch, [*self.finish.postprocs, *self.finish.own_postprocs], rng)
+
+    def outline(self, rng: Random, decisions: Sequence[Any] = ()) -> Schedule:
+        """A candidate in which the planners have not acted, and so have no sites. It shows what the rest is like."""
+        if not self.planners:
+            return self.candidate(rng, decisions)
+        return self._post_process(self._replay(decisions, rng, repair=True), self.finish.postprocs, rng)
+
+    def _realise(self, sch: Schedule) -> Schedule:
+        planners = planners_of(sch, self.finish.planners, self.target)
+        plans = plans_of(planners, lambda name, options, _: sch.get(sch.sample_choice(name, options)))
+        for planner, plan in reversed(list(zip(planners.values(), plans))):
+            planner.apply(sch, plan)
+        return sch
+
+    def _post_process(self, sch: Schedule, postprocs: Sequence[Postproc], rng: Random) -> Schedule:
         sch.enter_postproc()
-        for postproc in self._postprocs:
+        for postproc in postprocs:
             postproc(sch, self.target)
         sch.decider = Decider(Random(rng.getrandbits(64)))
         return sch
@@ -136,6 +224,8 @@ class Sketch:
 
     @cached_property
     def _start(self) -> tuple[Schedule, dict[RV, RV]]:
+        if not self.example.sites:
+            return self._example, {}
         sch, results = Schedule(self.func, seed=0), dict[RV, RV]()
         replay(self._parts[0], sch, results)
         return sch, results
@@ -144,4 +234,4 @@ class Sketch:
         return str(self.trace)
 
     def __repr__(self) -> str:
-        return f"<Sketch {self.name} with {len(self._example.trace.sites)} sites>"
+        return f"<Sketch {self.name} with {len(self.sites)} sites>"

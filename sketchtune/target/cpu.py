@@ -59,6 +59,7 @@ class CpuRates:
     row_start_bytes: int = 96  # what could have come in while the prefetcher finds a new row
     shared_row_cycles: int = 50  # for the lines at which two threads' parts of a row meet
     resume_cycles: int = 100  # of waiting for a tile's earlier sums from beyond L1
+    cut_share: float = 0.25  # of the time of the part that a guard cuts off a register tile is still spent
     task_cycles: int = 100  # to find a parallel task and enter its loops
     fork_cycles: int = 3000  # to start and join the threads
 

@@ -1,7 +1,8 @@
 """Carrying a record's decisions over to a program of other sizes.
 
-Its trace would not replay there: an axis of extent 1 has no sites, and a site's options depend on the sizes. So each
-decision is read for what it means, such as "the last axis in tiles of 16", and the new sketch's sites are asked that.
+Its trace would not replay there: an axis of extent 1 has no sites, and a site's options depend on the sizes. A named
+site's decision is looked up by its name. Any other is read for what it means, such as "the last axis in tiles
+of 16", and the new sketch's sites are asked that.
 """
 
 from __future__ import annotations
@@ -23,6 +24,9 @@ from sketchtune.schedule.sampling import ROOT, Decider
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, ExprRV, Instruction, LoopRV, Trace
 from sketchtune.space import Sketch
+from sketchtune.space.planning import is_planned
+from sketchtune.space.sketch import AFTERWARDS, site_names
+from sketchtune.tuner.candidate import Recipe
 
 if TYPE_CHECKING:
     from sketchtune.database import Record
@@ -36,8 +40,8 @@ Roles = dict[object, str]  # by a block's identity or a loop's variable
 Place = tuple[str, int]  # a loop: its axis, and how many loops of that axis are around it
 
 
-def adapt(record: Record, sketches: Sequence[Sketch], rng: Random) -> list[tuple[Sketch, list[Any]]]:
-    """A few sketches with decisions for `Sketch.candidate`, the most faithful to the record first."""
+def adapt(record: Record, sketches: Sequence[Sketch], rng: Random) -> list[Recipe]:
+    """A few seeds for the search, the most faithful to the record first."""
     try:
         sample = _TransferSample(record.workload.func, record.schedule.trace)
     except ScheduleError:
@@ -46,11 +50,12 @@ def adapt(record: Record, sketches: Sequence[Sketch], rng: Random) -> list[tuple
     closest = sorted(sketches, key=lambda sketch: -overlap[sketch])
     closest = [sketch for sketch in closest if overlap[sketch] >= RUNNER_UP * overlap[closest[0]]]
     ways = [(sketch, loose) for sketch in closest[:2] for loose in (False, True)][:3]
-    adapted: list[tuple[Sketch, list[Any]]] = []
+    adapted: list[Recipe] = []
     for sketch, loose in ways:
         with suppress(ScheduleError):
-            decisions = sample.decide(sketch, loose, rng) + ([] if loose else sample.afterwards)
-            adapted += [] if (sketch, decisions) in adapted else [(sketch, decisions)]
+            own = dict(zip(sketch.own_sites, sample.decide(sketch, loose, rng) if sketch.own_sites else ()))
+            recipe = Recipe(sketch, own | sample.by_name(loose), seeded=True)
+            adapted += [] if recipe in adapted else [recipe]
     return adapted
 
 
@@ -85,8 +90,22 @@ class _TransferSample:
         self.tiles: dict[str, list[int]] = {}
         self.locations: dict[str, int | list[Place]] = {}  # `INLINE`, `ROOT`, or the loops around the block
         self.numbers: list[dict[_Use, int]] = []  # those that were drawn together, by their use
-        noted = _replay(func, trace, self._note, Random(0))
-        self.afterwards = trace.decisions[len(noted) :]  # those of the post-processors, which every sketch shares
+        _replay(func, trace, self._note, Random(0))
+        self._sites = dict(zip(site_names(trace), trace.sites))
+
+    def by_name(self, loose: bool) -> dict[str, Any]:
+        """The decisions of named sites, and those of the post-processors, which every sketch shares.
+
+        A size that was the largest on offer may have been so only because the program was no larger. A loose copy
+        leaves it to the planner.
+        """
+        named = {name: site for name, site in self._sites.items() if "name" in site.args}
+        largest = {
+            name for name, site in named.items() if is_planned(name) and site.decision == site.args["options"][-1]
+        }
+        kept = {name: site.decision for name, site in named.items() if not (loose and name in largest)}
+        afterwards = {name: site.decision for name, site in self._sites.items() if name.startswith(f"{AFTERWARDS}#")}
+        return kept if loose else kept | afterwards
 
     def _note(self, site: _Visit) -> Any:
         decision = site.instruction.decision
@@ -94,12 +113,14 @@ class _TransferSample:
             self.tiles.setdefault(site.topic, decision)
         elif "block" in site.args:
             self.locations[site.topic] = decision if decision < 0 else site.places()[: decision + 1]
-        else:
+        elif "name" not in site.args:
             self.numbers.append(dict(zip(site.uses, (number.value for number in site.instruction.outputs))))
         return decision
 
     def decide(self, sketch: Sketch, loose: bool, rng: Random) -> list[Any]:
         def answer(site: _Visit) -> Any:
+            if "name" in site.args:
+                return None  # `by_name` has it
             if "loop" in site.args:
                 return self._tile(site, loose)
             return self._location(site) if "block" in site.args else self._option(site, loose)
@@ -219,7 +240,12 @@ def _subject(step: Instruction, roles: Roles) -> str:
 
 
 def _steps(trace: Trace) -> list[Instruction]:
-    return list(takewhile(lambda instruction: instruction.name != "enter_postproc", trace.instructions))
+    """Those that rules made, up to the first of a planner or a post-processor."""
+
+    def is_a_rules(step: Instruction) -> bool:
+        return step.name != "enter_postproc" and not (step.name == "sample_choice" and is_planned(step.args["name"]))
+
+    return list(takewhile(is_a_rules, trace.instructions))
 
 
 def _leaves(step: Instruction) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile, zip_longest
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from sketchtune.builder import Compiled, compile_func
 from sketchtune.database import Database, Record
 from sketchtune.deadlines import NEVER, in_seconds, is_past
-from sketchtune.errors import Cause, Error, ScheduleError
+from sketchtune.errors import Cause, Error
 from sketchtune.ir.stmt import Block, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner import locks
@@ -27,14 +27,16 @@ from sketchtune.space.generate import CUSTOM_RULE, sketches_within
 from sketchtune.target import Target
 from sketchtune.target.host import usable_cores
 from sketchtune.tuner.adapt import adapt
+from sketchtune.tuner.candidate import Candidate
 from sketchtune.tuner.neighbours import nearest
 from sketchtune.tuner.race import Race
-from sketchtune.tuner.search import best_by_estimate
+from sketchtune.tuner.search import EvolutionarySearch
 
 NEIGHBOURS = 3
 # Seconds for each stage, after which it begins nothing new. With the imports, a fresh process then needs under two.
-ADAPTING, ESTIMATING, BUILDING, RACING = 0.1, 0.2, 0.2, 0.2
+ADAPTING, ESTIMATING, BUILDING, RACING = 0.1, 0.35, 0.2, 0.2
 SKETCHING = 3.0  # only a program of very many stages meets this, and a sketch that is cut short is slow
+ESTIMATED = 96  # the search's work, in trees: about a second's worth
 MAX_ENTRANTS = 8
 
 WORTH_WORKERS = 4  # guesses; starting workers takes about as long as one
@@ -105,25 +107,23 @@ def _no_record(database: Database, func: PrimFunc, target: Target) -> str:
     return f"{database} has no working record of {func.name} for {target.key}"
 
 
-def _entrants(records: Iterable[Record], func: PrimFunc, target: Target) -> tuple[list[Schedule], list[Record]]:
-    """Each neighbour's best in turns with the estimate's; and the neighbours whose traces could be adapted."""
+def _entrants(records: Iterable[Record], func: PrimFunc, target: Target) -> tuple[Iterator[Schedule], list[Record]]:
+    """Each neighbour's best in turns with the model's; and the neighbours whose traces could be adapted."""
     rng = Random(0)
-    sketches = sketches_within(func, target, "default", in_seconds(SKETCHING))
-    faithful, seeds, neighbours, deadline = [], [], [], NEVER
+    search = EvolutionarySearch(sketches_within(func, target, "default", in_seconds(SKETCHING)), rng)
+    faithful, neighbours, deadline = list[Candidate](), [], NEVER
     for record in islice(records, NEIGHBOURS):
         deadline = min(deadline, in_seconds(ADAPTING))
-        adapted = adapt(record, sketches, rng)
-        seeds += adapted
-        for sketch, decisions in adapted:
-            with suppress(ScheduleError):
-                faithful.append(sketch.candidate(rng, decisions))
-                neighbours.append(record)
-                break
+        if made := list(filter(None, search.add(adapt(record, search.sketches, rng), deadline))):
+            faithful.append(made[0])
+            neighbours.append(record)
         if is_past(deadline):
             break
-    likely = [candidate.schedule for candidate in best_by_estimate(sketches, rng, in_seconds(ESTIMATING), seeds)]
-    in_turns = (sch for pair in zip_longest(faithful, likely[:MAX_ENTRANTS]) for sch in pair if sch)
-    return list({sch.func: sch for sch in in_turns}.values()), neighbours
+    for candidate in search.population:
+        candidate.seeded = False
+    search.evolve(ESTIMATED, 1, in_seconds(ESTIMATING))
+    in_turns = dict.fromkeys(c for pair in zip_longest(faithful, search.pick(MAX_ENTRANTS)) for c in pair if c)
+    return (candidate.schedule for candidate in in_turns if search.maker.is_valid(candidate)), neighbours
 
 
 def _guess(func: PrimFunc, target: Target, records: Iterable[Record], inputs: Inputs | None, in_worker: bool) -> Guess:

@@ -1,42 +1,167 @@
-"""Making a candidate from its decisions: in this process, or for a GPU in a pool of workers.
+"""Making candidates from their recipes.
 
-A GPU times a kernel ten times as fast as one core makes a candidate, and its clock does not mind what the cores do.
+What planners decide is described without a schedule. For the rest an *outline* is made, a tree, which takes fifty times
+as long and is shared by all candidates that agree on that rest. For a GPU, a pool of workers makes the trees: it times
+a kernel ten times as fast as one core makes a candidate, and its clock does not mind what the cores do.
 """
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-from sketchtune.cost_model import Features, extract
+from sketchtune.cost_model.features import NO_STORES, Features, extract, extract_all
+from sketchtune.deadlines import NEVER, is_past
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.runner.pool import Forks, Pool, warm_root
 from sketchtune.runner.processes import Died
-from sketchtune.schedule.primitives.cursor import Refusal
-from sketchtune.schedule.sampling import Choices, Locations
+from sketchtune.schedule.sampling import Locations, Options, Values
 from sketchtune.schedule.schedule import replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.space import Sketch, registry
+from sketchtune.space.planning import is_planned
+from sketchtune.space.sketch import Site, sites_of
 from sketchtune.target import Target
 from sketchtune.target.host import usable_cores
-from sketchtune.tuner.candidate import Candidate
+from sketchtune.tuner.candidate import Candidate, Recipe
 
 MOST_MAKERS = 8  # they then outrun the builders, each of which takes ten times as long over a candidate
+KEPT_OUTLINES = 512  # a few times the population
 
-# Waits for a candidate, or raises the `ScheduleError` that rejects it.
-Making: TypeAlias = Callable[[], Candidate]
+
+class Outline(NamedTuple):
+    sites: list[Site]  # of the sketch's trace and of post-processing
+    features: Features  # of the stages that are no planner's
+    trace: Trace | None = None  # if there are no planners, and so it is the whole candidate
+
+
+class _Order(NamedTuple):
+    sketch: Sketch
+    script: list[Any]  # for the sites of an outline, in turn; None for a random decision
+    seed: int
 
 
 class Maker:
-    """Makes each candidate in this process, when it is waited for."""
+    """Makes the trees in this process."""
 
-    ahead = 0  # how many may be left under way when the next is started
+    width = 1  # how many at once
 
-    def start(self, sketch: Sketch, decisions: Sequence[Any], rng: Random) -> Making:
-        return lambda: Candidate.of(sketch, sketch.candidate(rng, decisions))
+    def __init__(self) -> None:
+        self.rejections: Counter[str] = Counter()  # by the first line of the message
+        self._outlines: OrderedDict[Hashable, Outline | None] = OrderedDict()  # None for one that was rejected
+        self._listed: dict[Sketch, list[Site]] = {}  # the sites of outlines that always offer the same lists
+
+    def completed(self, recipe: Recipe, rng: Random) -> Recipe:
+        """With the random decisions drawn that need no tree, so that a known outline is found again."""
+        missing = [site for site in self._listed.get(recipe.sketch, ()) if site.name not in recipe.decisions]
+        drawn = {site.name: site.choices.sample(rng) for site in missing}
+        return recipe._replace(decisions=recipe.decisions | drawn) if drawn else recipe
+
+    def needs_tree(self, recipe: Recipe) -> bool:
+        return not recipe.sketch.is_all_planned and _key(recipe) not in self._outlines
+
+    def make(
+        self, recipes: Sequence[Recipe], rng: Random, deadline: float = NEVER, known: set[Hashable] | None = None
+    ) -> list[Candidate | None]:
+        """None for each that is rejected, has no turn by the deadline, or is `known`. That set gains the new ones."""
+        made, known = list[Candidate | None](), set() if known is None else known
+        for recipe, outline in zip(recipes, self._outlines_of(recipes, rng, deadline)):
+            made.append(None)
+            if outline:
+                plans, sites = recipe.sketch.plan(recipe.decisions, rng if recipe.at_random else None)
+                identity = recipe.sketch, plans, repr([site.decision for site in outline.sites])
+                if identity not in known:
+                    made[-1] = _candidate(recipe, outline, plans, sites, identity)
+                    known.add(identity)
+        new = [candidate for candidate in made if candidate and candidate.plans]
+        nests = [[n for own, plan in zip(c.sketch.planners.values(), c.plans) for n in own.nests(plan)] for c in new]
+        for candidate, features in zip(new, extract_all(nests, new[0].sketch.target) if new else ()):
+            candidate.features += features
+        return made
+
+    def is_valid(self, candidate: Candidate) -> bool:
+        """Whether its schedule can be made."""
+        try:
+            return bool(candidate.trace)
+        except ScheduleError as refusal:
+            self._reject(refusal)
+            return False
+
+    def _reject(self, refusal: ScheduleError) -> None:
+        self.rejections[getattr(refusal, "summary", None) or str(refusal)] += 1
+
+    def _outlines_of(self, recipes: Sequence[Recipe], rng: Random, deadline: float) -> list[Outline | None]:
+        keys = [(recipe.sketch, None) if recipe.sketch.is_all_planned else _key(recipe) for recipe in recipes]
+        found = {key: self._outlines.get(key) if key[1] else Outline([], NO_STORES) for key in keys}
+        # Random decisions give each recipe an outline of its own.
+        keys = [key if key[1] != "[]" or key in self._outlines else (*key, n) for n, key in enumerate(keys)]
+        missing = {key: recipe for key, recipe in zip(keys, recipes) if self.needs_tree(recipe)}
+        orders = [_Order(recipe.sketch, _script(recipe), rng.getrandbits(64)) for recipe in missing.values()]
+        for key, order, outcome in zip(missing, orders, self._trees(orders, deadline)):
+            if isinstance(outcome, ScheduleError):
+                self._reject(outcome)
+                found[key] = None
+            else:
+                found[key] = self._outlines[order.sketch, repr([site.decision for site in outcome.sites])] = outcome
+                if not order.sketch.finish.screen and all(
+                    isinstance(s.choices, Options | Values) for s in outcome.sites
+                ):
+                    self._listed[order.sketch] = outcome.sites
+            if order.script and None not in order.script:
+                self._outlines[key] = found[key]
+        while len(self._outlines) > KEPT_OUTLINES:
+            self._outlines.popitem(last=False)
+        return [found.get(key) for key in keys]
+
+    def _trees(self, orders: Sequence[_Order], deadline: float) -> Iterator[Outline | ScheduleError]:
+        """In turn, up to the deadline; but at least one."""
+        for order in orders:
+            yield _outline(*order)
+            if is_past(deadline):
+                return
+
+
+def _candidate(
+    recipe: Recipe, outline: Outline, plans: tuple[Any, ...], sites: list[Site], identity: Hashable
+) -> Candidate:
+    count = len(recipe.sketch.own_sites)
+    sites = [*outline.sites[:count], *sites, *outline.sites[count:]]
+    parent = recipe.parent.key if recipe.parent else None
+    candidate = Candidate(recipe.sketch, sites, plans, outline.features, identity, parent, recipe.seeded)
+    if outline.trace:
+        candidate.trace = outline.trace
+    return candidate
+
+
+def _script(recipe: Recipe) -> list[Any]:
+    own = recipe.sketch.own_sites
+    later = [value for name, value in recipe.decisions.items() if name not in own and not is_planned(name)]
+    script = [*map(recipe.decisions.get, own), *later]
+    return script if any(decision is not None for decision in script) else []
+
+
+def _key(recipe: Recipe) -> tuple[Any, ...]:
+    return recipe.sketch, repr(_script(recipe))
+
+
+def _outline(sketch: Sketch, script: Sequence[Any], seed: int) -> Outline | ScheduleError:
+    try:
+        sch = sketch.outline(Random(seed), script)
+    except ScheduleError as refusal:
+        return ScheduleError(getattr(refusal, "summary", refusal))  # which would travel with the whole program printed
+    features = extract(sch.func, sketch.target, planned=False)
+    return Outline(list(map(_portable, sites_of(sch.trace))), features, None if sketch.planners else sch.trace)
+
+
+def _portable(site: Site) -> Site:
+    """Whether a location is legal is a question for the schedule, which is not kept. The next replay will ask it."""
+    if isinstance(site.choices, Locations):
+        return site._replace(choices=replace(site.choices, is_legal=site.choices.offered.__contains__))
+    return site
 
 
 @contextmanager
@@ -47,51 +172,36 @@ def open_maker(target: Target, count: int | None = None) -> Iterator[Maker]:
         yield Maker()
         return
     with warm_root() as root, closing(Pool[Callable[[], object]](Forks(root, count), lambda call: call)) as pool:
-        yield _PooledMaker(pool, count - 1)
+        yield _PooledMaker(pool, count)
 
 
 class _PooledMaker(Maker):
-    def __init__(self, pool: Pool[Callable[[], object]], ahead: int) -> None:
-        self._pool, self.ahead = pool, ahead
-        self._outcomes: dict[object, Any] = {}
-        self._pickled = cache(lambda sketch: pickle.dumps((sketch.func, sketch.example, sketch.target)))
+    def __init__(self, pool: Pool[Callable[[], object]], width: int) -> None:
+        super().__init__()
+        self._pool, self.width = pool, width
 
-    def start(self, sketch: Sketch, decisions: Sequence[Any], rng: Random) -> Making:
-        self._pool.waiting.append(call := partial(_make, self._pickled(sketch), decisions, rng.getrandbits(64)))
-        self._pool.fill()
-        return partial(self._wait_for, call, sketch)
-
-    def _wait_for(self, call: object, sketch: Sketch) -> Candidate:
-        while call not in self._outcomes:
-            self._pool.fill()
-            self._outcomes.update(self._pool.collect())
-        if isinstance(outcome := self._outcomes.pop(call), Died):
-            raise Error(f"a process that makes candidates died ({outcome}); memory may be short")
-        if isinstance(outcome, Error):
-            raise outcome
-        trace, choices, features = outcome
-        steps = (replace(step, choices=own) if own else step for step, own in zip(trace.instructions, choices))
-        candidate = Candidate(sketch, Trace(tuple(steps)))
-        candidate.features = features
-        return candidate
+    def _trees(self, orders: Sequence[_Order], deadline: float) -> Iterator[Outline | ScheduleError]:
+        calls = [partial(_outline_in_worker, pickled(sketch), script, seed) for sketch, script, seed in orders]
+        self._pool.waiting.extend(calls)
+        outcomes = dict(self._pool.outcomes())
+        for outcome in map(outcomes.__getitem__, calls):
+            if isinstance(outcome, Died):
+                raise Error(f"a process that makes candidates died ({outcome}); memory may be short")
+            if isinstance(outcome, Error) and not isinstance(outcome, ScheduleError):
+                raise outcome
+            yield outcome
 
 
-def _make(pickled: bytes, decisions: Sequence[Any], seed: int) -> tuple[Trace, list[Choices | None], Features]:
-    """In a worker. A trace travels without what its sites had to choose from, so that is sent beside it."""
-    sketch = _unpickled(pickled)
-    try:
-        sch = sketch.candidate(Random(seed), decisions)
-    except Refusal as refusal:  # which would travel with the whole program printed
-        raise ScheduleError(refusal.summary) from None
-    return sch.trace, [_portable(step.choices) for step in sch.trace.instructions], extract(sch.func, sketch.target)
+def _outline_in_worker(sketch: bytes, script: Sequence[Any], seed: int) -> Outline | ScheduleError:
+    return _outline(unpickled(sketch), script, seed)
 
 
 @lru_cache
-def _unpickled(pickled: bytes) -> Sketch:
-    func, trace, target = pickle.loads(pickled)
-    return Sketch(replayed(func, trace), target, registry.postprocs(target), registry.SCREENS.get(target.kind))
+def pickled(sketch: Sketch) -> bytes:
+    return pickle.dumps((sketch.func, sketch.example, sketch.target))
 
 
-def _portable(choices: Choices | None) -> Choices | None:
-    """Whether a location is legal is a question for the schedule, which stays behind. The next replay will ask it."""
-    return replace(choices, is_legal=choices.offered.__contains__) if isinstance(choices, Locations) else choices
+@lru_cache
+def unpickled(sketch: bytes) -> Sketch:
+    func, trace, target = pickle.loads(sketch)
+    return Sketch(replayed(func, trace), target, registry.finish(target))

@@ -11,9 +11,10 @@ from sketchtune.cost_model import CostModel, extract
 from sketchtune.database import Record
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.space import Sketch
+from sketchtune.target import Target
 from sketchtune.tuner.candidate import Candidate
 
-# The more there is to decide, the better evolution finds the estimate's blind spots: the best-looking classic
+# The more a tree's sites decide, the better evolution finds the estimate's blind spots: the best-looking classic
 # convolutions run at half their estimated speed. So until a sketch has been measured, each bit adds this share.
 PRIOR_PENALTY = 0.008
 
@@ -30,8 +31,8 @@ class Ranker(Protocol):
 
 
 class BuiltInRanker:
-    def __init__(self) -> None:
-        self.model = CostModel()
+    def __init__(self, target: Target, pretrained: bool = True) -> None:
+        self.model = CostModel(target, pretrained)
         self._measured: set[Sketch] = set()
 
     def learn(self, candidates: Sequence[Candidate]) -> None:
@@ -40,7 +41,10 @@ class BuiltInRanker:
             self._measured.add(candidate.sketch)
 
     def predict(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
-        doubts = [1 if c.sketch in self._measured else 1 + PRIOR_PENALTY * sum(c.traits.values()) for c in candidates]
+        doubts = [
+            1 if c.plans or c.sketch in self._measured else 1 + PRIOR_PENALTY * sum(c.traits.values())
+            for c in candidates
+        ]
         return self.model.predict([candidate.features for candidate in candidates]) * np.array(doubts, np.float64)
 
     def transfer(self, hint: Record) -> None:

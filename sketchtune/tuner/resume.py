@@ -1,15 +1,16 @@
 """What a run can learn from records: those of earlier runs, and hints, which are of other workloads or processors."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import zip_longest
+from random import Random
 
 from sketchtune.database import Database, Record
-from sketchtune.errors import ScheduleError
 from sketchtune.language.func import PrimFunc
 from sketchtune.space import Sketch
+from sketchtune.space.sketch import site_names
 from sketchtune.target import Target
-from sketchtune.tuner.candidate import Candidate
+from sketchtune.tuner.candidate import Candidate, Recipe
+from sketchtune.tuner.makers import Maker
 from sketchtune.tuner.neighbours import hints
 from sketchtune.tuner.strategy import Experience
 
@@ -23,10 +24,13 @@ def experience(database: Database, func: PrimFunc, target: Target, timing: str) 
     return Experience(list(database.tried(func, target, timing)), list(in_turns), hints(database, func, target))
 
 
-def as_candidate(record: Record, sketches: Sequence[Sketch]) -> Candidate | None:
+def as_candidate(record: Record, sketches: Sequence[Sketch], maker: Maker) -> Candidate | None:
     """None if the record is from other rules, was written by hand, or does not replay."""
     for sketch in sketches:
         if record.sketch and record.sketch.endswith(sketch.digest):
-            with suppress(ScheduleError):
-                return Candidate.of(sketch, record.schedule, record.latency)
+            decisions = dict(zip(site_names(record.trace), record.trace.decisions))
+            (candidate,) = maker.make([Recipe(sketch, decisions)], Random(0))
+            if candidate and candidate.decisions == decisions:
+                candidate.latency = record.latency
+                return candidate
     return None

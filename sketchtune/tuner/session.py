@@ -15,17 +15,19 @@ from sketchtune.database import Database
 from sketchtune.deadlines import NEVER, is_past
 from sketchtune.errors import BudgetError, DatabaseError, Error
 from sketchtune.runner.opening import open_runner
-from sketchtune.space import Rules
+from sketchtune.space import Sketch
 from sketchtune.space.generate import sketches_within
 from sketchtune.target import Target
 from sketchtune.tuner.budget import FINAL_SHARE, FIRST_SEARCH_SHARE, HINTS_SHARE, SPACE_SHARE, Budget
 from sketchtune.tuner.history import History
 from sketchtune.tuner.loop import Run
-from sketchtune.tuner.makers import open_maker
+from sketchtune.tuner.makers import Maker, open_maker
+from sketchtune.tuner.mutators import mutators_of
 from sketchtune.tuner.progress import Overview
 from sketchtune.tuner.ranking import UsersRanker
 from sketchtune.tuner.resume import as_candidate, experience
 from sketchtune.tuner.search import EvolutionarySearch
+from sketchtune.tuner.strategy import SearchOptions, SearchStrategy, UsersStrategy
 from sketchtune.tuner.tasks import Task, next_task, overview
 
 # Each open task holds a search, a reference and a few processes. One that is put aside resumes from its records.
@@ -44,9 +46,7 @@ class Session:
     budget: Budget
     database: Callable[[], Database]  # opens it, which can wait until the first workers are starting
     runner_options: Mapping[str, Any]
-    rules: Rules
-    seed: int | None
-    cost_model: object
+    options: SearchOptions
     report: Callable[[Overview], None]
 
     def __post_init__(self) -> None:
@@ -115,17 +115,28 @@ class Session:
             refuse_unbuildable(func, target := runner.target)
             self._measured_on, database = target, self.database()
             history = History(func, task.name, database, runner, on_change)
-            ranker = None if self.cost_model is None else UsersRanker(self.cost_model)
-            sketches = sketches_within(func, target, self.rules, budget.after_share(share * SPACE_SHARE))
-            maker, deadline = stack.enter_context(open_maker(target)), budget.deadline(1 - FINAL_SHARE)
-            search = EvolutionarySearch(sketches, Random(self.seed), ranker, deadline, maker)
+            options, deadline = self.options, budget.after_share(share * SPACE_SHARE)
+            sketches = sketches_within(func, target, options.rules, deadline, options.postprocs)
+            # The user's post-processors are known to this process alone.
+            maker = stack.enter_context(open_maker(target, 1 if options.postprocs else None))
+            search = self._strategy(sketches, maker)
             search.resume(experience(database, func, target, runner.timing), budget.after_share(share * HINTS_SHARE))
             if history.previous_best:
-                history.candidate_of[history.previous_best] = as_candidate(history.previous_best, sketches)
+                history.candidate_of[history.previous_best] = as_candidate(history.previous_best, sketches, maker)
             database.add(func, target, [], task.given_name)
             return Run(
                 search, runner, history, budget, share * FIRST_SEARCH_SHARE * (budget.seconds or NEVER)
             ), stack.pop_all()
+
+    def _strategy(self, sketches: Sequence[Sketch], maker: Maker) -> SearchStrategy:
+        options, rng = self.options, Random(self.options.seed)
+        if options.strategy is not None:
+            if options.cost_model is not None or options.mutators != "default":
+                raise Error("cost_model and mutators are parts of the built-in search; give them to your strategy")
+            return UsersStrategy(options.strategy, sketches, rng, maker)
+        ranker = None if options.cost_model is None else UsersRanker(options.cost_model)
+        deadline = self.budget.deadline(1 - FINAL_SHARE)
+        return EvolutionarySearch(sketches, rng, ranker, deadline, maker, mutators_of(options.mutators))
 
     def _finish(self, task: Task) -> None:
         if task in self._open:

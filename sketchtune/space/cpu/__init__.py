@@ -1,7 +1,19 @@
 """The CPU's rule sets and post-processors."""
 
 from sketchtune.space import inline, intrinsics, postprocess
-from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
+from sketchtune.space.cpu import (
+    caches,
+    chain_plans,
+    chains,
+    classic,
+    intrinsic_tiles,
+    lanes,
+    location,
+    loops,
+    panels,
+    registers,
+)
+from sketchtune.space.planning import Planners
 from sketchtune.space.sketch import Rewrite, Rule
 
 _CLASSIC: list[Rule] = [
@@ -23,7 +35,8 @@ _HARDWARE: list[Rule] = [
 ]
 
 REWRITES: list[Rewrite] = []
-RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
+RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE]}
+PLANNERS: Planners = {registers.KIND: registers.TilePlanner, chain_plans.KIND: chain_plans.ChainPlanner}
 
 POSTPROCS = [
     panels.lay_out,

@@ -31,6 +31,8 @@ from sketchtune.target.cpu import RATES
 # Cycles for each element of a copy: along memory; interleaved from a few rows; a few neighbours at a time; one by one.
 IN_ORDER, INTERLEAVED, IN_WORDS, SCATTERED = 0.1, 0.15, 0.6, 1.5
 _, FROM_L2, FROM_L3 = RATES.bytes_per_cycle
+STEP_CYCLES = 0.25  # of the inner loop's own instructions
+TILE_CYCLES = 8  # to work out a tile's addresses, and to enter and leave its loops
 RUN_CYCLES = 4  # to find where a stretch of a copy starts
 EXPOSED = 0.1  # the share of a stream's time that is lost even where arithmetic takes longer
 PLAIN_SHARE = 0.75  # of the multiply-add peak, which integer products reach without an intrinsic; measured on a Zen 3
@@ -98,7 +100,7 @@ class Product:
                 in_l2 = (tiles * width * b_bytes + height * a_bytes) <= RATES.usable[1] * target.l2_bytes
                 stream = width * b_bytes / (FROM_L2 if in_l2 and strips > 1 else FROM_L3)
                 tile = max(step * depth / k, stream) + EXPOSED * stream
-                tile += microkernels.TILE_CYCLES + height * width * c_copy
+                tile += TILE_CYCLES + height * width * c_copy
                 tasks = self.outer * -(-all_strips // strips) * -(-all_tiles // tiles)
                 for ahead in choices:
                     strip = height * (a_bytes / FROM_L3 / 2 + (0 if ahead[0] else a_copy))
@@ -122,7 +124,7 @@ class Product:
             if is_needed and (sums + vectors * across + spare <= registers or rows == vectors == 1):
                 step = max(max(sums, loaded) / RATES.ports, 1 if adds_apart else RATES.latency)
                 step = max(step, RATES.column_load_cycles * rows * m)
-                step = steps * (step + RATES.hidden_load_cycles * loaded + microkernels.STEP_CYCLES)
+                step = steps * (step + RATES.hidden_load_cycles * loaded + STEP_CYCLES)
                 count = -(-extents["m"] // (rows * m)) * -(-extents["n"] // (vectors * n))
                 rated.append((count * step, rows, vectors, step))
         return [entry[1:] for entry in sorted(rated)[:4]]

@@ -17,12 +17,14 @@ from sketchtune.space import intrinsics, patterns
 from sketchtune.space.branching import attempt, branch
 from sketchtune.space.cpu import lanes, microkernels, padding, panels
 from sketchtune.space.cpu.intrinsic_plans import IntrinsicLayout, Product, loads, plain_cycles
-from sketchtune.space.cpu.registers import MAX_PLANS, MAX_SLOWDOWN
 from sketchtune.space.intrinsics import Fit
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
 MAX_SKETCHES = 4  # of the built-in intrinsics together, and of each user's; a sketch has one register tile
+MAX_PLANS = 16
+MAX_SLOWDOWN = 1.25  # a sketch or a plan that looks this much slower than the best is not offered
+GREED = 24  # a plan is drawn in proportion to its speed to this power: one that is 3% slower, half as often
 MIN_INLINED_RUN = 16  # of elements that share the tests of a padding, for those to cost less than a padded copy
 MAX_STRETCHES = 64  # of a copy that are written out; each takes some milliseconds to build
 MIN_USEFUL = 1 / 8  # a product that is mostly padding is left alone
@@ -81,7 +83,7 @@ def _tile(sch: Schedule, block: BlockRV, product: Product, plans: list[Intrinsic
     intrinsics.fuse_epilogue(sch, copies.c)
 
     *kept, m, n, k = sch.get_loops(block)
-    odds = [round((best.cycles / plan.cycles) ** microkernels.GREED, 4) for plan in plans]
+    odds = [round((best.cycles / plan.cycles) ** GREED, 4) for plan in plans]
     strips, tiles = sch.sample_tuple([[plan.strips, plan.tiles] for plan in plans], odds)
     within: dict[str, LoopRV] = {}
     if "b" in pattern.sizes:

@@ -38,8 +38,9 @@ def place_thriftily(sch: Schedule, block: BlockRV) -> None:
 
 
 def _is_free(sch: Schedule, block: BlockRV) -> bool:
-    """Untiled, alone in its nest at the top of the program, and with a consumer."""
+    """Untiled, alone in its nest at the top of the program, and with a consumer; and none of them is a planner's."""
     at = sch.cursor(block)
     if len(at.path) < 3 or len(at.nest.path) != 2 or patterns.TILED in at.definition.attrs:
         return False
-    return bool(finding.consumers(at))
+    consumers = finding.consumers(at)
+    return bool(consumers) and not any(patterns.PLANNED in each.definition.attrs for each in (at.block, *consumers))

@@ -17,6 +17,8 @@ from sketchtune.space.cpu.classic import PARALLEL, VECTORIZE
 from sketchtune.space.postprocess import UNROLL, blocks, outer_loops, take
 from sketchtune.target import Target
 
+SERIAL = "sketchtune.serial"  # on the outermost loop of a nest that one thread is to run
+
 # A nest of fewer statement instances is over before a second thread would have started.
 MIN_PARALLEL_INSTANCES = 8192
 # One of this many takes long enough, even at a vector each cycle, that one thread is never the faster way.
@@ -29,13 +31,18 @@ def annotate_root(sch: Schedule, block: BlockRV, target: Target) -> list[Schedul
     """The classic annotations on the root, but with no site for unrolling if every reduction has its register tile."""
     found = [stmt.definition for stmt in walk(sch.func.root.body) if isinstance(stmt, Block)]
     reductions = [definition for definition in found if stage.is_reduction(definition)]
-    if not reductions or not all(patterns.TILED in definition.attrs for definition in reductions):
+    if not reductions or not all({patterns.TILED, patterns.PLANNED} & each.attrs.keys() for each in reductions):
         return classic.parallel_vectorize_unroll(sch, block, target)
     if patterns.is_root(sch.cursor(block)):
         sch.annotate(block, PARALLEL, classic.TASKS_PER_CORE * target.cores)
         sch.annotate(block, VECTORIZE, classic.MAX_VECTOR)
         sch.annotate(block, UNROLL, TILE_ROWS)
     return [sch]
+
+
+def keep_serial(sch: Schedule, block: BlockRV) -> None:
+    """Keep `parallelize` from the block's nest."""
+    sch.annotate(sch.get_loops(block)[0], SERIAL, 1)
 
 
 def vectorize(sch: Schedule, target: Target) -> None:
@@ -63,13 +70,15 @@ def vectorize(sch: Schedule, target: Target) -> None:
 def parallelize(sch: Schedule, target: Target) -> None:
     """Fuse each nest's outer spatial loops until there are enough tasks, and run them in parallel.
 
-    How many are enough is a site, so that the search can try fewer, or one thread.
+    How many are enough is a site, so that the search can try fewer, or one thread. Planners have their own.
     """
     most = take(sch, PARALLEL)
     if not most or target.cores == 1:
         return
     is_short = all(_instances(nest) <= MAX_SERIAL_INSTANCES for nest in sch.func.root.body)
-    tasks = sch.get(sch.sample_categorical([most, target.cores, 1], [0.85, 0.05, 0.1 * is_short]))
+    tasks = most
+    if not any(patterns.PLANNED in block.definition.attrs for block in child_blocks(sch.func.root.body)):
+        tasks = sch.get(sch.sample_categorical([most, target.cores, 1], [0.85, 0.05, 0.1 * is_short]))
     for nest in sch.func.root.body:
         count, extent, loop = 0, 1, nest
         while isinstance(loop, For) and extent < tasks and loop.kind == "serial" and not loop.attrs:

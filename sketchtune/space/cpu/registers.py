@@ -1,212 +1,216 @@
-"""Tiling a reduction around a tile of accumulators that the target's vector registers can hold."""
+"""Tiling a reduction around a tile of accumulators in vector registers: the rule, and its planner.
 
-from collections.abc import Iterable, Iterator
-from math import prod
-from typing import NamedTuple
+`tilings` has the sites. The planner describes a tiling to the cost model, and applies it.
+"""
 
-from sketchtune.analysis import guards, stage
-from sketchtune.analysis.access import writes
+from dataclasses import replace
+from functools import cache
+
+from sketchtune.analysis import stage
+from sketchtune.analysis.access import own_accesses, writes
+from sketchtune.analysis.nest import Loop, Nest
 from sketchtune.ir import ops
+from sketchtune.ir.annotations import PREFETCH_DISTANCE, UNROLL_PRAGMA
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Var
-from sketchtune.ir.stmt import Definition
+from sketchtune.ir.stmt import Block, Definition, If
+from sketchtune.schedule.primitives import finding
+from sketchtune.schedule.primitives.cursor import Cursor, refind
 from sketchtune.schedule.schedule import Schedule
-from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
-from sketchtune.space import patterns, tiling
-from sketchtune.space.branching import attempt, branch, pass_over
-from sketchtune.space.cpu import lanes, microkernels, padding, panels, phases, widening
-from sketchtune.space.cpu.blocking import Blocking, Blocks
-from sketchtune.space.cpu.microkernels import GREED, Tile
+from sketchtune.schedule.trace import BlockRV, LoopRV
+from sketchtune.space import patterns
+from sketchtune.space.branching import attempt, pass_over
+from sketchtune.space.cpu import lanes, loops, microkernels, padding, panels, phases, tilings, widening
+from sketchtune.space.cpu.nests import Follower, Stage
+from sketchtune.space.cpu.tilings import Reduction, Tiling, Tilings
+from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
 
-GOOD_ENOUGH = 0.85  # of the peak: if the natural axis comes this close with no window on it, no other is tried
-MIN_SHARE = 0.5  # a way to vectorise that looks half as good as another is not offered
-MAX_SLOWDOWN = 1.25  # nor is a sketch or a plan that looks this much slower than the best, which the model may miss by
-MAX_SLOWDOWN_OF_K_BLOCKING = 1.01  # summing in several blocks is worth a sketch only where the caches call for it
-MIN_ACTIVE = 0.01  # skipping terms takes time too
-PLANS_PER_TILE = 4
-MAX_PLANS = 16
-
-# The inner loop is unrolled to at most this many steps. Past four, its own instructions no longer show.
-UNROLL_STEPS = 4
-
-
-class _Way(NamedTuple):
-    """What one sketch is made from."""
-
-    sch: Schedule
-    definition: Definition  # of one phase
-    periods: dict[Var, int]
-    efficiency: float  # of its best tile
-    blocking: Blocking
-    blocks_k: bool
-    plans: list[Blocks]  # the best first
-
-    @property
-    def cycles(self) -> float:
-        return self.plans[0].cycles
+KIND = "sum"
 
 
 def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
-    """A sketch for each good way to pad, to vectorise and to block. A site draws the register tile with its blocks."""
+    """Claim a reduction with its epilogue and its producers: once with its padding as a stage, and once without."""
     at = sch.cursor(block)
     if not patterns.is_plain_reduction(at):
         return pass_over(sch, "it is not a reduction, shares its loop nest, or is already scheduled")
-    ways = list(_ways(sch, block, target))
-    if inlined := padding.inlined(sch, block):
-        ways += [way for way in _ways(inlined, block, target) if not _tests_lanes(way)]
-    rating = max((way.efficiency for way in ways), default=0.0)
-    rival = lanes.efficiency(phases.one_phase(at.definition)[0], target)
-    results: list[Schedule] = []
-    ways.sort(key=lambda way: way.cycles)
-    for way in ways:
-        if way.efficiency >= MIN_SHARE * rival and way.cycles <= MAX_SLOWDOWN * ways[0].cycles:
-            with branch(way.sch, results) as tiled:
-                _tile(tiled, block, way)
-    if not results:
-        return pass_over(sch, "no spatial axis vectorises half as well as the reduction axis")
-    return [*results, sch] if rival >= MIN_SHARE * rating else results
+    definition, constants = phases.one_phase(at.definition)[0], panels.constant_buffers(sch.func)
+    axes, has_lanes = _vector_axes(definition, constants, target), lanes.efficiency(definition, target) > 0
+    if not axes or (has_lanes and tilings.is_gathered(definition, axes[0], constants)):
+        return pass_over(sch, "no spatial axis runs along memory in its operands, or pays for packing them")
+    results = [sch.copy()]
+    if (inlined := padding.inlined(sch, block)) and _has_untested_axis(
+        inlined.get(block).definition, constants, target
+    ):
+        results.append(inlined)
+    for result in results:
+        at = result.cursor(block)
+        roles = dict.fromkeys(_producers(at, constants), "producer") | dict.fromkeys(_epilogue(at), "epilogue")
+        claim(result, KIND, {block: "reduction"} | {result.find(other): role for other, role in roles.items()})
+    # Vectors along the reduction load each operand for each term, which cannot compete if all are used many times.
+    is_reused = all(patterns.reuse(definition, access) >= panels.MIN_REUSE for access in patterns.inputs(definition))
+    return [*results, sch] if has_lanes and not is_reused else results
 
 
-def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
-    definition, periods = phases.one_phase(sch.get(block).definition)
-    free, operands = panels.constant_buffers(sch.func), microkernels.operands_of(definition)
-    pads = {writes(pad.definition)[0] for pad in padding.pads(sch, block)}
-    tests = {fact for access in operands for fact in access.facts} if _has_zeros(definition) else set()
-    active = max(prod(map(guards.share, tests)), MIN_ACTIVE)
-
-    def planned(vector: Var, tiles: list[tuple[float, Tile]], padded: set[Buffer], blocks_k: bool) -> _Way:
-        """The `padded` buffers are made for each block, and the other pads once."""
-        packed = {a.buffer for a in operands if panels.panel_dim(definition, a, vector, free) is not None}
-        blocking = Blocking(definition, vector, packed, (packed - free) | padded, prod(periods.values()), target)
-        ahead, plans = sum(map(blocking.copying_cycles, pads - padded)), list[Blocks]()
-        for efficiency, tile in tiles:
-            found = blocking.plans(_unrolled(definition, tile), efficiency / active, blocks_k)
-            plans += [plan._replace(cycles=plan.cycles + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
-        return _Way(sch, definition, periods, tiles[0][0], blocking, blocks_k, _fastest(plans, MAX_PLANS))
-
-    for vector, tiles in _vector_axes(definition, free, target).items():
-        ways = [planned(vector, tiles, padded, False) for padded in ([pads, set()] if pads else [pads])]
-        yield (whole := min(ways, key=lambda way: way.cycles))
-        # One vector's worth of an operand over the whole reduction should leave room in L1 for the others.
-        is_long = patterns.size(definition, True) * target.vector_bytes > target.l1_bytes // 4
-        # Sums that are resumed stay in registers only across a loop that skips none of their terms.
-        if is_long and not _is_tested(definition, whole.blocking.reduction_axes[-1]):
-            cut = planned(vector, tiles, pads.intersection(whole.blocking.copied), True)
-            if cut.plans and cut.cycles <= MAX_SLOWDOWN_OF_K_BLOCKING * whole.cycles:
-                yield cut
+def _vector_axes(definition: Definition, constants: set[Buffer], target: Target) -> list[Var]:
+    """Without those along which a condition differs from lane to lane, and can only be a mask, if there are others."""
+    axes = tilings.vector_axes(definition, constants, target)
+    untested = [var for var in axes if not patterns.is_tested(definition, var)]
+    return untested if untested and not tilings.is_gathered(definition, untested[0], constants) else axes
 
 
-def _vector_axes(definition: Definition, free: set[Buffer], target: Target) -> dict[Var, list[tuple[float, Tile]]]:
-    """The axis along which the output lies in memory, and the best other, each with its tiles."""
-    output = patterns.offset(microkernels.output_of(definition))
-    spatial = sorted(microkernels.long_axes(definition, False), key=lambda var: abs(output.coefficient(var)))
-    rated: dict[Var, list[tuple[float, Tile]]] = {}
-    for var in spatial:
-        if tiles := microkernels.ranked_tiles(definition, var, target, free):
-            rated[var] = tiles
-            is_shifted = any(microkernels.is_shifted(access, var) for access in patterns.inputs(definition))
-            if var is spatial[0] and tiles[0][0] >= GOOD_ENOUGH and not is_shifted:
-                break
-    best = max(filter(rated.__contains__, spatial[1:]), key=lambda var: rated[var][0][0], default=None)
-    return {var: tiles for var, tiles in rated.items() if var in (spatial[0], best)}
+def _has_untested_axis(definition: Definition, constants: set[Buffer], target: Target) -> bool:
+    definition = phases.one_phase(definition)[0]
+    return not all(patterns.is_tested(definition, var) for var in _vector_axes(definition, constants, target))
 
 
-def _has_zeros(definition: Definition) -> bool:
-    """Whether the indices alone make some terms 0."""
-    found = stage.zero_factor(definition)
-    return found is not None and MEMORY not in ops.variables(found[0])
+def _is_element_wise(at: Cursor) -> bool:
+    """Whether it is a plain stage that stores at its own axes, or at 0 where a dimension has no other index."""
+    definition, element = at.definition, stage.element(at.definition)
+    if not (element and patterns.is_untouched(at) and stage.sole_store(definition)) or stage.is_reduction(definition):
+        return False
+    is_free = not {patterns.TILED, "schedule_rule"} & definition.attrs.keys()
+    return is_free and [index.atom for index in element if index.terms] == microkernels.long_axes(definition, False)
 
 
-def _tests_lanes(way: _Way) -> bool:
-    """Whether a condition differs from lane to lane, and so can only be a mask."""
-    *_, vector = way.plans[0].tile
-    return _is_tested(way.definition, vector)
+def _producers(at: Cursor, constants: set[Buffer]) -> list[Block]:
+    """The element-wise stages that make an operand for this block alone, and are no other reduction's epilogue."""
+    found = []
+    for producer in finding.producers(at):
+        there, output = refind(at.root, producer), writes(producer.definition)[0]
+        follows = any(stage.is_reduction(earlier.definition) for earlier in finding.producers(there))
+        is_own = output in at.scope.definition.allocs and output not in constants and len(finding.consumers(there)) == 1
+        if is_own and not follows and _is_element_wise(there) and output not in writes(at.definition):
+            found.append(producer)
+    return found
 
 
-def _is_tested(definition: Definition, var: Var) -> bool:
-    return any(var in fact.vars for access in patterns.inputs(definition) for fact in access.facts)
+def _epilogue(at: Cursor) -> list[Block]:
+    """The block's only consumer, if that reads each sum once and in order, and so can take it from the registers."""
+    match finding.consumers(at):
+        case [only] if _is_element_wise(refind(at.root, only)) and patterns.reads_in_order(only.definition):
+            is_as_large = patterns.size(only.definition) == patterns.size(at.definition, False)
+            return [only] if is_as_large else []
+    return []
 
 
-def _fastest(plans: Iterable[Blocks], count: int) -> list[Blocks]:
-    ranked = sorted(plans, key=lambda plan: plan.cycles)[:count]
-    return [plan for plan in ranked if plan.cycles <= MAX_SLOWDOWN * ranked[0].cycles]
+class TilePlanner:
+    def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
+        (self._block,) = (block for block, role in members if role == "reduction")
+        self._producers = {writes(block.definition)[0]: block for block, role in members if role == "producer"}
+        self._epilogue = next((block for block, role in members if role == "epilogue"), None)
+        definition, self._periods = phases.one_phase(self._block.definition)
+        constants, parameters = panels.constant_buffers(sch.func), sch.func.buffers
+        periods = [Var("phase", period) for period in self._periods.values()]
+        self._reduction = reduction = Reduction(definition, periods, self._producers.keys(), constants, target)
+        names = microkernels.axis_names(definition)
+        self._vectors = {names[var]: var for var in _vector_axes(definition, constants, target)}
+        self._tilings = cache(lambda name: Tilings(reduction, self._vectors[name]))
+        self._is_ahead = writes(definition)[0] in constants
 
+        wide = widening.wide_types(definition)
+        self._stage = main = Stage.of(definition, parameters, target, reduction.axes, wide)
+        operands = {access.buffer: access for access in main.work.operands}
+        self._copies = cache(lambda buffer: Follower(Stage.copying(buffer, parameters, target), main, operands[buffer]))
+        self._followers: dict[Buffer, Follower] = {}
+        for buffer, block in [
+            *self._producers.items(),
+            *([(main.buffers[0], self._epilogue)] if self._epilogue else []),
+        ]:
+            element = next(access for access in own_accesses(block.definition) if access.buffer is buffer).indices
+            axes = [index.atom if isinstance(index.atom, Var) else Var("", 1) for index in element]
+            self._followers[buffer] = Follower(
+                Stage.of(block.definition, parameters, target, axes), main, operands[buffer]
+            )
+        self._is_temporary = main.buffers[0] not in parameters
+        self._skipping, self._tested = main, frozenset[Var]()
+        if (found := stage.zero_factor(definition)) and MEMORY not in (tested := ops.variables(found[0])):
+            skipping = replace(definition, body=(If(found[0], (found[1],)),))
+            self._skipping, self._tested = Stage.of(skipping, parameters, target, reduction.axes, wide), tested
 
-def _unrolled(definition: Definition, tile: Tile) -> Tile:
-    """The tile inside a few steps of the last reduction axis, unless that is a window, whose steps share loads."""
-    *_, vector = tile
-    if not (terms := microkernels.long_axes(definition, True)) or microkernels.sliding_axis(definition, vector):
-        return tile
-    return {terms[-1]: max(n for n in range(1, UNROLL_STEPS + 1) if terms[-1].extent % n == 0)} | tile
+    def plan(self, choose: Choose) -> Tiling:
+        return self._tilings(choose("vector", list(self._vectors), None)).choose(choose)
 
+    def nests(self, plan: Tiling) -> list[Nest]:
+        if self._is_ahead:
+            return []
+        depths = {copy.buffer: copy.depth for copy in plan.copies}
+        packed = [copy.buffer for copy in plan.copies if copy.panels]
+        output, found = self._stage.buffers[0], []
+        if self._epilogue:
+            found.append(self._followers[output].at(plan.loops, plan.done, plan.shared))
+            depths[output] = plan.done * self._is_temporary
+        for buffer, depth, cut in plan.copies:
+            if buffer in self._producers:
+                found.append(self._followers[buffer].at(plan.loops, 0 if cut else depth, plan.shared))
+            if cut and buffer not in self._reduction.constants:
+                found.append(self._copies(buffer).at(plan.loops, depth, plan.shared, dict(cut)))
+        main = self._skipping if self._skips(plan) else self._stage
+        return [main.nest(plan.loops, plan.tile, plan.shared, depths, packed)._replace(prefetch=plan.prefetch), *found]
 
-def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
-    definition, blocking = way.definition, way.blocking
-    sch.annotate(block, patterns.TILED, "SRSRS" if way.blocks_k else "SSRS")
-    loops = dict(zip(definition.axes, sch.get_loops(block)))
-    sides, counts = _draw(sch, way)
+    def _skips(self, plan: Tiling) -> bool:
+        """Whether terms that the indices make 0 are left out. A condition that differs by lane can only be a mask."""
+        vector = self._stage.axes[plan.loops[-1].axis]
+        return self._skipping is not self._stage and (bool(self._periods) or vector not in self._tested)
 
-    # Each axis has up to three loops: over the blocks, over the tiles of a block, and within a tile.
-    leading, blocks, tiles, within = list[LoopRV](), dict[Var, LoopRV](), dict[Var, LoopRV](), dict[Var, LoopRV]()
-    for axis, loop in loops.items():
-        var = axis.var
-        if var in way.periods:
-            loop, phase = sch.split(loop, [None, way.periods[var]])
-            leading.append(phase)
-        if var in sides:
-            loop, within[var] = sch.split(loop, [None, sides[var]])
-        if var in counts:
-            blocks[var], tiles[var] = sch.split(loop, [None, counts[var]])
-        elif var.extent > 1 or axis.reduce:
-            tiles[var] = loop
-        else:
-            leading.append(loop)
-    terms = [axis.var for axis in definition.axes if axis.reduce]
-    tasks = leading + _ordered(blocks, blocking.batch, blocking.columns, blocking.rows)
-    outer, strips = tasks + _ordered(blocks, terms), _ordered(tiles, blocking.batch, blocking.rows, blocking.columns)
-    *rows, vector_loop = _ordered(within, sides)
-    sch.reorder(*outer, *strips, *_ordered(tiles, terms), *rows, vector_loop)
+    def apply(self, sch: Schedule, plan: Tiling) -> None:
+        block, definition, axes = sch.find(self._block), self._reduction.definition, self._stage.axes
+        sch.annotate(block, patterns.TILED, "SRSRS")
+        nest, reducing = self._tile(sch, block, plan)
+        if self._epilogue and plan.done:
+            with attempt(sch):
+                sch.reverse_compute_at(sch.find(self._epilogue), nest[plan.done - 1], preserve_unit_loops=True)
+        vector = axes[plan.loops[-1].axis]
+        packable = panels.packable(definition, vector, self._reduction.constants)
+        for buffer, depth, cut in plan.copies:
+            with attempt(sch):
+                if cut:
+                    copy = panels.pack(sch, block, buffer, cut, packable[buffer].order)
+                else:
+                    copy = sch.find(self._producers[buffer])
+                if depth:
+                    sch.compute_at(copy, nest[depth - 1], preserve_unit_loops=True)
+        widening.convert_ahead(sch, block, vector, self._reduction.constants, self._strip(plan, nest))
+        for loop in nest[-plan.tile : -1]:
+            sch.unroll(loop)
+        sch.vectorize(nest[-1])
+        # Unrolled any further, the copies of a tile would share loads, and spill them.
+        for loop in reducing[:1]:
+            sch.annotate(loop, UNROLL_PRAGMA, 0)
+        for loop in reducing[-1:] if plan.prefetch else ():
+            sch.annotate(loop, PREFETCH_DISTANCE, plan.prefetch)
+        if not plan.shared:
+            loops.keep_serial(sch, block)
+        if self._skips(plan):
+            sch.skip_zero_terms(block)
 
-    # The sums are finished with their tile, or with their block's last terms.
-    if (consumer := tiling.sole_consumer(sch, block)) and (done := tasks if way.blocks_k else strips):
-        with attempt(sch):
-            sch.reverse_compute_at(consumer, done[-1], preserve_unit_loops=True)
-    pads = {sch.find(pad): writes(pad.definition)[0] for pad in padding.pads(sch, block)}
-    copies = panels.add_packing(sch, block, definition, sides)
-    for pad, buffer in pads.items():
-        if buffer in blocking.copied:
-            copies.append(pad)
-        else:
-            sch.annotate(pad, patterns.TILED, "S")  # so that no later rule moves it
-    for copy in copies if outer else ():
-        with attempt(sch):
-            sch.compute_at(copy, outer[-1], preserve_unit_loops=True)
-    *_, vector = sides
-    strip = next(reversed(_ordered(tiles, blocking.rows)), None)
-    widening.convert_ahead(sch, block, vector, panels.constant_buffers(sch.func), strip)
-    for loop in rows:
-        sch.unroll(loop)
-    sch.vectorize(vector_loop)
-    # Unrolled any further, the copies of a tile would share loads, and spill them.
-    sch.annotate(tiles[terms[0]], "pragma_auto_unroll_max_step", 0)
-    if _has_zeros(definition) and (way.periods or not _tests_lanes(way)):
-        sch.skip_zero_terms(block)
+    def _tile(self, sch: Schedule, block: BlockRV, plan: Tiling) -> tuple[list[LoopRV], list[LoopRV]]:
+        """The plan's loops, and those of them over which a tile accumulates."""
+        axes, own = self._reduction.definition.axes, sch.get_loops(block)
+        for var, period in self._periods.items():
+            position = self._stage.axes.index(var)
+            own[position], phase = sch.split(own[position], [None, period])
+            own.append(phase)
+        made: dict[Loop, LoopRV] = {}
+        for loop in reversed(plan.loops):
+            if any(outer.axis == loop.axis and outer.step > loop.step for outer in plan.loops):
+                own[loop.axis], made[loop] = sch.split(own[loop.axis], [None, loop.extent])
+            else:
+                made[loop] = own[loop.axis]
+        nest = [made[loop] for loop in plan.loops]
+        is_reducing = [loop.axis < len(axes) and axes[loop.axis].reduce for loop in plan.loops]
+        end = start = len(nest) - plan.tile
+        while start and is_reducing[start - 1]:
+            start -= 1
+        units = [[loop for loop, axis in zip(own, axes) if axis.reduce == kind and loop not in nest] for kind in (0, 1)]
+        sch.reorder(*units[0], *nest[:start], *units[1], *nest[start:])
+        return nest, nest[start:end]
 
-
-def _draw(sch: Schedule, way: _Way) -> tuple[dict[Var, ExprRV], dict[Var, ExprRV]]:
-    """The sides of the tile, in the order of its loops, and of the block in tiles, for the axes that any plan cuts."""
-    definition, plans = way.definition, way.plans
-    *_, vector = plans[0].tile
-    terms, window = way.blocking.reduction_axes, microkernels.sliding_axis(definition, vector)
-    rows = [var for var in microkernels.long_axes(definition, False) if var is not vector]
-    order = [*rows, window, vector] if window else [*terms, *rows, vector]
-    tiled = [var for var in order if any(plan.tile.get(var, 1) > 1 for plan in plans)]
-    cut = [var for var in (*rows, vector, *terms) if any(p.block[var] * p.tile.get(var, 1) < var.extent for p in plans)]
-    choices = [[*(plan.tile.get(var, 1) for var in tiled), *(plan.block[var] for var in cut)] for plan in plans]
-    drawn = sch.sample_tuple(choices, [round((way.cycles / plan.cycles) ** GREED, 4) for plan in plans])
-    return dict(zip(tiled, drawn)), dict(zip(cut, drawn[len(tiled) :]))
-
-
-def _ordered(loops: dict[Var, LoopRV], *groups: Iterable[Var]) -> list[LoopRV]:
-    return [loops[var] for group in groups for var in group if var in loops]
+    def _strip(self, plan: Tiling, nest: list[LoopRV]) -> LoopRV | None:
+        """The innermost loop over tiles along which an operand that is broadcast moves."""
+        axes, definition = self._stage.axes, self._reduction.definition
+        used = map(patterns.used_vars, patterns.inputs(definition))
+        rows = {var for own in used if axes[plan.loops[-1].axis] not in own for var in own}
+        rows.intersection_update(microkernels.long_axes(definition, False))
+        depths = [depth for depth, loop in enumerate(plan.loops[: -plan.tile]) if axes[loop.axis] in rows]
+        return nest[depths[-1]] if depths and depths[-1] + 1 >= plan.shared else None

@@ -1,0 +1,204 @@
+"""What the planners share in describing their plans: a stage under given loops, as post-processing will finish it.
+
+Loops are listed from the outermost here, as a schedule has them, and a depth counts the loops around a place.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+
+from sketchtune.analysis import guards
+from sketchtune.analysis.access import Access, own_accesses
+from sketchtune.analysis.flops import operations
+from sketchtune.analysis.nest import NO_AXIS, Loop, Nest, Work, straight_loops
+from sketchtune.ir import dtypes
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.index import Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Definition, Store, walk
+from sketchtune.space import patterns
+from sketchtune.space.cpu.classic import MAX_VECTOR, TASKS_PER_CORE
+from sketchtune.space.cpu.loops import MIN_PARALLEL_INSTANCES, TILE_ROWS
+from sketchtune.target import Target
+from sketchtune.target.cpu import RATES
+
+MIN_ACTIVE = 0.01  # skipping terms takes time too
+
+
+class Stage:
+    """A store over some axes, whose positions its `Loop`s name."""
+
+    def __init__(
+        self,
+        accesses: Sequence[Access],
+        axes: Sequence[Var],
+        names: Sequence[str],
+        parameters: Collection[Buffer],
+        target: Target,
+    ) -> None:
+        self.axes, self.target, self.work = list(axes), target, Work(accesses, axes, names, parameters)
+        self.buffers = [access.buffer for access in self.work.operands]
+        self.width = target.vector_bytes // self.buffers[0].itemsize
+        # The guards on its store: the share of the points that they let through, and the axes that each tests.
+        self._share = max(prod(map(guards.share, accesses[0].facts)), MIN_ACTIVE)
+        self._guards = [{n for n, var in enumerate(axes) if var in fact.vars} for fact in accesses[0].facts]
+        self._extents = [var.extent for var in axes]
+        self._steps = [abs(patterns.offset(accesses[0]).coefficient(var)) for var in axes]
+
+    @classmethod
+    def of(
+        cls,
+        definition: Definition,
+        parameters: Collection[Buffer],
+        target: Target,
+        axes: Sequence[Var] | None = None,
+        wide: Mapping[Buffer, str] | None = None,
+    ) -> "Stage":
+        """That of a block. The `wide` operands will have been converted to these types by the time that it runs."""
+        found = sorted(own_accesses(replace(definition, init=())), key=lambda access: not access.write)
+        values = [stmt.value for stmt in walk(definition.body) if isinstance(stmt, Store)]
+        names = [name for value in values for name in operations(value)]
+        stage = cls(found, axes or [axis.var for axis in definition.axes], names, parameters, target)
+        for number, buffer in enumerate(stage.buffers):
+            if wide and buffer in wide and "cast" in stage.work.operations:
+                stage.work.facts[number, 0] = dtypes.itemsize(wide[buffer])
+                stage.work.operations.remove("cast")
+        return stage
+
+    @classmethod
+    def copying(cls, source: Buffer, parameters: Collection[Buffer], target: Target) -> "Stage":
+        """A copy of a buffer, with an axis for each dimension. What it writes is known as `buffers[0]`."""
+        axes = [Var("", extent) for extent in source.shape]
+        read = Access(source, tuple(var.index for var in axes), False, (), (), True)
+        return cls([read._replace(buffer=replace(source), write=True), read], axes, [], parameters, target)
+
+    def nest(
+        self,
+        loops: Sequence[Loop],
+        tile: int,
+        shared: int,
+        depths: Mapping[Buffer, int],
+        packed: Collection[Buffer] = (),
+    ) -> Nest:
+        """The last loop is a vector loop, and the last `tile` are straight-line code. Threads share the first `shared`.
+
+        `depths` has the buffers that are allocated inside the loops.
+        """
+        count, tasks, active = len(loops), prod([loop.extent for loop in loops[:shared]]), self._share
+        covered: dict[int, tuple[int, bool]] = {}  # by axis: the points that its loops reach, and if the tile cuts it
+        for depth in range(count):
+            axis, step, extent = loops[depth]
+            covered[axis] = covered.get(axis, (step * extent,))[0], depth >= count - tile
+        for axis, (points, is_tiled) in covered.items():
+            # Only the last thread gains from the tail of the loop that they share.
+            if axis != NO_AXIS and points > self._extents[axis] and not (shared and axis == loops[0].axis):
+                active *= 1 - (1 - self._extents[axis] / points) * (1 - RATES.cut_share * is_tiled)
+        homes = [count - depths.get(buffer, 0) for buffer in self.buffers]
+        row = self._steps[loops[0].axis] * self._extents[loops[0].axis] if shared and loops[0].axis != NO_AXIS else 0
+        rows = prod(self.buffers[0].shape) / row if row and homes[0] == count else 0
+        in_order = [buffer in packed for buffer in self.buffers]
+        lanes, run = loops[-1].extent if tile else 1, set()
+        for axis, _, _ in reversed(loops[: count - tile]) if self._guards else ():
+            if axis == NO_AXIS or self._steps[axis]:
+                break
+            run.add(axis)
+        tests = sum(not run.isdisjoint(axes) for axes in self._guards)
+        return Nest(self.work, loops[::-1], lanes, tile, homes, in_order, tasks, rows, active, tests)
+
+    def over(
+        self,
+        box: Sequence[int],
+        around: Sequence[Loop],
+        shared: int,
+        depths: Mapping[Buffer, int],
+        panels: Mapping[int, int] | None = None,
+        unroll: int = TILE_ROWS,
+    ) -> Nest:
+        """The stage for a box of its axes, inside other loops or on its own. It may write `panels` of some axes."""
+        sides = panels or {}
+        own = [Loop(axis, side := sides.get(axis, 1), -(-extent // side)) for axis, extent in enumerate(box)]
+        own += [Loop(axis, 1, side) for axis, side in sides.items()]
+        own = [loop for loop in own if loop.extent > 1]
+        if own and own[-1].extent > MAX_VECTOR:
+            axis, step, extent = own.pop()
+            own += [Loop(axis, step * MAX_VECTOR, -(-extent // MAX_VECTOR)), Loop(axis, step, MAX_VECTOR)]
+        rows = [loop.extent for loop in own[-2::-1]]
+        tile = own and 1 + straight_loops(rows, own[-1].extent, self.width, unroll)
+        if not around and prod(box) >= MIN_PARALLEL_INSTANCES:
+            shared = shared_loops(own[:-1], self.target)
+            tile = min(tile or 0, len(own) - shared)
+        return self.nest([*around, *own], tile or 0, shared, depths, self.buffers[:1] if panels else ())
+
+
+class Follower:
+    """A stage that is computed for what an access of another touches. Its axes are the dimensions of that buffer."""
+
+    def __init__(self, stage: Stage, leader: Stage, access: Access) -> None:
+        self.stage, self._leader, self._access = stage, leader, access
+        self._moves = {
+            number: (dim, max(abs(index.coefficient(var)), 1))
+            for dim, index in enumerate(access.indices)
+            for number, var in enumerate(leader.axes)
+            if var in index.vars
+        }
+        self._known: dict[object, Nest] = {}  # those that stand on their own, which are the same in many plans
+
+    def at(self, loops: Sequence[Loop], depth: int, shared: int, panels: Mapping[int, int] | None = None) -> Nest:
+        """Its nest inside the first `depth` of the leader's loops."""
+        if not depth:
+            if (key := tuple(panels.items()) if panels else ()) not in self._known:
+                self._known[key] = self.stage.over(self._access.buffer.shape, (), 0, {}, panels)
+            return self._known[key]
+        axes = self._leader.axes
+        sides = {axes[axis]: step * extent for axis, step, extent in reversed(loops[depth:])}
+        around = []
+        for axis, step, extent in loops[:depth]:
+            dim, scale = self._moves.get(axis, (NO_AXIS, 1))
+            around.append(Loop(dim, step * scale, extent))
+        local = self._access.buffer if self._access.write else self.stage.buffers[0]
+        return self.stage.over(patterns.box(self._access, sides), around, shared, {local: depth}, panels)
+
+
+class PartialSums:
+    """A reduction with its vectors along its last axis, as `lanes` schedules it: partial results, and their total."""
+
+    def __init__(self, definition: Definition, parameters: Collection[Buffer], target: Target) -> None:
+        whole = Stage.of(definition, parameters, target)
+        self._is_reducing = [axis.reduce for axis in definition.axes]
+        self._last = max(number for number, is_reducing in enumerate(self._is_reducing) if is_reducing)
+        (output, *operands), last = whole.work.operands, whole.axes[self._last]
+        lane = Var("lane", patterns.size(definition, True))
+        partial = output._replace(buffer=replace(output.buffer, shape=(lane.extent,)), indices=(lane.index,))
+        shift = Rewrite({last: last.index + lane.index}).indices
+        shifted = [access._replace(indices=shift(access.indices)) for access in operands]
+        self._parts = Stage([partial, *shifted], [*whole.axes, lane], whole.work.operations, parameters, target)
+        self._total = Stage([output, partial._replace(write=False)], [*whole.axes, lane], ["add"], parameters, target)
+
+    def nests(
+        self,
+        count: int,
+        box: Sequence[int],
+        around: Sequence[Loop],
+        shared: int,
+        depths: Mapping[Buffer, int],
+        unroll: int,
+    ) -> list[Nest]:
+        count = min(count, prod(side for side, is_reducing in zip(box, self._is_reducing) if is_reducing))
+        steps = {self._last: count}
+        own = [Loop(axis, step := steps.get(axis, 1), -(-side // step)) for axis, side in enumerate(box)]
+        rows, terms = ([loop for loop in own if loop.extent > 1 and self._is_reducing[loop.axis] == r] for r in (0, 1))
+        outer, lanes = [*around, *rows], Loop(len(box), 1, count)
+        depths = {**depths, self._parts.buffers[0]: len(outer)}
+        tile = 1 + straight_loops([loop.extent for loop in reversed(terms)], count, self._parts.width, unroll)
+        total = self._total.nest([*outer, lanes], 0, shared, depths)._replace(is_pairwise=True)
+        return [self._parts.nest([*outer, *terms, lanes], tile, shared, depths), total]
+
+
+def shared_loops(loops: Sequence[Loop], target: Target) -> int:
+    """How many of these outer loops post-processing fuses into the parallel one."""
+    tasks = 1
+    for count, loop in enumerate(loops):
+        if tasks >= TASKS_PER_CORE * target.cores or target.cores == 1:
+            return count
+        tasks *= loop.extent
+    return len(loops)
