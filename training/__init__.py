@@ -1,0 +1,1 @@
+"""What the cost model is trained on. Run from the repository's root."""

@@ -1,0 +1,1 @@
+"""Families of programs. Each is a function that takes a `Draw`, and returns one program of its kind."""
