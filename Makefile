@@ -5,7 +5,7 @@ TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-models bench-tvm bench-gpu sketches
+.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-tvm bench-gpu sketches
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -27,6 +27,9 @@ sketches: $(VENV)/.installed
 
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
+
+bench-operators: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.operators $(ARGS)
 
 bench-models: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.models $(ARGS)

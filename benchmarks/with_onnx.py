@@ -82,9 +82,14 @@ def session(workload, sizes, inputs, threads, packs):
     nodes, fed, constants, back = _graph(workload, sizes, inputs)
     if not packs:
         fed, constants = fed | constants, {}
+    return call_of(nodes, fed, constants, threads), lambda outputs: back(outputs[0])
+
+
+def call_of(nodes, fed, constants, threads):
+    """A call that runs the nodes on the `fed` arrays, and returns a list with their output `y`."""
     graph = helper.make_graph(
         nodes,
-        workload,
+        "benchmark",
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape) for name, array in fed.items()],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
         [numpy_helper.from_array(np.ascontiguousarray(array), name) for name, array in constants.items()],
@@ -95,4 +100,4 @@ def session(workload, sizes, inputs, threads, packs):
     options.intra_op_num_threads = threads
     loaded = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     feed = {name: np.ascontiguousarray(array) for name, array in fed.items()}
-    return partial(loaded.run, ["y"], feed), lambda outputs: back(outputs[0])
+    return partial(loaded.run, ["y"], feed)

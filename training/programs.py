@@ -5,6 +5,7 @@ import random
 from functools import cache
 
 from benchmarks.cases import CASES
+from benchmarks.operators.formulas import FORMULAS
 from sketchtune import PrimFunc
 from sketchtune.analysis.flops import flops
 from training.draw import Draw
@@ -66,4 +67,4 @@ def _sizes(func: PrimFunc) -> tuple[int, ...]:
 
 @cache
 def _benchmarked() -> set[tuple[int, ...]]:
-    return {_sizes(case.func) for case in CASES.values()}
+    return {_sizes(case.func) for case in CASES.values()} | {_sizes(formula()) for formula in FORMULAS.values()}
