@@ -1,7 +1,12 @@
-"""The published models that the benchmarks run, as ONNX files, and inputs for them."""
+"""The models that the benchmarks run, as ONNX files, and inputs for them.
+
+PyTorch is imported only where a file is written, so that it does not count toward the memory of a side.
+"""
 
 import shutil
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,31 +17,52 @@ SEQUENCE = 1, 128
 PADDING = 28  # tokens at the end of the sequence that the mask hides
 
 
-class Published(NamedTuple):
+class Source(NamedTuple):
     write: Callable[[Path], None]
     inputs: Callable[[np.random.Generator], dict[str, np.ndarray]]
 
 
-def _write_resnet(path):
+def _export(model, shape, path):
     import torch
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
 
-    from benchmarks.resnet import resnet18
+    torch.onnx.export(model.eval(), (torch.zeros(shape),), path, input_names=["input"], dynamo=False)
 
-    model = resnet18().eval()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    torch.onnx.export(model, (torch.zeros(IMAGE),), path, input_names=["input"], output_names=["logits"], dynamo=False)
+
+def _normal(shape, rng):
+    return {"input": rng.standard_normal(shape, np.float32)}
+
+
+def _classifier(module, repository):
+    """One of timm's models. `module` has a function that is named as the repository is, up to its dot."""
+
+    def write(path):
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+
+        model = getattr(import_module(f"benchmarks.{module}"), repository.partition(".")[0])()
+        model.load_state_dict(load_file(hf_hub_download(f"timm/{repository}", "model.safetensors")))
+        _export(model, IMAGE, path)
+
+    return Source(write, partial(_normal, IMAGE))
+
+
+def _transposed(shape, channels, window, stride):
+    """One transposed convolution with random weights, whose output is `stride` times as long as its input."""
+
+    def write(path):
+        import torch
+
+        torch.manual_seed(0)
+        kind = {3: torch.nn.ConvTranspose1d, 4: torch.nn.ConvTranspose2d}[len(shape)]
+        _export(kind(shape[1], channels, window, stride, (window - stride) // 2), shape, path)
+
+    return Source(write, partial(_normal, shape))
 
 
 def _write_minilm(path):
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
-
-
-def _image(rng):
-    return {"input": rng.standard_normal(IMAGE, np.float32)}
 
 
 def _sentence(rng):
@@ -46,11 +72,20 @@ def _sentence(rng):
     return {"input_ids": tokens, "attention_mask": mask, "token_type_ids": np.zeros(SEQUENCE, np.int64)}
 
 
-MODELS = {"resnet18": Published(_write_resnet, _image), "minilm": Published(_write_minilm, _sentence)}
+MODELS = {
+    "resnet18": _classifier("resnet", "resnet18.a1_in1k"),
+    "resnet50": _classifier("resnet", "resnet50.a1_in1k"),
+    "efficientnet_b0": _classifier("efficientnet", "efficientnet_b0.ra_in1k"),
+    "minilm": Source(_write_minilm, _sentence),
+    "transposed2d_4x4": _transposed((1, 256, 32, 32), 128, 4, 2),  # as in a generator of images
+    "transposed2d_2x2": _transposed((1, 256, 56, 56), 128, 2, 2),  # as in a U-Net
+    "transposed1d_16": _transposed((1, 256, 512), 128, 16, 8),  # as early in a vocoder
+    "transposed1d_4": _transposed((1, 64, 16384), 32, 4, 2),  # and as late in one
+}
 
 
 def fetch(name, folder):
-    """The model's file, which is downloaded unless the folder has it."""
+    """The model's file, which is made unless the folder has it."""
     path = Path(folder) / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

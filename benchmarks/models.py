@@ -102,7 +102,7 @@ def compare(name, path, database, cores, options):
         for side, found in results.items()
     }
     for side in sides:
-        speed = f"{times[side] * 1e3:.1f}", f"{times[RIVAL] / times[side]:.2f}"
+        speed = f"{times[side] * 1e3:.2f}", f"{times[RIVAL] / times[side]:.2f}"
         memory = peaks[side], f"{peaks[side] / peaks[RIVAL]:.2f}"
         print_row(
             [name, side, *speed, "-" if side == RIVAL else f"{errors[side]:.1e}", *memory, f"{loading[side]:.1f}"]
