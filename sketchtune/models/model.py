@@ -6,26 +6,26 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from sketchtune import api
+from sketchtune.analysis.constants import layout_free
 from sketchtune.analysis.flops import flops
 from sketchtune.api import DEFAULT_DATABASE, Built, DatabaseLike, TuneResult
 from sketchtune.errors import BudgetError, Error, needs_memory
 from sketchtune.forks import no_fork
 from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
-from sketchtune.models import finals, memory
+from sketchtune.models import memory
 from sketchtune.models.compiled import CompiledModel, LayerTime
 from sketchtune.models.examples import workload_inputs
 from sketchtune.models.formulas import Call, Program
 from sketchtune.models.graph import Graph, TensorType
 from sketchtune.models.lower import lower
 from sketchtune.runner.cpu import require_arch
+from sketchtune.runner.options import ColdWeights
 from sketchtune.runtime.sequence import HostSequence, KernelCall, Layout, Port
 from sketchtune.target import Target, spelt_out
-from sketchtune.tuner.budget import Budget
 
 TYPICAL_CPU, TYPICAL_GPU = "x86-64-v3", "sm_80"  # the archs that stand for their kinds in lowering
 
@@ -70,34 +70,28 @@ class Model:
     ) -> Sequence[TuneResult | None]:
         """Tune all workloads on one budget, each weighed by its count. It takes the options of `tune_many`.
 
-        `inputs` may be example inputs of the model, by name. A workload that the budget does not reach gets None, with
-        a warning: `compile` makes a guess for it.
+        On a CPU they are timed with their weights as cold as the other layers leave them. `inputs` may be example
+        inputs of the model, by name. A workload that the budget does not reach gets None, with a warning: `compile`
+        makes a guess for it.
         """
         if own := sorted(options.keys() & {"weights", "names", "name"}):
             raise Error(f"a model gives its workloads their weights and names; leave out {own[0]}=")
+        with needs_memory("tune the model"):
+            program = self._program(target)
         if isinstance(examples := options.get("inputs"), Mapping):
-            options["inputs"] = list(workload_inputs(self._program(target), self.inputs, examples).values())
+            options["inputs"] = list(workload_inputs(program, self.inputs, examples).values())
+        if _kind_of(target) == "cpu" and not (options.get("runner") or options.get("cold_cache")):
+            weights = (buffer for call in program.calls for buffer in layout_free(call.func))
+            options["cold_cache"] = ColdWeights(sum(buffer.nbytes for buffer in weights))
+        counts = Counter(call.func for call in program.calls)
+        options |= {"names": [func.name for func in counts], "time_limit": time_limit, "database": database}
         try:
-            return self._tune(target, time_limit, database, options)
+            return api.tune_many(list(counts), counts.values(), target=target, **options)
         except BudgetError as stop:
             results: list[TuneResult | None] = stop.result
             untuned = f"{results.count(None)} of {len(results)} workloads"
             warnings.warn(f"the budget ended before {untuned} had a turn; tune again, or for longer", stacklevel=2)
             return results
-
-    @needs_memory("tune the model")
-    def _tune(
-        self, target: Target | str, time_limit: float | None, database: DatabaseLike, options: dict[str, Any]
-    ) -> list[TuneResult]:
-        counts, budget = Counter(call.func for call in self._program(target).calls), Budget(None, time_limit)
-        search = partial(api.tune_many, list(counts), counts.values(), names=[func.name for func in counts], **options)
-        here = None if any(options.get(name) for name in ("runner", "cluster", "cold_cache")) else Target.of(target)
-        if not (here and here.kind == "cpu" and any(finals.has_large_weights(func, here) for func in counts)):
-            return search(target=target, time_limit=time_limit, database=database)
-        time_limit = time_limit and time_limit - min(finals.TIME_SHARE * time_limit, finals.MAX_SECONDS)
-        with api.opened_database(database) as opened:
-            results = search(target=target, time_limit=time_limit, database=opened)
-            return finals.run_finals(partial(self._assembled, here), counts, results, opened, budget.deadline(1))
 
     def compile(
         self,
@@ -126,7 +120,7 @@ class Model:
         One arch stands for each kind. So the workloads are the same on every machine, and a cluster can tune them for
         a device that this machine lacks.
         """
-        kind = spelt_out(target)[0] if isinstance(target, str) else Target.of(target).kind
+        kind = _kind_of(target)
         typical = Target(kind, arch=TYPICAL_GPU if kind == "cuda" else TYPICAL_CPU)
         if typical.kind not in self._programs:
             self._programs[typical.kind] = lower(self._graph, typical, self._winograd)
@@ -158,6 +152,11 @@ class Model:
     def __repr__(self) -> str:
         layers = sum(workload.count for workload in self.workloads)
         return f"<Model({', '.join(self.inputs)}) with {layers} layers of {len(self.workloads)} workloads>"
+
+
+def _kind_of(target: Target | str) -> str:
+    """Return a target's kind without asking this machine for such a device."""
+    return spelt_out(target)[0] if isinstance(target, str) else Target.of(target).kind
 
 
 def _sequence_for(target: Target) -> Any:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from sketchtune.builder import Compiled
@@ -14,10 +15,12 @@ from sketchtune.errors import Cause, Error
 from sketchtune.ir.dtypes import Array
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner import locks
+from sketchtune.runner.cold_weights import WeightRing
 from sketchtune.runner.cpu import CpuDevice, CpuKernel, require_arch
 from sketchtune.runner.gpu import GpuDevice, GpuId, GpuKernel, require_gpu
 from sketchtune.runner.interface import Measurement
 from sketchtune.runner.noise import noise_of
+from sketchtune.runner.options import ColdWeights
 from sketchtune.runner.processes import time_limit
 from sketchtune.runtime.cuda.device import wake_device
 from sketchtune.target import Target
@@ -56,10 +59,11 @@ class Bench:
     target: Target
     inputs: dict[int, Array] = field(default_factory=dict)
     tolerance: Tolerance = field(default_factory=Tolerance)
-    cold_cache: bool = False
+    cold_cache: bool | ColdWeights = False
     seed: int = 0
     gpu: GpuId | None = None
     device: CpuDevice | GpuDevice = field(init=False)
+    ring: WeightRing | None = None
     checks: list[Check] = field(init=False)
     # The kernels that `turn` has checked in this process, the latest last.
     finalists: dict[bytes, tuple[CpuKernel | GpuKernel, float]] = field(default_factory=dict)
@@ -68,7 +72,9 @@ class Bench:
 
     def prepare(self, retyped: bool = False, effort: float = 1) -> None:
         """Make the cases and their references. For `retyped` and `effort`, see `choose_cases`."""
-        setting = self.target, self.cold_cache
+        if isinstance(self.cold_cache, ColdWeights):
+            self.ring = WeightRing(self.cold_cache.model_bytes, self.target)
+        setting = self.target, self._sweeps
         self.checks = []
         self.device = CpuDevice(*setting) if self.gpu is None else GpuDevice(*setting, self.gpu.number)
         allocate = self.device.allocate
@@ -143,6 +149,10 @@ class Bench:
                 return Measurement.failure(Cause.MISMATCH, mistake)
         return Measurement(min(seconds))
 
+    @property
+    def _sweeps(self) -> bool:
+        return bool(self.cold_cache) and not self.ring
+
     def _mistake(self, check: Check, kernel: CpuKernel | GpuKernel) -> str | None:
         return self.device.mistake(check) or kernel.mistake()
 
@@ -157,15 +167,18 @@ class Bench:
     ) -> Measurement:
         """Add to the samples, at least once and for so many seconds, unless they show that it cannot beat `best`."""
         check = self.checks[0]
+        mean_of: Callable[[int], float] = partial(kernel.seconds, check.arrays)
+        if self.ring and isinstance(kernel, CpuKernel):
+            mean_of = self.ring.timer(kernel, check.arrays)
         spent = sum(samples)
         end = time.perf_counter() + seconds
         while True:
             if best and _is_beaten(samples, spent, best):
                 return Measurement(min(samples))
-            calls = 1 if self.cold_cache or check.restores else max(1, int(SAMPLE_SECONDS / estimate))
+            calls = 1 if self._sweeps or check.restores else max(1, int(SAMPLE_SECONDS / estimate))
             self.device.settle(check)
             with time_limit(limit and limit + calls * estimate):
-                samples.append(kernel.seconds(check.arrays, calls))
+                samples.append(mean_of(calls))
             estimate, spent = min(estimate, samples[-1]), spent + calls * samples[-1]
             if time.perf_counter() >= end and (len(samples) >= FEWEST_SAMPLES or spent >= AMPLE_SECONDS):
                 break

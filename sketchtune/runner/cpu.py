@@ -1,5 +1,8 @@
 """The CPU as a device to measure on: its memory, its kernels and its clock."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from sketchtune.builder import Compiled, CpuCompiled
@@ -8,7 +11,7 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
-from sketchtune.runtime.bound import NOTHING_BOUND
+from sketchtune.runtime.bound import ENTRY, NOTHING_BOUND
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.parameter import aligned_bytes
 from sketchtune.target import Target, host_runs
@@ -31,6 +34,11 @@ def require_arch(target: Target) -> None:
         )
 
 
+def sweep_bytes(target: Target) -> int:
+    """How much memory must be read to push all else out of the caches."""
+    return min(2 * (target.l3_bytes + target.l2_bytes), MOST_SWEEP_BYTES)
+
+
 class Guard:
     """Memory beside an array. It reads as NaN in each float type, so that a stray read shows in the result.
 
@@ -51,7 +59,7 @@ class CpuDevice:
     def __init__(self, target: Target, cold_cache: bool) -> None:
         self._guards: list[Guard] = []
         self._rng = np.random.default_rng(0)
-        self._sweep = np.ones(min(2 * (target.l3_bytes + target.l2_bytes), MOST_SWEEP_BYTES) * cold_cache, np.uint8)
+        self._sweep = np.ones(sweep_bytes(target) * cold_cache, np.uint8)
 
     def allocate(self, buffer: Buffer) -> Array:
         """An array between two guard zones."""
@@ -97,6 +105,16 @@ class CpuKernel(HostCaller):
         _, nanoseconds = self.run(tuple(as_arguments(self.func, arrays)), {}, calls, prepare=not self._is_packed)
         self._is_packed = True
         return max(nanoseconds, 1) * 1e-9 / calls
+
+    @property
+    def packed(self) -> Array:
+        """The weights, as the last call after `poison` packed them."""
+        return self._scratch[: self.compiled.packed_bytes]
+
+    def bound_to(self, args: int, packed: int) -> Callable[[], int]:
+        """A call as a model makes it, on the addresses of a table of arguments and of packed weights."""
+        assert self._code
+        return partial(ENTRY(self._code.run), args, packed, self._scratch.ctypes.data + self.compiled.packed_bytes)
 
     def mistake(self) -> str | None:
         return next((f"something was written {guard.place}" for guard in self._guards if not guard.is_intact()), None)

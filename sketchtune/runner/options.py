@@ -13,6 +13,13 @@ DEFAULT_TIMEOUT = 60.0  # seconds for one build or call; the limits are far tigh
 MAX_BUILDERS = 8  # by default: each holds about 60 MB, and timing, which is serial, cannot keep up with more
 
 
+@dataclass(frozen=True)
+class ColdWeights:
+    """A value of `cold_cache`: only the constant weights are cold, as in a model with so many bytes of them."""
+
+    model_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     inputs: Mapping[str, Any] | None = None
@@ -20,7 +27,7 @@ class Options:
     atol: float | None = None
     timeout: float | None = None
     workers: int | None = None
-    cold_cache: bool = False
+    cold_cache: bool | ColdWeights = False
     seed: int | None = 0
 
     def __post_init__(self) -> None:
@@ -34,6 +41,8 @@ class Options:
 
     @property
     def timing(self) -> str:
+        if isinstance(self.cold_cache, ColdWeights):
+            return "model"
         return "cold" if self.cold_cache else "warm"
 
     @property

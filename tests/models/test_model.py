@@ -14,11 +14,10 @@ from harness.onnx_cases import unscheduled
 from sketchtune import Error
 from sketchtune.database.record import Trial
 from sketchtune.importers.onnx import read_onnx
-from sketchtune.models.compiled import CompiledModel
-from sketchtune.models.finals import FINALISTS
 from sketchtune.models.lower import lower
 from sketchtune.models.memory import place
 from sketchtune.models.model import Model
+from sketchtune.runner.options import ColdWeights
 from tests.models.graphs import Built, encoder
 
 
@@ -139,29 +138,28 @@ def test_a_model_is_lowered_once_for_each_kind_of_target_even_one_that_only_a_cl
     assert [call.args[1].kind for call in spy.call_args_list] == ["cuda"]
 
 
-def test_the_record_that_is_fastest_inside_the_model_becomes_the_best(tmp_path, monkeypatch):
+def test_layers_are_timed_with_cold_weights_and_meet_a_record_that_was_timed_warm(tmp_path):
     model, database = layers(tmp_path, 2, 64).model, sketchtune.Database(None)
-    target, profile, line_ups = sketchtune.Target("cpu", l2_bytes=16384), CompiledModel.profile, []
-
-    def later_is_faster(compiled):
-        line_ups.extend({compiled}.difference(line_ups))
-        return [layer._replace(latency=1 / (1 + line_ups.index(compiled))) for layer in profile(compiled)]
-
-    monkeypatch.setattr(CompiledModel, "profile", later_is_faster)
-    product, softmax = model.tune(trials=8, target=target, database=database, seed=0, progress=False)
-    assert product.latency == 1 / len(line_ups) < 1 and softmax.latency < 0.1
-    assert product.record.id == database.best(model.workloads[0].func, target).id
+    func = model.workloads[0].func
+    lucky = database.add(func, "cpu", [Trial(sketchtune.design_space(func)[0].sample(0).trace, 1e-12)])[0]
+    product, _ = model.tune(trials=4, database=database, seed=0, progress=False)
+    assert {record.timing for record in database.records(func) if record.id != lucky.id} == {"model"}
+    assert product.latency > 1e-9 and product.record.id == database.best(func, "cpu").id
 
 
-def test_the_first_record_races_inside_the_model_however_many_are_faster_on_their_own(tmp_path):
-    model, database = layers(tmp_path, 1, 64).model, sketchtune.Database(None)
-    target, func = sketchtune.Target("cpu", l2_bytes=16384), model.workloads[0].func
-    sketch = sketchtune.design_space(func, target)[0]
-    trials = [Trial(sketch.sample(seed).trace, 100.0 - seed) for seed in range(2 * FINALISTS)]
-    first, second, *_, middling = database.add(func, target, trials)[: FINALISTS - 1]
-    model.tune(trials=2, target=target, database=database, seed=0, progress=False)
-    raced = {record.id for record in database.leaders(func, target, FINALISTS) if record.latency < 1}
-    assert {first.id, second.id} <= raced and middling.id not in raced
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ColdWeights(3 * 16 * 16 * 4)),
+        ({"cluster": "unused", "cold_cache": False}, ColdWeights(3 * 16 * 16 * 4)),
+        ({"cold_cache": True}, True),
+        ({"runner": print}, None),
+        ({"target": "cuda"}, None),
+    ],
+)
+def test_the_weights_of_all_layers_count_unless_the_timing_is_of_another_kind(tmp_path, monkeypatch, options, expected):
+    monkeypatch.setattr("sketchtune.api.tune_many", lambda *_, **given: given.get("cold_cache"))
+    assert layers(tmp_path, 3).model.tune(**options) == expected
 
 
 def test_a_budget_that_does_not_reach_every_workload_is_only_a_warning(tmp_path):

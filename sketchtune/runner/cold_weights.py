@@ -1,0 +1,58 @@
+"""Timing a kernel as a layer of a model, whose other layers push its weights out of the caches between its calls.
+
+The calls go round a ring of copies of the weights that is as large as the weights of the whole model. So each call
+finds its copy as far from the cores as it would there, while its activations stay warm, as they would too.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import accumulate, cycle, islice
+
+import numpy as np
+
+from sketchtune.analysis.constants import layout_free
+from sketchtune.builder.workspace import ALIGNMENT
+from sketchtune.ir.dtypes import Array
+from sketchtune.runner.cpu import CpuKernel, sweep_bytes
+from sketchtune.runtime.parameter import aligned_bytes
+from sketchtune.target import Target
+
+
+class WeightRing:
+    """The memory for the copies. All the kernels of a bench share it, so only the latest timer may be used."""
+
+    def __init__(self, model_bytes: int, target: Target) -> None:
+        self._bytes = min(model_bytes, sweep_bytes(target))
+        self._memory = aligned_bytes(0)
+
+    def timer(self, kernel: CpuKernel, arrays: list[Array]) -> Callable[[int], float]:
+        """Return a function that gives the mean time of so many calls of a kernel that has packed its weights."""
+        constant = layout_free(kernel.func)
+        unpacked = [at for at in sorted(kernel.compiled.run_reads) if kernel.func.buffers[at] in constant]
+        copies = self._filled([kernel.packed, *(arrays[at] for at in unpacked)])
+        turns = cycle(range(len(copies)))
+        addresses = np.array([array.ctypes.data for array in arrays], np.uintp)
+
+        def seconds(calls: int) -> float:
+            weights, args = copies[list(islice(turns, calls))], np.tile(addresses, (calls, 1))
+            args[:, unpacked] = weights[:, 1:]
+            runs = [kernel.bound_to(own.ctypes.data, int(packed)) for own, packed in zip(args, weights[:, 0])]
+            start = time.perf_counter()
+            for run in runs:
+                run()
+            return (time.perf_counter() - start) / calls
+
+        return seconds
+
+    def _filled(self, weights: Sequence[Array]) -> Array:
+        """Fill the ring, and return a row for each copy with the address of each array. The first row is coldest."""
+        *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in weights), initial=0)
+        count = max(-(-self._bytes // size), 1) if size else 1
+        if self._memory.size < count * size:
+            self._memory = aligned_bytes(self._bytes + size)
+        copies = self._memory[: count * size].reshape(count, size)
+        for start, array in zip(starts, weights):
+            copies[0, start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+        copies[1:] = copies[0]
+        # The source of the others was read last, so its turn comes last.
+        return copies.ctypes.data + np.roll(np.arange(count), -1)[:, None] * size + starts
