@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from sketchtune.analysis.sums import LONGEST_CHAIN
 from sketchtune.builder import Compiled
 from sketchtune.errors import Cause, Error
 from sketchtune.ir.dtypes import Array
@@ -21,9 +22,9 @@ from sketchtune.runner.noise import noise_of
 from sketchtune.runner.processes import time_limit
 from sketchtune.runtime.cuda.device import wake_device
 from sketchtune.target import Target
-from sketchtune.verify.cases import choose_cases
+from sketchtune.verify.cases import Case, Chooser
 from sketchtune.verify.check import Check
-from sketchtune.verify.reference import Tolerance
+from sketchtune.verify.reference import Reference, Tolerance
 
 SAMPLE_SECONDS = 0.0005  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
 TRIAL_SECONDS = 0.006  # for a contender: its median is then within a few percent, and the leaders are timed again
@@ -60,20 +61,36 @@ class Bench:
     seed: int = 0
     gpu: GpuId | None = None
     device: CpuDevice | GpuDevice = field(init=False)
-    checks: list[Check] = field(init=False)
+    checks: list[Check] = field(init=False)  # for the kernels at hand; see `allow`
     # The kernels that `turn` has checked in this process, the latest last.
     finalists: dict[bytes, tuple[CpuKernel | GpuKernel, float]] = field(default_factory=dict)
     # It keeps CuPy's objects alive until the worker is ended: each would print that it can no longer be freed.
     fault: Exception | None = None
 
     def prepare(self, retyped: bool = False, effort: float = 1) -> None:
-        """Make the cases and their references. For `retyped` and `effort`, see `choose_cases`."""
+        """Make the cases and their references. For `retyped` and `effort`, see `Chooser`."""
         setting = self.target, self.cold_cache
         self.checks = []
+        self._cases: dict[Reference, tuple[Case, Check]] = {}
+        self._by_slack: dict[float, list[Check]] = {}
         self.device = CpuDevice(*setting) if self.gpu is None else GpuDevice(*setting, self.gpu.number)
-        allocate = self.device.allocate
-        cases = choose_cases(self.func, self.target, self.inputs, self.tolerance, self.seed, allocate, retyped, effort)
-        self.checks = [Check(*case) for case in cases]
+        given = {self.func.buffers[position]: array for position, array in self.inputs.items()}
+        chain, seed = LONGEST_CHAIN[self.target.kind], self.seed % 2**64
+        self._chooser = Chooser(self.func, chain, given, self.tolerance, seed, self.device.allocate, effort)
+        self.checks = self._by_slack[1] = list(map(self._check_of, self._chooser.cases(retyped)))
+
+    def allow(self, slack: float) -> None:
+        """Check the next kernels with this slack. The first call with a slack over 1 may have to make a case."""
+        if slack not in self._by_slack:
+            cases = self._chooser.cases_for_algorithms([case for case, _ in self._cases.values()])
+            self._by_slack[slack] = [self._check_of(case).with_slack(slack) for case in cases]
+        self.checks = self._by_slack[slack]
+
+    def _check_of(self, case: Case) -> Check:
+        """Make each case's check once, before a kernel has touched its arrays."""
+        if case.reference not in self._cases:
+            self._cases[case.reference] = case, Check(case.reference, case.arrays)
+        return self._cases[case.reference][1]
 
     def wake(self) -> None:
         """Start the GPU, which takes a second. If that fails, so will the first trial, which can say why."""
@@ -186,7 +203,14 @@ def install(bench: Bench, retyped: bool) -> None:
         bench.prepare(retyped)
 
 
-def on_bench(method: Callable[..., Any], *args: object) -> Any:
+def allow(slack: float) -> None:
+    """In a worker: make the cases for this slack, so that its forks have them."""
+    with locks.working():
+        _installed[0].allow(slack)
+
+
+def on_bench(slack: float, method: Callable[..., Any], *args: object) -> Any:
+    _installed[0].allow(slack)
     return method(_installed[0], *args)
 
 

@@ -20,6 +20,7 @@ from sketchtune.runner.processes import Died
 from sketchtune.runtime.kernel import Kernel
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target
+from sketchtune.verify.slack import slack_of
 
 # Given a kernel and an array for each parameter, it leaves there what one call does, and returns that call's seconds.
 RunKernel: TypeAlias = Callable[[Kernel, list[Array]], float]
@@ -52,13 +53,13 @@ class CustomRunner(LocalRunner):
         idle_work: Iterable[object] = (),
     ) -> Measurement:
         kernel = Kernel(self._func, code, trace=trace)
-        times = []
+        slack, times = slack_of(trace), []
         try:
-            for case, arrays in enumerate(self._ask_timer(Bench.arguments, deadline=deadline)):
+            for case, arrays in enumerate(self._ask_timer(slack, Bench.arguments, deadline=deadline)):
                 if (result := self._call(kernel, arrays)).latency is None:
                     return result
                 # The call has been paid for, so it is judged even past the deadline.
-                if mistake := self._ask_timer(Bench.judge, case, arrays, deadline=NEVER):
+                if mistake := self._ask_timer(slack, Bench.judge, case, arrays, deadline=NEVER):
                     self._timers.close()
                     return Measurement.failure(Cause.MISMATCH, f"in the arrays that the runner left, {mistake}")
                 times.append(result.latency)

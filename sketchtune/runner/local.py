@@ -17,7 +17,7 @@ from sketchtune.builder import Compiled
 from sketchtune.deadlines import NEVER, seconds_until
 from sketchtune.errors import Cause, Error
 from sketchtune.language.func import PrimFunc
-from sketchtune.runner.bench import Bench, install, on_bench, require_runnable
+from sketchtune.runner.bench import Bench, allow, install, on_bench, require_runnable
 from sketchtune.runner.building import Build, Builder, key_of
 from sketchtune.runner.fastest import Fastest
 from sketchtune.runner.gpu import GpuId
@@ -34,6 +34,7 @@ from sketchtune.target.host import usable_cores
 from sketchtune.verify.cases import retypes
 from sketchtune.verify.inputs import checked_inputs
 from sketchtune.verify.reference import Tolerance
+from sketchtune.verify.slack import slack_of
 
 # A call is cut off at this many times the best latency, plus a pause that a busy machine may impose on any process,
 # plus the time that it may take to pack its weights.
@@ -178,12 +179,16 @@ class LocalRunner:
 
     def _prepare(self, retyped: bool) -> None:
         """Start making the reference, which goes on while the first candidates are made and built."""
+        self._retyped, self._slacks = retyped, {1.0}
+        self._start_reference(partial(install, self._bench, retyped))
+
+    def _start_reference(self, job: Callable[[], None]) -> None:
         self._timer_pool.close()
         self._timers.close()
-        self._reference.start(partial(install, self._bench, retyped))
-        self._retyped, self._prepared, self._refusal = retyped, False, None
+        self._reference.start(job)
+        self._prepared, self._refusal = False, None
         if self._gpu:
-            self._timer_pool.waiting.append(partial(on_bench, Bench.wake))
+            self._timer_pool.waiting.append(partial(on_bench, 1, Bench.wake))
             self._timer_pool.fill()
 
     def _await_reference(self, traces: Sequence[Trace], deadline: float, idle_work: Iterable[object] = ()) -> None:
@@ -198,7 +203,12 @@ class LocalRunner:
             raise self._refusal
         if not self._retyped and retypes(traces):
             self._prepare(retyped=True)
-            self._await_reference(traces, deadline, idle_work)
+        elif slack := max(set(map(slack_of, traces)) - self._slacks, default=None):
+            self._slacks.add(slack)
+            self._start_reference(partial(allow, slack))
+        else:
+            return
+        self._await_reference(traces, deadline, idle_work)
 
     def _run(
         self,
@@ -212,7 +222,7 @@ class LocalRunner:
     ) -> Measurement:
         """Have the timer run a kernel by a method of its bench, for at most `limit` seconds a call."""
         lock_wait = min(LONGEST_WAIT, WAIT_SHARE * seconds_until(deadline))
-        request = Bench.exclusively, lock_wait, method, replace(code, source=""), limit, *args
+        request = slack_of(trace), Bench.exclusively, lock_wait, method, replace(code, source=""), limit, *args
         try:
             result: Measurement = self._ask_timer(*request, deadline=deadline, idle_work=idle_work)
         except Died as death:

@@ -11,8 +11,10 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.runner.bench import Bench, require_runnable
 from sketchtune.runner.interface import Measurement
 from sketchtune.runner.memory import require_memory
+from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target, host_runs
 from sketchtune.verify.inputs import checked_inputs
+from sketchtune.verify.slack import slack_of
 
 EFFORT = 0.2  # of what tuning spends on the reference: about a fifth of a second
 
@@ -30,14 +32,16 @@ class QuickCheck:
         self._is_spoilt = False
         self._bench.prepare(effort=EFFORT)
 
-    def mistake(self, code: Compiled) -> str | None:
-        """Check a kernel without timing it."""
+    def mistake(self, code: Compiled, trace: Trace | None = None) -> str | None:
+        """Check a kernel without timing it. Its `trace` tells whether it holds an algorithm."""
+        self._bench.allow(slack_of(trace or Trace()))
         return self._bench.check(self._bench.device.load(self._bench.func, code), None).error
 
-    def trial(self, code: Compiled) -> Measurement:
+    def trial(self, code: Compiled, trace: Trace | None = None) -> Measurement:
         """A kernel that is slower than an earlier one is timed roughly. There is no time limit."""
         if self._is_spoilt:  # the last kernel was wrong, and may have written to an input or a guard
             self._bench.prepare(effort=EFFORT)
+        self._bench.allow(slack_of(trace or Trace()))
         result = self._bench.trial(code, None, self._best)
         self._is_spoilt = result.latency is None
         if result.latency is not None:

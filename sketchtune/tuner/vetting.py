@@ -44,7 +44,7 @@ def vetted(record: Record, target: Target, inputs: Mapping[str, Any] | None = No
         failure = (
             check
             and check_target
-            and check.mistake(compiled if check_target == target else compile_func(sch.func, check_target))
+            and check.mistake(compiled if check_target == target else compile_func(sch.func, check_target), sch.trace)
         )
     except Error as error:
         failure = f"build: {error}"

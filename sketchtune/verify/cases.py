@@ -3,24 +3,23 @@
 No tolerance can notice one dropped term in a long float32 sum. On small whole numbers, though, every order of a sum of
 products gives the same exact result. So a program with such sums is checked on whole numbers, and one with anything
 else on reals: one case or two. Sums of 8-bit integers get one more, at the ends of their range. So do sums of floats,
-on harsh inputs, where a careless order of additions would show.
+on harsh inputs, where a careless order of additions would show. An algorithm is always checked on reals too.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import chain, pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
-from sketchtune.analysis.sums import LONGEST_CHAIN
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.trace import Trace
-from sketchtune.target import Target
 from sketchtune.verify.inputs import Between, Extremes, Harsh, Reals, Source, Uses, Whole, fill
 from sketchtune.verify.reference import Reference, Tolerance, poisoned
 from sketchtune.verify.rounding import Rounding, Values, epsilon
@@ -36,43 +35,26 @@ PROBE, HARSH_EFFORT = 0.02, 0.1  # shares of the effort: to see whether inputs s
 MOST_HARSH_BYTES = 1 << 30  # larger programs get no harsh case, which needs another copy of the inputs
 
 
+class Inputs(Enum):
+    WHOLE = auto()
+    REAL = auto()
+    HARSH = auto()
+
+
 class Case(NamedTuple):
     reference: Reference
     arrays: list[Array]  # to call a kernel on
+    inputs: Inputs
 
 
 def retypes(traces: Iterable[Trace]) -> bool:
     return any(instruction.name == "unsafe_set_dtype" for trace in traces for instruction in trace.instructions)
 
 
-def choose_cases(
-    func: PrimFunc,
-    target: Target,
-    given: Mapping[int, Array],
-    tolerance: Tolerance,
-    seed: int,
-    allocate: Callable[[Buffer], Array],
-    retyped: bool,
-    effort: float,
-) -> list[Case]:
-    """Make the cases to check kernels on. The first has the inputs to time on. `effort` scales the reference's work.
-
-    Half floats and `retyped` schedules need reals too, since small whole numbers come through any type unharmed.
-    """
-    arrays = {func.buffers[position]: array for position, array in given.items()}
-    chooser = _Chooser(func, LONGEST_CHAIN[target.kind], arrays, tolerance, seed % 2**64, allocate, effort)
-    sources, rounding = chooser.whole_numbers()
-    has_halves = any(buffer.dtype in dtypes.HALVES for buffer in rounding.buffers)
-    cases = chooser.usual_cases(sources, rounding, needs_reals=bool(given) or retyped or has_halves)
-    if rounding.has_sums:
-        # The user's tolerances, and those of narrower types, are meant for the user's data.
-        is_own = retyped or tolerance != Tolerance()
-        cases += chooser.extreme_cases(sources) + ([] if is_own else chooser.harsh_cases(sources))
-    return cases
-
-
 @dataclass
-class _Chooser:
+class Chooser:
+    """Makes the cases of one program. `effort` scales the work that goes into their references."""
+
     func: PrimFunc
     longest_chain: int  # the most terms that the target's kernels add one after another
     given: Mapping[Buffer, Array]
@@ -85,6 +67,31 @@ class _Chooser:
         self.uses = Uses(self.func)
         self.read = [buffer for buffer, param in zip(self.func.buffers, self.func.params) if param.role != "output"]
         self.outputs = {buffer: self.allocate(buffer) for buffer in self.func.buffers if buffer not in self.read}
+
+    def cases(self, retyped: bool) -> list[Case]:
+        """Make the cases to check kernels on. The first has the inputs to time on.
+
+        Half floats and `retyped` schedules need reals too, since small whole numbers come through any type unharmed.
+        """
+        sources, rounding = self.whole_numbers()
+        has_halves = any(buffer.dtype in dtypes.HALVES for buffer in rounding.buffers)
+        cases = self.usual_cases(sources, rounding, needs_reals=bool(self.given) or retyped or has_halves)
+        if rounding.has_sums:
+            # The user's tolerances, and those of narrower types, are meant for the user's data.
+            is_own = retyped or self.tolerance != Tolerance()
+            cases += self.extreme_cases(sources) + ([] if is_own else self.harsh_cases(sources))
+        return cases
+
+    def cases_for_algorithms(self, usual: list[Case]) -> list[Case]:
+        """Choose among the `usual` cases for kernels whose sums may not be exact, and add one on reals if need be.
+
+        Whole numbers still serve where the results are whole too, and no step can make much of a small error.
+        """
+        real = next((case for case in usual if case.inputs is Inputs.REAL), None) or self.real_case()
+        whole = [case for case in usual if case.inputs is Inputs.WHOLE and case.reference.is_exact]
+        harsh = [case for case in usual if case.inputs is Inputs.HARSH]
+        whole = [] if real.reference.jumps else whole
+        return [real, *whole, *harsh] if real is usual[0] else [*whole, real, *harsh]
 
     def new_arrays(self) -> list[Array]:
         """Allocate the arrays of one case. All cases share their outputs."""
@@ -106,7 +113,7 @@ class _Chooser:
             return [self.real_case()]
         rounds = any(values.worst for values in rounding.buffers.values())
         cases = [self.real_case()] if needs_reals or rounds or rounding.selects else []
-        exact = self.optional_case(sources, rounding)
+        exact = self.optional_case(sources, rounding, Inputs.WHOLE)
         # Whole numbers cancel to exactly 0, or are negative, where the program may not expect it.
         return [*cases, exact] if exact and not exact.reference.unknown_share() else cases or [self.real_case()]
 
@@ -117,7 +124,7 @@ class _Chooser:
         if not extremes:
             return []
         sources = {**sources, **extremes}
-        case = self.optional_case(sources, self._rounding(sources))
+        case = self.optional_case(sources, self._rounding(sources), Inputs.WHOLE)
         return [case] if case and not case.reference.unknown_share() else []
 
     def harsh_cases(self, sources: dict[Buffer, Source]) -> list[Case]:
@@ -129,15 +136,15 @@ class _Chooser:
         offset = max(epsilon(buffer.dtype) for buffer in floats) ** (-1 / 3)
         sources = sources | {buffer: Harsh(offset, max([1, *buffer.shape][-1], 1)) for buffer in floats}
         rounding = self._rounding(sources)
-        case = None if rounding.jumps else self.optional_case(sources, rounding, HARSH_EFFORT, harsh=True)
+        case = None if rounding.jumps else self.optional_case(sources, rounding, Inputs.HARSH, HARSH_EFFORT)
         return [case] if case and not case.reference.is_fragile and case.reference.unknown_share() <= MOSTLY else []
 
     def optional_case(
-        self, sources: dict[Buffer, Source], rounding: Rounding, share: float = 1, harsh: bool = False
+        self, sources: dict[Buffer, Source], rounding: Rounding, inputs: Inputs, share: float = 1
     ) -> Case | None:
         """Make a case on new arrays, or return None if the program cannot be evaluated on such inputs."""
         try:
-            return self.case(sources, self.new_arrays(), rounding, share, harsh)
+            return self.case(sources, self.new_arrays(), rounding, inputs, share)
         except Error:
             return None
 
@@ -147,7 +154,7 @@ class _Chooser:
         problem = ""
         for count, sources in enumerate(self._real_options()):
             try:
-                case = self.case(sources, arrays, self._rounding(sources), PROBE if count else 1)
+                case = self.case(sources, arrays, self._rounding(sources), Inputs.REAL, PROBE if count else 1)
             except Error as error:
                 problem = str(error)
                 continue
@@ -160,7 +167,7 @@ class _Chooser:
         if tried:
             share, sources = min(tried, key=lambda option: option[0])
             if share <= MOSTLY:
-                return self.case(sources, arrays, self._rounding(sources))
+                return self.case(sources, arrays, self._rounding(sources), Inputs.REAL)
             problem = f"{share:.0%} of an output is NaN, or overflows on the way"
         names = ", ".join(f"{buffer.name!r}: ..." for buffer in self.read)
         raise Error(
@@ -169,12 +176,7 @@ class _Chooser:
         )
 
     def case(
-        self,
-        sources: dict[Buffer, Source],
-        arrays: list[Array],
-        rounding: Rounding,
-        share: float = 1,
-        harsh: bool = False,
+        self, sources: dict[Buffer, Source], arrays: list[Array], rounding: Rounding, inputs: Inputs, share: float = 1
     ) -> Case:
         """Fill `arrays` from `sources`, and compute their reference with this `share` of the effort."""
         rng = np.random.default_rng(self.seed)
@@ -183,7 +185,8 @@ class _Chooser:
                 fill(array, sources[buffer], rng)
         # The outputs stay untouched here, so that a fork has none of their pages to copy.
         initial = [array if buffer in sources else poisoned(array) for buffer, array in zip(self.func.buffers, arrays)]
-        return Case(Reference(self.func, initial, rounding, self.tolerance, rng, share * self.effort, harsh), arrays)
+        effort, harsh = share * self.effort, inputs is Inputs.HARSH
+        return Case(Reference(self.func, initial, rounding, self.tolerance, rng, effort, harsh), arrays, inputs)
 
     def _real_options(self) -> Iterator[dict[Buffer, Source]]:
         """Yield choices of real inputs, from those that test most to those that most programs can take."""

@@ -1,5 +1,6 @@
 """Checking what one call of a kernel did to its arrays."""
 
+import copy
 import mmap
 from collections.abc import Callable, Iterator
 
@@ -19,6 +20,7 @@ class Check:
 
     def __init__(self, reference: Reference, arrays: list[Array]) -> None:
         self.reference = reference
+        self._slack, self._expected = 1.0, reference.expected
         self.params = reference.func.params
         self.arrays = arrays
         roles = {role: [i for i, p in enumerate(self.params) if p.role == role] for role in ("input", "inplace")}
@@ -27,10 +29,17 @@ class Check:
             reference.initial[position] = self.arrays[position].copy()
         self._checksums = {position: _checksum(self.arrays[position]) for position in roles["input"]}
         self._baselines = {
-            position: _Baseline(self.arrays[position], expected)
+            position: _Baseline(self.arrays[position])
             for position, expected in reference.expected.items()
             if expected.values.size < self.arrays[position].size and not reference.harsh
         }
+
+    def with_slack(self, slack: float) -> "Check":
+        """Return a check on the same arrays for kernels that hold an algorithm."""
+        other = copy.copy(self)
+        other._slack = slack
+        other._expected = {position: self.reference.loosened(e, slack) for position, e in self._expected.items()}
+        return other
 
     def poison(self) -> None:
         """Prepare for a call that will be checked: fill the outputs with poison, and `restore`."""
@@ -48,7 +57,7 @@ class Check:
         for position, checksum in self._checksums.items():
             if _checksum(self.arrays[position]) != checksum:
                 return f"the input {self.params[position].name} was changed"
-        for position, expected in self.reference.expected.items():
+        for position, expected in self._expected.items():
             if mistake := self._wrong_element(position, expected):
                 return mistake
         for position, baseline in self._baselines.items():
@@ -59,10 +68,10 @@ class Check:
     def _settle(self, position: int, baseline: "_Baseline") -> str | None:
         """Compare the elements outside the sample with an earlier kernel's. Where they differ, ask the reference."""
         actual = self.arrays[position].reshape(-1)
-        disputed = baseline.disputes(actual, self.reference.rng)
+        disputed = baseline.disputes(actual, self._typical_tolerance(position), self.reference.rng)
         replace = not baseline.filled[0]
         if disputed.size:
-            expected = self.reference.at({position: disputed})[position]
+            expected = self.reference.loosened(self.reference.at({position: disputed})[position], self._slack)
             if mistake := self._wrong_element(position, expected):
                 return mistake
             # If the earlier kernel was the wrong one, it will now fail its check as a finalist.
@@ -70,6 +79,11 @@ class Check:
         if replace:
             baseline.adopt(actual)
         return None
+
+    def _typical_tolerance(self, position: int) -> Array | None:
+        tolerances = self._expected[position].tolerances
+        known = None if tolerances is None else tolerances[np.isfinite(tolerances)]
+        return np.median(known) if known is not None and known.size else None
 
     def _wrong_element(self, position: int, expected: Expected) -> str | None:
         values, tolerances, positions = expected
@@ -92,21 +106,19 @@ class Check:
 class _Baseline:
     """An output of the first kernel that passed. It is in shared memory, and so outlives the worker that ran it."""
 
-    def __init__(self, output: Array, sample: Expected) -> None:
+    def __init__(self, output: Array) -> None:
         self.step = -(-output.nbytes // BASELINE_BYTES) | 1  # odd, so that it does not stay in a few columns
         self.values = _shared(-(-output.size // self.step), output.dtype)
         self.filled = _shared(1, np.dtype(bool))
-        known = None if sample.tolerances is None else sample.tolerances[np.isfinite(sample.tolerances)]
-        self.tolerance = np.median(known) if known is not None and known.size else None
 
-    def disputes(self, actual: Array, rng: np.random.Generator) -> Array:
+    def disputes(self, actual: Array, tolerance: Array | None, rng: np.random.Generator) -> Array:
         """Sample the positions where `actual` differs from the baseline; with no baseline yet, those left unwritten."""
         step = self.step if self.filled[0] else 1
         actual = actual[::step]
 
         def suspects(part: slice) -> Array:
             if self.filled[0]:
-                return _wrong(actual[part], self.values[part], self.tolerance)
+                return _wrong(actual[part], self.values[part], tolerance)
             return np.flatnonzero(is_poison(actual[part]))
 
         found = [start + rng.choice(some, DISPUTES) for start, some in _in_chunks(actual.size, suspects)]

@@ -36,6 +36,8 @@ ABOVE_NUMPY = 256
 # On inputs that let rounding errors grow from stage to stage, NumPy's own run is off by more than this share of a
 # typical value, or by so many of its type's last places, in one element of a hundred. No bound holds then.
 FRAGILE, FRAGILE_ULPS = 2**-10, 64
+# A result that should be whole may be off by this much after an algorithm: a wrong term still shows, being at least 1.
+NEARLY_WHOLE = 0.25
 
 
 class Tolerance(NamedTuple):
@@ -79,6 +81,7 @@ class Reference:
     ) -> None:
         self.harsh = harsh
         self.is_fragile = False  # whether NumPy's run in the program's own types disagrees with the reference
+        self.jumps = rounding.jumps
         self._has_sums = rounding.has_sums
         self._scales: dict[int, _Scale] = {}
         self._eps = max((epsilon(b.dtype) for b in rounding.buffers if dtypes.is_float(b.dtype)), default=0)
@@ -137,6 +140,22 @@ class Reference:
                     tolerances = tolerances.astype(np.result_type(values, np.float32))
                 expected[position] = Expected(values, tolerances, samples[position] if samples else None)
         return expected
+
+    @property
+    def is_exact(self) -> bool:
+        return all(expected.tolerances is None for expected in self.expected.values())
+
+    def loosened(self, expected: Expected, slack: float) -> Expected:
+        """Return what to expect of an algorithm: `slack` times the derived tolerance, and the user's as it is."""
+        values, tolerances, _ = expected
+        if slack == 1 or not dtypes.is_float(values.dtype.name) or None not in self.tolerance:
+            return expected
+        sizes = np.where(np.isfinite(values), np.abs(values), 0).astype(np.result_type(values, np.float32))
+        if tolerances is None:
+            rounding = DEVIATIONS * self._eps * sizes.max(initial=0)
+            return expected._replace(tolerances=np.where(np.isfinite(values), max(NEARLY_WHOLE, slack * rounding), 0))
+        given = np.minimum((self.tolerance.atol or 0) + (self.tolerance.rtol or 0) * sizes, tolerances)
+        return expected._replace(tolerances=slack * (tolerances - given) + given)
 
     def unknown_share(self) -> float:
         """Return the largest share of an output's written elements that cannot be checked, such as NaNs."""
