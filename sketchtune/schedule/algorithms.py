@@ -1,7 +1,50 @@
 """The primitives of a `Schedule` that compute the same function by other arithmetic."""
 
+from collections.abc import Sequence
+
+from sketchtune.errors import ScheduleError
 from sketchtune.schedule.forms import Forms
+from sketchtune.schedule.primitives import contractions, online
+from sketchtune.schedule.queries import BlockRef
+from sketchtune.schedule.tracing import integer, primitive
 
 
 class Algorithms(Forms):
     """Each takes a `version`, which the trace holds, so that a stored trace always replays as the same arithmetic."""
+
+    @primitive
+    def reassociate(self, block: BlockRef, order: Sequence[Sequence[int]], version: int = 1) -> None:
+        """Contract a product's operands in this order, whether it is written as one nest or as a chain of stages.
+
+        for i, l, j, k:                                    for j, l, k: P[j, l] += B[j, k] * C[k, l]
+            Y[i, l] += A[i, j] * B[j, k] * C[k, l]   ->    for i, l, j: Y[i, l] += A[i, j] * P[j, l]
+
+        That is the order `[[1, 2], [0, 1]]`. As in `numpy.einsum_path`, each step takes the operands at its positions
+        out of the list, and appends their result. Floats get a guard, and are summed as written if they might overflow
+        or underflow. `block` becomes the last stage.
+        """  # fmt: skip
+        self._record_version("reassociate", version)
+        if not isinstance(order, list) or not all(isinstance(step, list) for step in order):
+            raise ScheduleError(f"order must be a list of lists of positions, such as [[1, 2], [0, 1]], not {order!r}")
+        steps = [[integer(position, "a position") for position in step] for step in order]
+        self._commit_nested(contractions.reassociate(self._block(block), steps))
+
+    @primitive
+    def online_reduce(self, block: BlockRef, chunk: int, version: int = 1) -> None:
+        """Take a maximum and the sums of `exp(x - maximum)` in one pass over chunks of this length, and merge those.
+
+        for k: M = max(M, X[k])                 for c, k: m[c] = max(m[c], X[c * chunk + k])
+        for k: S += exp(X[k] - M) * V[k]   ->   for c, k: s[c] += exp(X[c * chunk + k] - m[c]) * V[c * chunk + k]
+                                                for c: M = max(M, m[c])
+                                                for c: S += s[c] * exp(m[c] - M)
+
+        `block` is the maximum. Stages that only these read, such as attention's scores, are cut into chunks too.
+        """  # fmt: skip
+        self._record_version("online_reduce", version)
+        self._commit_nested(online.online_reduce(self._block(block), integer(chunk, "chunk")))
+
+    def _record_version(self, name: str, version: int) -> None:
+        """Put the version in the trace even where it is the default. So far, each algorithm has only the first."""
+        if integer(version, "version") != 1:
+            raise ScheduleError(f"there is no version {version} of {name}; a newer sketchtune may have it")
+        self._amendments["version"] = 1

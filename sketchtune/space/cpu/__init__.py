@@ -1,6 +1,7 @@
 """The CPU's rule sets and post-processors."""
 
 from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space.algorithms import contraction_order, long_rows
 from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
 from sketchtune.space.sketch import Rewrite, Rule
 
@@ -22,7 +23,7 @@ _HARDWARE: list[Rule] = [
     location.place_producer,
 ]
 
-REWRITES: list[Rewrite] = []
+REWRITES: list[Rewrite] = [contraction_order.order_contractions, long_rows.run_softmax_online]
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
 
 POSTPROCS = [
