@@ -1,6 +1,7 @@
 """The CPU's rule sets and post-processors."""
 
 from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space.algorithms import contraction_order, long_rows
 from sketchtune.space.cpu import (
     caches,
     chain_plans,
@@ -34,9 +35,9 @@ _HARDWARE: list[Rule] = [
     location.place_producer,
 ]
 
-REWRITES: list[Rewrite] = []
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE]}
 PLANNERS: Planners = {registers.KIND: registers.TilePlanner, chain_plans.KIND: chain_plans.ChainPlanner}
+REWRITES: list[Rewrite] = [contraction_order.order_contractions, long_rows.run_softmax_online]
 
 POSTPROCS = [
     panels.lay_out,
