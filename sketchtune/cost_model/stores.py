@@ -8,7 +8,7 @@ from sketchtune.analysis.access import Access, accesses
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.dependence import shared_loops
 from sketchtune.analysis.flops import operations
-from sketchtune.ir.annotations import UNROLL_PRAGMA
+from sketchtune.ir.annotations import UNLIKELY, UNROLL_PRAGMA
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store, substatements, walk
@@ -64,7 +64,8 @@ def _leaves(
     """Each with its loops, and with the values of the axes of the blocks around it, such as a tensorized one."""
     for stmt in body:
         if isinstance(stmt, For):
-            yield from _leaves(stmt.body, (*loops, stmt), axes)
+            if UNLIKELY not in stmt.attrs:
+                yield from _leaves(stmt.body, (*loops, stmt), axes)
         elif isinstance(stmt, Store) or (
             isinstance(stmt, Block) and not any(isinstance(s, For) for s in walk((stmt,)))
         ):

@@ -21,7 +21,7 @@ from sketchtune.runner.interface import Measurement
 from sketchtune.runner.memory import workspace_limit
 from sketchtune.runner.pool import CALLS_PER_PROCESS, Forks, Pool
 from sketchtune.runner.processes import Died, time_limit
-from sketchtune.schedule.schedule import replayed
+from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target
 
@@ -33,20 +33,24 @@ KEPT_PROGRAMS = 8  # unpickled in each worker; a tuner of many workloads has few
 INTERNAL_ERROR = "a bug in sketchtune stopped the build of a candidate"
 
 Build = Compiled | Measurement  # the code, or the failure
+Order = str | Callable[[], Schedule]  # a trace's key, or what makes a deferred schedule
+Built = tuple[int, Build, str | None]  # with its position among the orders, and its trace's key if it has one
 
 
 def key_of(trace: Trace) -> str:
     return json.dumps(trace.as_json())
 
 
-def build(program: bytes, target: Target, trace: str, limit: float | None) -> tuple[Build, float]:
-    """In a worker: build a candidate of a pickled program. Also gives the processor time that this took."""
+def build(program: bytes, target: Target, order: Order, limit: float | None) -> tuple[Build, str | None, float]:
+    """In a worker: build a candidate of a pickled program. Also gives its key, and the processor time that it took."""
     func, most_workspace = _unpickled(program)
-    start = time.process_time()
+    start, key = time.process_time(), order if isinstance(order, str) else None
     code: Build
     try:
         with needs_memory("build it"), locks.working(), time_limit(limit, processor_time=True):
-            code = compile_func(replayed(func, Trace.from_json(json.loads(trace))).func, target)
+            sch = replayed(func, Trace.from_json(json.loads(order))) if isinstance(order, str) else order()
+            key = key or key_of(sch.trace)
+            code = compile_func(sch.func, target)
             if isinstance(code, CudaCompiled):
                 code = code.for_measuring()
         if code.workspace_bytes > most_workspace:
@@ -55,7 +59,7 @@ def build(program: bytes, target: Target, trace: str, limit: float | None) -> tu
         code = Measurement.failure(Cause.BUILD, error)
     except Exception:
         code = Measurement.failure(Cause.BUILD, f"{INTERNAL_ERROR}\n{traceback.format_exc()}")
-    return code, time.process_time() - start
+    return code, key, time.process_time() - start
 
 
 @lru_cache(KEPT_PROGRAMS)
@@ -73,17 +77,22 @@ class Builder:
         self._times: deque[float] = deque(maxlen=CALLS_PER_PROCESS)
 
     def phases(
-        self, keys: Sequence[str], deadline: float, *, cut_slow_builds: bool = False, idle_work: Iterable[object] = ()
-    ) -> Generator[tuple[list[tuple[int, Build]], bool]]:
+        self,
+        orders: Sequence[Order],
+        deadline: float,
+        *,
+        cut_slow_builds: bool = False,
+        idle_work: Iterable[object] = (),
+    ) -> Generator[tuple[list[Built], bool]]:
         """Yield the builds by position, a phase at a time, and whether that phase is the last."""
 
         def call_of(position: int) -> Callable[[], object]:
-            return partial(self._build, keys[position], self._slow if cut_slow_builds else self._timeout)
+            return partial(self._build, orders[position], self._slow if cut_slow_builds else self._timeout)
 
-        with closing(Pool(self._workers, call_of, range(len(keys)))) as pool:
+        with closing(Pool(self._workers, call_of, range(len(orders)))) as pool:
             while pool:
                 # What is built must still be timed, so a phase takes only a share of the time that is left.
-                third, done = seconds_until(deadline) / 3, list[tuple[int, Build]]()
+                third, done = seconds_until(deadline) / 3, list[Built]()
                 end, last_end = in_seconds(0 if self._overlap else min(BUILD_PHASE, third)), in_seconds(2 * third)
                 while pool and not (done and is_past(end)):
                     if is_past(deadline):
@@ -105,15 +114,15 @@ class Builder:
         usual = statistics.median(self._times) if self._times else math.inf
         return min(self._timeout, SLOW_BUILD_FACTOR * usual + SLOW_BUILD_GRACE)
 
-    def _collect(self, pool: Pool[int], deadline: float, idle_work: Iterable[object]) -> list[tuple[int, Build]]:
-        return [(position, self._as_build(outcome)) for position, outcome in pool.collect(deadline, idle_work)]
+    def _collect(self, pool: Pool[int], deadline: float, idle_work: Iterable[object]) -> list[Built]:
+        return [(position, *self._as_build(outcome)) for position, outcome in pool.collect(deadline, idle_work)]
 
-    def _as_build(self, outcome: tuple[Build, float] | Died | Error) -> Build:
+    def _as_build(self, outcome: tuple[Build, str | None, float] | Died | Error) -> tuple[Build, str | None]:
         if isinstance(outcome, Died) and outcome.timed_out:
-            return Measurement.failure(Cause.TIMEOUT, "the build took too long")
+            return Measurement.failure(Cause.TIMEOUT, "the build took too long"), None
         if isinstance(outcome, Exception):
-            return Measurement.failure(Cause.BUILD, f"the compiler died ({outcome})")
-        code, seconds = outcome
+            return Measurement.failure(Cause.BUILD, f"the compiler died ({outcome})"), None
+        code, key, seconds = outcome
         if not isinstance(code, Measurement):
             self._times.append(seconds)
-        return code
+        return code, key

@@ -14,7 +14,7 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.runner.building import key_of
 from sketchtune.runner.dask_workers import DaskWorkers
 from sketchtune.runner.fastest import Fastest
-from sketchtune.runner.interface import Measurement
+from sketchtune.runner.interface import Deferred, Measurement
 from sketchtune.runner.locks import between_timings
 from sketchtune.runner.noise import NoiseWatch
 from sketchtune.runner.options import Options
@@ -48,7 +48,7 @@ class ClusterRunner:
 
     def measure(
         self,
-        traces: Sequence[Trace],
+        traces: Sequence[Trace | Deferred],
         *,
         best: float | None = None,
         deadline: float = NEVER,
@@ -72,7 +72,7 @@ class ClusterRunner:
     def _spread(
         self,
         method: Callable[..., Results],
-        traces: Sequence[Trace],
+        traces: Sequence[Trace | Deferred],
         chunk_size: int,
         deadline: float,
         best: float | None = None,
@@ -95,6 +95,9 @@ class ClusterRunner:
                 results = [(index, lost, None) for index in range(len(traces[start : start + chunk_size]))]
             for index, result, code in results or ():
                 if code and result.latency:
-                    self._fastest.add(key_of(traces[start + index]), code, result.latency)
+                    given = traces[start + index]
+                    self._fastest.add(
+                        key_of(given) if isinstance(given, Trace) else str(result.trace), code, result.latency
+                    )
                     best = min(best or result.latency, result.latency)
                 yield start + index, result

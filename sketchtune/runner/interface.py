@@ -6,8 +6,16 @@ from typing import NamedTuple, Protocol, Self
 from sketchtune.builder import Compiled
 from sketchtune.deadlines import NEVER
 from sketchtune.errors import Cause
+from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target
+
+
+class Deferred(NamedTuple):
+    """A candidate whose schedule is made by the worker that builds it."""
+
+    make: Callable[[], Schedule]  # which can be pickled
+    head: Trace  # its first steps, which hold all that bears on how it is checked
 
 
 class Measurement(NamedTuple):
@@ -18,6 +26,7 @@ class Measurement(NamedTuple):
     details: str = ""
     noise: float | None = None  # among its samples, if it had enough of them
     digest: bytes = b""  # of the machine code: candidates that share it share one measurement
+    trace: str | None = None  # of a deferred candidate, as JSON, if its schedule was made
 
     @classmethod
     def failure(cls, cause: Cause, details: object) -> Self:
@@ -41,7 +50,7 @@ class Runner(Protocol):
 
     def measure(
         self,
-        traces: Sequence[Trace],
+        traces: Sequence[Trace | Deferred],
         *,
         best: float | None = None,
         deadline: float = NEVER,

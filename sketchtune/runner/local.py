@@ -18,10 +18,10 @@ from sketchtune.deadlines import NEVER, seconds_until
 from sketchtune.errors import Cause, Error
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner.bench import Bench, allow, install, on_bench, require_runnable
-from sketchtune.runner.building import Build, Builder, key_of
+from sketchtune.runner.building import Build, Builder, Order, key_of
 from sketchtune.runner.fastest import Fastest
 from sketchtune.runner.gpu import GpuId
-from sketchtune.runner.interface import Measurement
+from sketchtune.runner.interface import Deferred, Measurement
 from sketchtune.runner.locks import between_timings
 from sketchtune.runner.memory import lean_workspace, require_memory
 from sketchtune.runner.noise import NoiseWatch
@@ -94,33 +94,38 @@ class LocalRunner:
 
     def measure(
         self,
-        traces: Sequence[Trace],
+        traces: Sequence[Trace | Deferred],
         *,
         best: float | None = None,
         deadline: float = NEVER,
         meanwhile: Callable[[], bool] | None = None,
     ) -> Iterator[tuple[int, Measurement]]:
-        keys = [key_of(trace) for trace in traces]
+        orders: list[Order] = [each.make if isinstance(each, Deferred) else key_of(each) for each in traces]
+        heads = [each.head if isinstance(each, Deferred) else each for each in traces]
         idle_work = between_timings(meanwhile)
-        built: deque[tuple[int, Compiled]] = deque()
-        phases = self._builder.phases(keys, deadline, cut_slow_builds=True, idle_work=idle_work)
+        built: deque[tuple[int, Compiled, str]] = deque()
+        phases = self._builder.phases(orders, deadline, cut_slow_builds=True, idle_work=idle_work)
+
+        def reported(position: int, result: Measurement, key: str | None) -> tuple[int, Measurement]:
+            return position, result._replace(trace=key) if isinstance(traces[position], Deferred) else result
+
         with closing(phases), suppress(_OutOfTime):
             for phase, is_last in phases:
-                yield from ((position, code) for position, code in phase if isinstance(code, Measurement))
-                codes = [(position, code) for position, code in phase if not isinstance(code, Measurement)]
+                yield from (reported(at, code, key) for at, code, key in phase if isinstance(code, Measurement))
+                codes = [(at, code, key) for at, code, key in phase if key and not isinstance(code, Measurement)]
                 built.extend(sorted(codes, key=lambda entry: entry[1].workspace_bytes > self._small_workspace))
                 if built:
-                    self._await_reference(traces, deadline, idle_work)
+                    self._await_reference(heads, deadline, idle_work)
                 while built:
-                    position, code = built.popleft()
+                    position, code, key = built.popleft()
                     gives_way = best is None and bool(built or not is_last) and self._time_slice < self._timeout
-                    if (result := self._trial(traces[position], code, best, gives_way, deadline, idle_work)) is None:
-                        built.append((position, code))
+                    if (result := self._trial(heads[position], code, best, gives_way, deadline, idle_work)) is None:
+                        built.append((position, code, key))
                         continue
                     if result.latency is not None:
                         best = min(best or math.inf, result.latency)
-                        self._fastest.add(keys[position], code, result.latency)
-                    yield position, result
+                        self._fastest.add(key, code, result.latency)
+                    yield reported(position, result, key)
 
     def compare(self, traces: Sequence[Trace], deadline: float = NEVER) -> dict[int, Measurement]:
         keys = [key_of(trace) for trace in traces]
@@ -129,7 +134,7 @@ class LocalRunner:
         }
         missing = [position for position in range(len(keys)) if position not in codes]
         for phase, _ in self._builder.phases([keys[position] for position in missing], deadline):
-            codes |= {missing[index]: code for index, code in phase}
+            codes |= {missing[index]: code for index, code, _ in phase}
         results = {position: code for position, code in codes.items() if isinstance(code, Measurement)}
         with suppress(_OutOfTime):
             self._await_reference(traces, deadline)
@@ -143,8 +148,8 @@ class LocalRunner:
                         self._fastest.add(keys[position], code, result.latency)
         return results
 
-    def compiled(self, trace: Trace) -> Compiled | None:
-        return self._fastest.get(key_of(trace))
+    def compiled(self, trace: Trace | str) -> Compiled | None:
+        return self._fastest.get(trace if isinstance(trace, str) else key_of(trace))
 
     def _require_hardware(self) -> GpuId | None:
         return require_runnable(self._func, self.target)

@@ -150,6 +150,6 @@ def warm_root() -> Iterator[Root]:
 
 def _warm_up() -> None:
     """Do once, in the root, what every fork would otherwise do for itself."""
-    for module in ("bench", "building"):
-        import_module(f"sketchtune.runner.{module}")
+    for module in ("runner.bench", "runner.building", "space.portable"):
+        import_module(f"sketchtune.{module}")
     runtime()

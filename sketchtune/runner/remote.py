@@ -19,7 +19,6 @@ from sketchtune.errors import Error
 from sketchtune.runner.interface import Measurement
 from sketchtune.runner.local import LocalRunner
 from sketchtune.runner.options import Options
-from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target
 
 # A result for each position that got one, with the code if it is worth keeping.
@@ -59,12 +58,13 @@ class RemoteRunner:
     def measure(self, traces: bytes, seconds_left: float, best: float | None) -> Results:
         """The deadline comes as `seconds_left`, since machines share no clock."""
         deadline, results = in_seconds(seconds_left), []
-        unpickled: list[Trace] = pickle.loads(traces)
+        unpickled = pickle.loads(traces)
         with self._in_use():
             for position, result in self._runner.measure(unpickled, best=best, deadline=deadline):
                 leads = result.latency is not None and (best is None or result.latency < best)
                 best = result.latency if leads else best
-                results.append((position, result, self._runner.compiled(unpickled[position]) if leads else None))
+                code = self._runner.compiled(result.trace or unpickled[position]) if leads else None
+                results.append((position, result, code))
         return results
 
     def compare(self, traces: bytes, seconds_left: float, best: float | None) -> Results:

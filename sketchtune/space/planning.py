@@ -35,6 +35,8 @@ class Plan(Hashable, Protocol):
 class Planner(Protocol):
     """Schedules one group of stages. It is made from the group's `Member`s, the program and the target."""
 
+    is_portable: bool  # whether it needs nothing that the user has registered in this process
+
     def plan(self, choose: Choose) -> Any:
         """The `Plan` for the decisions that `choose` gives."""
 
@@ -57,6 +59,11 @@ def claim(sch: Schedule, kind: str, roles: Mapping[BlockRV, Any]) -> None:
     group = len(_groups(sch))
     for block, role in roles.items():
         sch.annotate(block, PLANNED, [kind, group, role])
+
+
+def has_claims(sch: Schedule) -> bool:
+    """Whether a rule has left any block to a planner, which may since have replaced it."""
+    return any(step.name == "annotate" and step.args["ann_key"] == PLANNED for step in sch.trace.instructions)
 
 
 def planners_of(sch: Schedule, kinds: Planners, target: Target) -> dict[str, Planner]:

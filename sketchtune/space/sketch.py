@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -108,6 +109,16 @@ class Sketch:
     def sites(self) -> list[Site]:
         """Those of its trace, and then those that its planners have if they decide as usual."""
         return [*sites_of(self.example), *self.plan({})[1]]
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process can finish it. None knows the user's post-processors and intrinsics."""
+        return not self.finish.own_postprocs and all(planner.is_portable for planner in self.planners.values())
+
+    @cached_property
+    def pickled(self) -> bytes:
+        """For `portable`."""
+        return pickle.dumps((self.func, self.example, self.target))
 
     @cached_property
     def own_sites(self) -> list[str]:

@@ -1,15 +1,18 @@
 """A candidate as the search holds it: its decisions and its features. Its schedule is made only when it is needed."""
 
+import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
 from sketchtune.cost_model import Features
 from sketchtune.forks import cached_property
+from sketchtune.runner.interface import Deferred, Measurement
 from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
-from sketchtune.space import Sketch
+from sketchtune.space import Sketch, portable
 from sketchtune.space.mutate import Decisions, bits
 from sketchtune.space.planning import Plan
 from sketchtune.space.sketch import Site
@@ -51,6 +54,21 @@ class Candidate:
     @cached_property
     def trace(self) -> Trace:
         return self.schedule.trace
+
+    @property
+    def to_build(self) -> Trace | Deferred:
+        """Its trace if that is at hand. Otherwise the builder makes the schedule, which it needs anyway."""
+        if "trace" in vars(self):
+            return self.trace
+        make = partial(portable.candidate, self.sketch.pickled, [site.decision for site in self.sites])
+        return Deferred(make, self.sketch.example)
+
+    def adopt_trace(self, measurement: Measurement) -> None:
+        """Take the trace that the builder made. If it failed before it had one, the sketch's stands for it."""
+        if measurement.trace:
+            self.trace = Trace.from_json(json.loads(measurement.trace))
+        elif "trace" not in vars(self):
+            self.trace = self.sketch.example
 
     @cached_property
     def key(self) -> str:

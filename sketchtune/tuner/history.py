@@ -86,7 +86,8 @@ class History:
     def record(self, candidate: Candidate, measurement: Measurement) -> None:
         spent = self._unpaid + (now := time.monotonic()) - self._since
         self._unpaid, self._since = 0.0, now
-        origin = candidate.sketch.name, candidate.trace.decisions, candidate.predicted or None
+        candidate.adopt_trace(measurement)
+        origin = candidate.sketch.name, list(candidate.decisions.values()), candidate.predicted or None
         how = self._runner.timing, builder.VERSION, spent
         trial = Trial(candidate.trace, measurement.latency, measurement.error, *origin, *how)
         self._pending.append((candidate, measurement, trial))

@@ -30,7 +30,7 @@ class Run:
             return False
         with history.batch(deadline):
             batch = strategy.propose(size, min(in_seconds(self._search_seconds), deadline), self._used)
-            proposed, traces = time.monotonic(), [candidate.trace for candidate in batch]
+            proposed, traces = time.monotonic(), [candidate.to_build for candidate in batch]
             results = self.runner.measure(traces, best=history.to_beat, deadline=deadline, meanwhile=strategy.work)
             for position, measurement in results:
                 history.record(batch[position], measurement)

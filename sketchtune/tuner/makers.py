@@ -5,12 +5,11 @@ as long and is shared by all candidates that agree on that rest. For a GPU, a po
 a kernel ten times as fast as one core makes a candidate, and its clock does not mind what the cores do.
 """
 
-import pickle
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
@@ -20,10 +19,10 @@ from sketchtune.errors import Error, ScheduleError
 from sketchtune.runner.pool import Forks, Pool, warm_root
 from sketchtune.runner.processes import Died
 from sketchtune.schedule.sampling import Locations, Options, Values
-from sketchtune.schedule.schedule import replayed
 from sketchtune.schedule.trace import Trace
-from sketchtune.space import Sketch, registry
+from sketchtune.space import Sketch
 from sketchtune.space.planning import is_planned
+from sketchtune.space.portable import unpickled
 from sketchtune.space.sketch import Site, sites_of
 from sketchtune.target import Target
 from sketchtune.target.host import usable_cores
@@ -82,6 +81,10 @@ class Maker:
         for candidate, features in zip(new, extract_all(nests, new[0].sketch.target) if new else ()):
             candidate.features += features
         return made
+
+    def may_build(self, candidate: Candidate) -> bool:
+        """One that other processes could not make is made here."""
+        return candidate.sketch.is_portable or self.is_valid(candidate)
 
     def is_valid(self, candidate: Candidate) -> bool:
         """Whether its schedule can be made."""
@@ -181,7 +184,7 @@ class _PooledMaker(Maker):
         self._pool, self.width = pool, width
 
     def _trees(self, orders: Sequence[_Order], deadline: float) -> Iterator[Outline | ScheduleError]:
-        calls = [partial(_outline_in_worker, pickled(sketch), script, seed) for sketch, script, seed in orders]
+        calls = [partial(_outline_in_worker, sketch.pickled, script, seed) for sketch, script, seed in orders]
         self._pool.waiting.extend(calls)
         outcomes = dict(self._pool.outcomes())
         for outcome in map(outcomes.__getitem__, calls):
@@ -194,14 +197,3 @@ class _PooledMaker(Maker):
 
 def _outline_in_worker(sketch: bytes, script: Sequence[Any], seed: int) -> Outline | ScheduleError:
     return _outline(unpickled(sketch), script, seed)
-
-
-@lru_cache
-def pickled(sketch: Sketch) -> bytes:
-    return pickle.dumps((sketch.func, sketch.example, sketch.target))
-
-
-@lru_cache
-def unpickled(sketch: bytes) -> Sketch:
-    func, trace, target = pickle.loads(sketch)
-    return Sketch(replayed(func, trace), target, registry.finish(target))

@@ -104,7 +104,7 @@ class EvolutionarySearch:
             self.evolve(LEAST_WORK * count + (0 if self._tried else FIRST_WORK), count, deadline)
             if not (picked := self.pick(count)):
                 break
-            batch = [candidate for candidate in picked if self.maker.is_valid(candidate)]
+            batch = [candidate for candidate in picked if self.maker.may_build(candidate)]
             self._misses += 0 if batch else MAX_MISSES // 8
         self._work, self._idle_work = 0, MOST_WORK * len(batch)
         return batch

@@ -76,7 +76,7 @@ class UsersStrategy:
             if not (recipes := self._recipes(self._own.propose(count - len(batch)))[: count - len(batch)]):
                 break
             for candidate in filter(None, self._maker.make(recipes, self._rng)):
-                if candidate.key not in self._spent and self._maker.is_valid(candidate):
+                if candidate.key not in self._spent and self._maker.may_build(candidate):
                     batch.append(candidate)
                 self._spent.add(candidate.key)
             if len(batch) == count or (batch and is_past(deadline)):

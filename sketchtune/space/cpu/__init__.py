@@ -36,7 +36,11 @@ _HARDWARE: list[Rule] = [
 ]
 
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE]}
-PLANNERS: Planners = {registers.KIND: registers.TilePlanner, chain_plans.KIND: chain_plans.ChainPlanner}
+PLANNERS: Planners = {
+    registers.KIND: registers.TilePlanner,
+    chain_plans.KIND: chain_plans.ChainPlanner,
+    intrinsic_tiles.KIND: intrinsic_tiles.IntrinsicPlanner,
+}
 REWRITES: list[Rewrite] = [contraction_order.order_contractions, long_rows.run_softmax_online]
 
 POSTPROCS = [

@@ -76,6 +76,8 @@ def shares_operand(links: Sequence[Link], position: int = -1) -> bool:
 
 
 class ChainPlanner:
+    is_portable = True
+
     def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
         self._links, self._is_masked, self._target = list(map(Link.of, members))[::-1], members[0].role[-1], target
         *batch, row = self._links[0].rows

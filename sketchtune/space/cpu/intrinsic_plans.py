@@ -1,52 +1,49 @@
-"""How to lay a product out around an intrinsic on a CPU, and about how long each way takes.
+"""The sites of a product that is tiled around an intrinsic on a CPU, and the nests that its plans have.
 
-for each block of columns and of rows:        the tasks that threads share
-    pack the block's panels of B              which stay in L2
-    for each strip of rows:
-        copy the strip of A                   which stays in L1
-        for each tile of columns:
-            sum all the terms in registers, and copy the sums out
+    for each block of columns and of rows:        the tasks that threads share
+        pack the block's panels of B              which stay in L2
+        for each strip of rows:
+            copy the strip of A                   which stays in L1
+            for each tile of columns:
+                sum all the terms in registers, and copy the sums out
 
 Either copy may instead be made whole, ahead of the tasks. That of a constant always is, and costs nothing.
 """
 
-from collections.abc import Collection, Iterator
-from itertools import product
+from collections.abc import Collection, Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis import products, stage
-from sketchtune.analysis.access import reads
+from sketchtune.analysis.access import Access
+from sketchtune.analysis.nest import Loop, Nest
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import Var, ravel
+from sketchtune.ir.index import Index, Var, ravel
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.stmt import Definition
-from sketchtune.space import patterns
-from sketchtune.space.cpu import microkernels
+from sketchtune.space.cpu import microkernels, nests
+from sketchtune.space.cpu.nests import Follower, Stage
 from sketchtune.space.intrinsics import Fit
+from sketchtune.space.planning import Choose
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
-# Cycles for each element of a copy: along memory; interleaved from a few rows; a few neighbours at a time; one by one.
-IN_ORDER, INTERLEAVED, IN_WORDS, SCATTERED = 0.1, 0.15, 0.6, 1.5
-_, FROM_L2, FROM_L3 = RATES.bytes_per_cycle
-STEP_CYCLES = 0.25  # of the inner loop's own instructions
-TILE_CYCLES = 8  # to work out a tile's addresses, and to enter and leave its loops
-RUN_CYCLES = 4  # to find where a stretch of a copy starts
-EXPOSED = 0.1  # the share of a stream's time that is lost even where arithmetic takes longer
-PLAIN_SHARE = 0.75  # of the multiply-add peak, which integer products reach without an intrinsic; measured on a Zen 3
 ARM_BROADCASTS = 4  # registers; there LLVM loads the words of several rows early, and spills if it has fewer
 SHORT_ROW = 8  # columns; a last axis with fewer is fused with the others even if that scatters the loads
+BATCH, ROWS, COLUMNS, DEPTH = range(4)  # the axes of a product, as its nests have them
 
 
 class IntrinsicLayout(NamedTuple):
-    cycles: float
     rows: int  # of the register tile, in intrinsics
     vectors: int
     ahead: tuple[bool, bool]  # whether A and B are copied whole
     strips: int  # of a block, in register tiles
     tiles: int
+
+    @property
+    def family(self) -> Hashable:
+        return self.rows, self.vectors
 
 
 class Product:
@@ -79,72 +76,107 @@ class Product:
             length *= var.extent
         return length
 
-    def plans(self) -> Iterator[IntrinsicLayout]:
-        fit, target = self.fit, self.target
-        m, n, k = (fit.pattern.size(letter) for letter in "mnk")
+
+class Layouts:
+    """The plans of a product. In their nests, an instruction is one multiply-add of vectors of words."""
+
+    def __init__(self, product: Product) -> None:
+        self._product, fit, target = product, product.fit, product.target
+        pattern, self._target = fit.pattern, target
+        self._m, self._n, k = (pattern.size(letter) for letter in "mnk")
+        self._word = k if fit.name in INSTRUCTIONS else 1  # a user's intrinsic is taken to do one term at a time
         depth = -(-fit.extents["k"] // k) * k
-        a_bytes, b_bytes = (depth * dtypes.itemsize(operand.dtype) for operand in fit.pattern.operands[:2])
-        a_run, b_run, c_run = (self.run(x, fit.axes[letter]) for x, letter in zip((self.a, self.b, self.c), "knn"))
-        a_copy = depth * (IN_ORDER + RUN_CYCLES / a_run if a_run > 2 else SCATTERED)  # of a row
-        across = IN_WORDS if self.run(self.b, fit.axes["k"]) % k == 0 and k > 1 else SCATTERED
-        b_copy = depth * (INTERLEAVED if b_run == fit.extents["n"] else across)  # of a column
-        c_copy = IN_ORDER if c_run == fit.extents["n"] else SCATTERED
-        choices = list(product(*([True] if known else [False, True] for known in self.is_constant)))
-        for rows, vectors, step in self._tiles():
-            height, width = rows * m, vectors * n
-            all_strips, all_tiles = -(-fit.extents["m"] // height), -(-fit.extents["n"] // width)
-            # The panel that padding cuts is loaded under masks.
-            panel = width * (b_copy + bool(fit.extents["n"] % width) * depth * SCATTERED / all_tiles)
-            whole_a, whole_b = fit.extents["b"] * all_strips * height * a_copy, self.outer * all_tiles * panel
-            for strips, tiles in product(_shares(all_strips, target.cores), _shares(all_tiles, target.cores)):
-                in_l2 = (tiles * width * b_bytes + height * a_bytes) <= RATES.usable[1] * target.l2_bytes
-                stream = width * b_bytes / (FROM_L2 if in_l2 and strips > 1 else FROM_L3)
-                tile = max(step * depth / k, stream) + EXPOSED * stream
-                tile += TILE_CYCLES + height * width * c_copy
-                tasks = self.outer * -(-all_strips // strips) * -(-all_tiles // tiles)
-                for ahead in choices:
-                    strip = height * (a_bytes / FROM_L3 / 2 + (0 if ahead[0] else a_copy))
-                    block = tiles * (width * b_bytes / FROM_L3 / 2 + (0 if ahead[1] else panel))
-                    cycles = -(-tasks // target.cores) * (RATES.task_cycles + block + strips * (strip + tiles * tile))
-                    for is_ahead, known, whole in zip(ahead, self.is_constant, (whole_a, whole_b)):
-                        cycles += (1.5 * whole / target.cores + RATES.fork_cycles) * (is_ahead and not known)
-                    yield IntrinsicLayout(cycles, rows, vectors, (ahead[0], ahead[1]), strips, tiles)
+        self._axes = [Var("", n) for n in (product.outer, fit.extents["m"], fit.extents["n"], depth // self._word)]
+        b, m, n, words = (var.index for var in self._axes)
+        adds_apart = fit.name.startswith("pmaddwd")  # which takes an instruction and a register more
+        self._spare = ARM_BROADCASTS if target.arch == "aarch64" else 1 + adds_apart
+        self._across = -(-self._n * dtypes.itemsize(pattern.c.dtype) // target.vector_bytes)
 
-    def _tiles(self) -> list[tuple[int, int, float]]:
-        """The best register tiles: their rows and vectors, in intrinsics, and the cycles for one intrinsic's depth."""
-        pattern, registers, extents = self.fit.pattern, self.target.vector_registers, self.fit.extents
-        m, n, k = (pattern.size(letter) for letter in "mnk")
-        across = -(-n * dtypes.itemsize(pattern.c.dtype) // self.target.vector_bytes)
-        steps = 1 if self.fit.name in INSTRUCTIONS else k  # a user's is taken to do one term at a time
-        adds_apart = self.fit.name.startswith("pmaddwd")  # which needs a register more, and has no latency to hide
-        spare, rated = ARM_BROADCASTS if self.target.arch == "aarch64" else 1 + adds_apart, []
-        for rows, vectors in product(range(1, registers), range(1, registers // 4 + 1)):
-            sums, loaded = rows * m * vectors * across, rows * m + vectors * across
-            is_needed = (rows - 1) * m < extents["m"] and (vectors - 1) * n < extents["n"]
-            if is_needed and (sums + vectors * across + spare <= registers or rows == vectors == 1):
-                step = max(max(sums, loaded) / RATES.ports, 1 if adds_apart else RATES.latency)
-                step = max(step, RATES.column_load_cycles * rows * m)
-                step = steps * (step + RATES.hidden_load_cycles * loaded + STEP_CYCLES)
-                count = -(-extents["m"] // (rows * m)) * -(-extents["n"] // (vectors * n))
-                rated.append((count * step, rows, vectors, step))
-        return [entry[1:] for entry in sorted(rated)[:4]]
+        types = [pattern.c.dtype] * 2 if self._word > 1 else [pattern.a.dtype, pattern.b.dtype]
+        found = [
+            _access((b, m, n), pattern.c.dtype, True),
+            _access((b, m, words), types[0]),
+            _access((b, words, n), types[1]),
+        ]
+        self._stage = Stage(found, self._axes, ["mul", "sub" if adds_apart else "add"], (), target)
+        self._copies = [
+            self._copy(_access((b, m, n), pattern.c.dtype, True), product.c, "n", pattern.c.dtype),
+            self._copy(_access((b, m, words * self._word), pattern.a.dtype), product.a, "k", fit.dtypes[0]),
+            self._copy(_access((b, words * self._word, n), pattern.b.dtype), product.b, "n", fit.dtypes[1]),
+        ]
 
+    def _copy(self, packed: Access, operand: Expr, letter: str, dtype: str) -> Follower:
+        """The stage that moves an operand between its packed form and memory, where it may lie the other way round."""
+        axes = [Var("", extent) for extent in packed.buffer.shape]
+        batch, row, column = (var.index for var in axes)
+        run = self._product.run(operand, self._product.fit.axes[letter])
+        stretches = (column // run, row, column % run) if run < axes[-1].extent - self._word else (row, column)
+        memory = _access((batch, *stretches) if run > 2 else (batch, column, row), dtype, packed.write)
+        own = packed._replace(indices=(batch, row, column), write=not packed.write)
+        both = [memory, own] if packed.write else [own, memory]
+        return Follower(Stage(both, axes, [], [memory.buffer], self._target), self._stage, packed)
 
-def plain_cycles(definition: Definition, target: Target) -> float:
-    """About what a product takes with no intrinsic: its arithmetic, or else reading its operands once."""
-    peak = microkernels.lanes(definition, target) * RATES.ports
-    read = sum(buffer.nbytes for buffer in reads(definition))
-    return max(patterns.size(definition) / peak / PLAIN_SHARE, read / FROM_L3) / target.cores
+    def choose(self, choose: Choose) -> IntrinsicLayout:
+        registers, cores = self._target.vector_registers, self._target.cores
+        all_rows, all_vectors = -(-self._axes[ROWS].extent // self._m), -(-self._axes[COLUMNS].extent // self._n)
+
+        def fitting_rows(vectors: int) -> int:
+            return (registers - self._spare - vectors * self._across) // (self._m * vectors * self._across)
+
+        widths = [1, *(n for n in range(2, min(all_vectors, registers // 4) + 1) if fitting_rows(n) > 0)]
+        usual = microkernels.evenly(all_vectors, max(registers // microkernels.USUAL_ROWS // self._across, 1))
+        vectors = choose("vectors", widths, usual)
+        most = max(min(fitting_rows(vectors), all_rows), 1)
+        rows = choose("rows", range(1, most + 1), microkernels.evenly(all_rows, most))
+        a, b = (
+            is_constant or choose(f"pack.{name}", (place, "whole"), None) == "whole"
+            for is_constant, name, place in zip(self._product.is_constant, "ab", ("strip", "block"))
+        )
+        strips, tiles = -(-all_rows // rows), -(-all_vectors // vectors)
+        panel = vectors * self._n * self._axes[DEPTH].extent * self._stage.buffers[2].itemsize
+        held = min(RATES.usable[1] * self._target.l2_bytes / panel, tiles / (1 if b else cores))
+        block = choose("tiles", _shares(tiles, cores), held)
+        strips = choose("strips", _shares(strips, cores), strips / (cores if block == tiles else 1))
+        return IntrinsicLayout(rows, vectors, (a, b), strips, block)
+
+    def nests(self, plan: IntrinsicLayout) -> list[Nest]:
+        height, width = plan.rows * self._m, plan.vectors * self._n
+        batch, rows, columns, depth = (var.extent for var in self._axes)
+        outer = [
+            Loop(BATCH, 1, batch),
+            Loop(COLUMNS, plan.tiles * width, -(-columns // (plan.tiles * width))),
+            Loop(ROWS, plan.strips * height, -(-rows // (plan.strips * height))),
+            Loop(ROWS, height, plan.strips),
+            Loop(COLUMNS, width, plan.tiles),
+        ]
+        block, strip, done = (sum(loop.extent > 1 for loop in outer[:count]) for count in (3, 4, 5))
+        tile = [*[Loop(ROWS, 1, height)] * (height > 1), Loop(COLUMNS, 1, width)]
+        loops = [*(loop for loop in (*outer, Loop(DEPTH, 1, depth)) if loop.extent > 1), *tile]
+        depths = [done, 0 if plan.ahead[0] else strip, 0 if plan.ahead[1] else block]
+        shared = nests.shared_loops(
+            loops[: done if all(plan.ahead) else strip if plan.ahead[1] else block], self._target
+        )
+        # The operands are padded to whole tiles, so a tail saves nothing.
+        main = self._stage.nest(
+            loops, len(tile), shared, dict(zip(self._stage.buffers, depths)), self._stage.buffers[2:]
+        )
+        copies = zip(self._copies, depths, (None, None, {2: width}), (False, *self._product.is_constant))
+        return [main._replace(active=1), *(own.at(loops, at, shared, cut) for own, at, cut, free in copies if not free)]
 
 
 def loads(expr: Expr) -> list[Load]:
     return [part for part in ops.subexpressions(expr) if isinstance(part, Load)]
 
 
+def _access(indices: Sequence[Index], dtype: str, write: bool = False) -> Access:
+    """To a buffer of its own, which it just covers."""
+    return Access(Buffer("", tuple(index.hi + 1 for index in indices), dtype), tuple(indices), write, (), (), True)
+
+
 def _step(load: Load, var: Var) -> int:
     return ravel(load.indices, load.buffer.shape).coefficient(var)
 
 
-def _shares(count: int, cores: int) -> set[int]:
+def _shares(count: int, cores: int) -> list[int]:
     """The sizes of the parts into which so many tiles are cut by halving, with or without a share for each core."""
-    return {-(-count // (first << n)) for first in (1, cores) for n in range(count.bit_length() + 1)}
+    return sorted({-(-count // (first << n)) for first in (1, cores) for n in range(count.bit_length() + 1)})

@@ -1,11 +1,11 @@
 """Tiling a product around an intrinsic: a register tile of them, on packed operands, in blocks for the caches."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from math import lcm
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
+from sketchtune.analysis.nest import Nest
 from sketchtune.ir import dtypes
 from sketchtune.ir.index import Digit, Var
 from sketchtune.ir.instructions import INSTRUCTIONS, Pattern
@@ -14,43 +14,61 @@ from sketchtune.language.value import Value
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import intrinsics, patterns
-from sketchtune.space.branching import attempt, branch
-from sketchtune.space.cpu import lanes, microkernels, padding, panels
-from sketchtune.space.cpu.intrinsic_plans import IntrinsicLayout, Product, loads, plain_cycles
+from sketchtune.space.branching import attempt
+from sketchtune.space.cpu import lanes, microkernels, neighbours, padding, panels
+from sketchtune.space.cpu.intrinsic_plans import IntrinsicLayout, Layouts, Product, loads
+from sketchtune.space.cpu.nests import Stage
 from sketchtune.space.intrinsics import Fit
+from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
-MAX_SKETCHES = 4  # of the built-in intrinsics together, and of each user's; a sketch has one register tile
-MAX_PLANS = 16
-MAX_SLOWDOWN = 1.25  # a sketch or a plan that looks this much slower than the best is not offered
-GREED = 24  # a plan is drawn in proportion to its speed to this power: one that is 3% slower, half as often
+KIND = "intrinsic"
 MIN_INLINED_RUN = 16  # of elements that share the tests of a padding, for those to cost less than a padded copy
 MAX_STRETCHES = 64  # of a copy that are written out; each takes some milliseconds to build
 MIN_USEFUL = 1 / 8  # a product that is mostly padding is left alone
+MIN_REUSE = 4  # of an operand that has to be copied; with less, the copy takes longer than the plain product
 SUMMED_VECTORS = 4  # of a shifted factor's correction
 
 
 def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
-    """A sketch for each good way. The block is also left to the other rules, unless an instruction clearly wins."""
+    """A sketch for each way to fit. The block is also left to the other rules, unless an instruction suits it well."""
     definition, constants = sch.get(block).definition, panels.constant_buffers(sch.func)
-    families: dict[str, list[tuple[Product, list[IntrinsicLayout]]]] = {}
+    copied = [access for access in patterns.inputs(definition) if access.buffer not in constants]
+    reuse = min((patterns.reuse(definition, access) for access in copied), default=panels.MIN_REUSE)
+    results, suits = list[Schedule](), False
     for fit in _worth_planning([fit for fit in fits if fit.useful >= MIN_USEFUL]):
-        product = Product(definition, fit, constants, target)
-        ordered = sorted(product.plans(), key=lambda plan: (_outline(plan), plan.cycles))
-        ways = [(product, list(plans)[:MAX_PLANS]) for _, plans in groupby(ordered, _outline)]
-        families.setdefault("" if fit.name in INSTRUCTIONS else fit.name, []).extend(ways)
-    plain, results, wins = plain_cycles(definition, target), list[Schedule](), False
-    for name, ways in families.items():
-        ways.sort(key=lambda way: way[1][0].cycles)
-        best, before = ways[0][1][0].cycles, len(results)
-        # How fast a user's is, only measuring can tell.
-        for product, plans in ways[:MAX_SKETCHES] if name or best <= 2 * plain else ():
-            if plans[0].cycles <= MAX_SLOWDOWN * best:
-                with branch(sch, results) as tiled:
-                    _tile(tiled, block, product, [p for p in plans if p.cycles <= MAX_SLOWDOWN * best], target)
-        wins |= not name and len(results) > before and MAX_SLOWDOWN * best <= plain
-    return results if wins and not stage.zero_factor(definition) else [*results, sch]  # those skip terms that are 0
+        if fit.name not in INSTRUCTIONS or reuse >= MIN_REUSE:
+            results.append(own := sch.copy())
+            others = {own.find(pad): "pad" for pad in padding.pads(own, block)}
+            others |= {other: role for other, role in neighbours.roles(own, block).items() if role == "epilogue"}
+            claim(own, KIND, {block: [fit.name, int(fit.swapped)]} | others)
+            suits |= fit.name in INSTRUCTIONS and reuse >= panels.MIN_REUSE and fit.useful > 1 / 2
+    return results if suits and not stage.zero_factor(definition) else [*results, sch]  # those skip terms that are 0
+
+
+class IntrinsicPlanner:
+    def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
+        ((self._block, role),) = (member for member in members if isinstance(member.role, list))
+        self._members, definition = members, self._block.definition
+        fit = next(fit for fit in intrinsics.fits(definition, target) if [fit.name, fit.swapped] == role)
+        self._product = Product(definition, fit, panels.constant_buffers(sch.func), target)
+        self._layouts, self.is_portable = Layouts(self._product), fit.name in INSTRUCTIONS
+        pads = [Stage.of(block.definition, sch.func.buffers, target) for block, role in members if role == "pad"]
+        self._pads = [pad.over([var.extent for var in pad.axes], (), 0, {}) for pad in pads]
+
+    def plan(self, choose: Choose) -> IntrinsicLayout:
+        return self._layouts.choose(choose)
+
+    def nests(self, plan: IntrinsicLayout) -> list[Nest]:
+        return [*self._layouts.nests(plan), *self._pads]
+
+    def apply(self, sch: Schedule, plan: IntrinsicLayout) -> None:
+        for block, role in self._members:
+            if isinstance(role, str):  # These are inlined, or stay plain stages.
+                sch.unannotate(sch.find(block), patterns.PLANNED)
+        has_epilogue = any(role == "epilogue" for _, role in self._members)
+        _tile(sch, sch.find(self._block), self._product, plan, has_epilogue)
 
 
 def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:
@@ -65,37 +83,33 @@ def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:
     return [max(side, key=merit) for side in sides if side] + [fit for fit in fits if fit.name not in INSTRUCTIONS]
 
 
-def _outline(plan: IntrinsicLayout) -> tuple[object, ...]:
-    return plan.rows, plan.vectors, plan.ahead
-
-
-def _tile(sch: Schedule, block: BlockRV, product: Product, plans: list[IntrinsicLayout], target: Target) -> None:
-    fit, best = product.fit, plans[0]
+def _tile(sch: Schedule, block: BlockRV, product: Product, plan: IntrinsicLayout, has_epilogue: bool) -> None:
+    fit, target = product.fit, product.target
     pattern, along_columns = fit.pattern, product.run(product.b, fit.axes["n"]) > 1
     _place_pads(sch, block, product)
     if fit.shifted is not None:
         _sum_in_vectors(sch, intrinsics.shift(sch, block, fit), target)
-    multiples = {"m": best.rows * pattern.size("m"), "n": best.vectors * pattern.size("n")}
+    multiples = {"m": plan.rows * pattern.size("m"), "n": plan.vectors * pattern.size("n")}
     copies = intrinsics.pack(sch, block, fit, multiples)
     for pad in [sch.find(pad) for copy in copies[:2] for pad in padding.pads(sch, copy)]:
         if patterns.TILED not in sch.get(pad).definition.attrs:
             sch.compute_inline(pad)
-    intrinsics.fuse_epilogue(sch, copies.c)
+    for consumer in sch.get_consumers(copies.c)[:1] if has_epilogue else ():
+        with attempt(sch):
+            sch.reverse_compute_inline(consumer, producer=copies.c)
 
     *kept, m, n, k = sch.get_loops(block)
-    odds = [round((best.cycles / plan.cycles) ** GREED, 4) for plan in plans]
-    strips, tiles = sch.sample_tuple([[plan.strips, plan.tiles] for plan in plans], odds)
     within: dict[str, LoopRV] = {}
     if "b" in pattern.sizes:
         kept[-1], within["b"] = sch.split(kept[-1], [None, pattern.size("b")])
-    row_block, strip, row, within["m"] = sch.split(m, [None, strips, best.rows, pattern.size("m")])
-    column_block, tile, vector, within["n"] = sch.split(n, [None, tiles, best.vectors, pattern.size("n")])
+    row_block, strip, row, within["m"] = sch.split(m, [None, plan.strips, plan.rows, pattern.size("m")])
+    column_block, tile, vector, within["n"] = sch.split(n, [None, plan.tiles, plan.vectors, pattern.size("n")])
     terms, within["k"] = sch.split(k, [None, pattern.size("k")])
     inner = [within.pop(letter) for letter in pattern.sizes]
     sch.reorder(*kept, column_block, row_block, strip, tile, terms, row, vector, *within.values(), *inner)
 
     sch.reverse_compute_at(copies.c, tile, preserve_unit_loops=True)
-    for copy, loop, is_ahead in zip(copies, (strip, row_block), best.ahead):
+    for copy, loop, is_ahead in zip(copies, (strip, row_block), plan.ahead):
         if not is_ahead:
             sch.compute_at(copy, loop, preserve_unit_loops=True)
     for writer, operand in zip((copies.a, copies.b, block), pattern.operands):

@@ -14,6 +14,7 @@ from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import classic
 from sketchtune.space.cpu.classic import PARALLEL, VECTORIZE
+from sketchtune.space.planning import has_claims
 from sketchtune.space.postprocess import UNROLL, blocks, outer_loops, take
 from sketchtune.target import Target
 
@@ -77,7 +78,7 @@ def parallelize(sch: Schedule, target: Target) -> None:
         return
     is_short = all(_instances(nest) <= MAX_SERIAL_INSTANCES for nest in sch.func.root.body)
     tasks = most
-    if not any(patterns.PLANNED in block.definition.attrs for block in child_blocks(sch.func.root.body)):
+    if not has_claims(sch):
         tasks = sch.get(sch.sample_categorical([most, target.cores, 1], [0.85, 0.05, 0.1 * is_short]))
     for nest in sch.func.root.body:
         count, extent, loop = 0, 1, nest

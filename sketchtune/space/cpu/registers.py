@@ -13,14 +13,12 @@ from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE, UNROLL_PRAGMA
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Var
-from sketchtune.ir.stmt import Block, Definition, If
-from sketchtune.schedule.primitives import finding
-from sketchtune.schedule.primitives.cursor import Cursor, refind
+from sketchtune.ir.stmt import Definition, If
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt, pass_over
-from sketchtune.space.cpu import lanes, loops, microkernels, padding, panels, phases, tilings, widening
+from sketchtune.space.cpu import lanes, loops, microkernels, neighbours, padding, panels, phases, tilings, widening
 from sketchtune.space.cpu.nests import Follower, Stage
 from sketchtune.space.cpu.tilings import Reduction, Tiling, Tilings
 from sketchtune.space.planning import Choose, Member, claim
@@ -44,9 +42,7 @@ def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedu
     ):
         results.append(inlined)
     for result in results:
-        at = result.cursor(block)
-        roles = dict.fromkeys(_producers(at, constants), "producer") | dict.fromkeys(_epilogue(at), "epilogue")
-        claim(result, KIND, {block: "reduction"} | {result.find(other): role for other, role in roles.items()})
+        claim(result, KIND, {block: "reduction"} | neighbours.roles(result, block))
     # Vectors along the reduction load each operand for each term, which cannot compete if all are used many times.
     is_reused = all(patterns.reuse(definition, access) >= panels.MIN_REUSE for access in patterns.inputs(definition))
     return [*results, sch] if has_lanes and not is_reused else results
@@ -64,37 +60,9 @@ def _has_untested_axis(definition: Definition, constants: set[Buffer], target: T
     return not all(patterns.is_tested(definition, var) for var in _vector_axes(definition, constants, target))
 
 
-def _is_element_wise(at: Cursor) -> bool:
-    """Whether it is a plain stage that stores at its own axes, or at 0 where a dimension has no other index."""
-    definition, element = at.definition, stage.element(at.definition)
-    if not (element and patterns.is_untouched(at) and stage.sole_store(definition)) or stage.is_reduction(definition):
-        return False
-    is_free = not {patterns.TILED, "schedule_rule"} & definition.attrs.keys()
-    return is_free and [index.atom for index in element if index.terms] == microkernels.long_axes(definition, False)
-
-
-def _producers(at: Cursor, constants: set[Buffer]) -> list[Block]:
-    """The element-wise stages that make an operand for this block alone, and are no other reduction's epilogue."""
-    found = []
-    for producer in finding.producers(at):
-        there, output = refind(at.root, producer), writes(producer.definition)[0]
-        follows = any(stage.is_reduction(earlier.definition) for earlier in finding.producers(there))
-        is_own = output in at.scope.definition.allocs and output not in constants and len(finding.consumers(there)) == 1
-        if is_own and not follows and _is_element_wise(there) and output not in writes(at.definition):
-            found.append(producer)
-    return found
-
-
-def _epilogue(at: Cursor) -> list[Block]:
-    """The block's only consumer, if that reads each sum once and in order, and so can take it from the registers."""
-    match finding.consumers(at):
-        case [only] if _is_element_wise(refind(at.root, only)) and patterns.reads_in_order(only.definition):
-            is_as_large = patterns.size(only.definition) == patterns.size(at.definition, False)
-            return [only] if is_as_large else []
-    return []
-
-
 class TilePlanner:
+    is_portable = True
+
     def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
         (self._block,) = (block for block, role in members if role == "reduction")
         self._producers = {writes(block.definition)[0]: block for block, role in members if role == "producer"}

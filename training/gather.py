@@ -1,0 +1,143 @@
+"""Measure candidates of generated programs, to train the cost model on.
+
+    python -m training.gather FOLDER [--seeds FIRST END] [--trials N] [--minutes M]
+
+Each program is searched for one of the instruction sets that this machine runs, with the present model made to err at
+random, so that what is measured is both what it likes and what it wrongly dislikes. A file for each program holds the
+nests of its candidates and their times. Features are worked out later, so they can change without measuring again.
+"""
+
+import argparse
+import copy
+import pickle
+import time
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from sketchtune import Database, Error, Target, design_space
+from sketchtune.analysis.nest import Nest
+from sketchtune.cost_model.features import nests_of
+from sketchtune.deadlines import NEVER
+from sketchtune.runner.opening import open_runner
+from sketchtune.runner.pool import warm_root
+from sketchtune.space.planning import is_planned
+from sketchtune.target.cpu import included_archs
+from sketchtune.tuner.budget import Budget
+from sketchtune.tuner.history import History
+from sketchtune.tuner.loop import Run
+from sketchtune.tuner.ranking import BuiltInRanker
+from sketchtune.tuner.search import EvolutionarySearch
+from training.programs import program
+
+ARCH_WEIGHTS = (1, 3, 4)  # of the last three that the machine runs; the newest are the most used
+ONE_CORE_SHARE = 0.1  # of the programs, so that the model sees other numbers of cores than this machine's
+NOISE = (0.05, 0.12, 0.3)  # the spread of the model's errors, on a log scale; a program has one of these
+RETIMED, ROUNDS = 1.6, 3  # candidates within this factor of the best are timed so often again, in turns
+MOST_SECONDS = 8  # for one program
+
+
+class Measured(NamedTuple):
+    seed: int
+    name: str
+    target: Target
+    nests: list[list[Nest]]  # of each candidate
+    latencies: list[float]
+
+
+class Erring(BuiltInRanker):
+    """It also keeps the candidates that were measured."""
+
+    def __init__(self, target, rng):
+        super().__init__(target)
+        self.measured, self._rng, self._noise, self._errors = [], rng, rng.choice(NOISE), {}
+
+    def learn(self, candidates):
+        super().learn(candidates)
+        self.measured += [candidate for candidate in candidates if candidate.latency]
+
+    def predict(self, candidates):
+        errors = [self._errors.setdefault(c.identity, self._rng.gauss(0, self._noise)) for c in candidates]
+        return super().predict(candidates) * np.exp(errors)
+
+
+def target_of(rng):
+    host = Target("cpu")
+    archs = included_archs(host.arch)[-len(ARCH_WEIGHTS) :]
+    (arch,) = rng.choices(archs, ARCH_WEIGHTS[-len(archs) :])
+    cores = 1 if rng.random() < ONE_CORE_SHARE else host.cores
+    caches = {name: getattr(host, name) for name in ("l1_bytes", "l2_bytes", "l3_bytes")}
+    return Target("cpu", cores=cores, **caches, **({} if arch == host.arch else {"arch": arch}))
+
+
+def measure(seed, trials):
+    func, rng = program(seed), Random(seed)
+    target = target_of(rng)
+    with Database(None) as database, open_runner(func, target) as runner:
+        search = EvolutionarySearch(design_space(func, target), rng, ranker := Erring(target, rng))
+        history = History(func, func.name, database, runner, lambda _: None)
+        run = Run(search, runner, history, Budget(trials, MOST_SECONDS), NEVER)
+        while run.step():
+            pass
+        latencies = steadied(runner, ranker.measured)
+    return Measured(seed, func.name, target, list(map(all_nests, ranker.measured)), latencies)
+
+
+def steadied(runner, candidates):
+    """Their latencies. Those near the best, whose order matters most, are the least of several timings."""
+    latencies = np.array([candidate.latency for candidate in candidates])
+    near = np.flatnonzero(latencies <= RETIMED * latencies.min(initial=np.inf))
+    rounds = [runner.compare([candidates[n].trace for n in near]) for _ in range(ROUNDS)]
+    for position, number in enumerate(near):
+        latencies[number] = min(each[position].latency or np.inf for each in rounds)
+    return latencies.tolist()
+
+
+def all_nests(candidate):
+    """As the search saw them, but without the IR that they came from."""
+    sketch, nests = candidate.sketch, []
+    if not sketch.is_all_planned:
+        script = [site.decision for site in candidate.sites if not is_planned(site.name)]
+        nests += [nest for _, nest in nests_of(sketch.outline(Random(0), script).func, sketch.target, planned=False)]
+    nests += [nest for own, plan in zip(sketch.planners.values(), candidate.plans) for nest in own.nests(plan)]
+    return [nest._replace(work=bare(nest.work)) for nest in nests]
+
+
+@cache
+def bare(work):
+    work = copy.copy(work)
+    work.operands = []
+    return work
+
+
+def load(folder):
+    return [Measured(*pickle.loads(path.read_bytes())) for path in sorted(Path(folder).glob("*.pickle"))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 1000), metavar=("FIRST", "END"))
+    parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--minutes", type=float, default=60)
+    args, start = parser.parse_args(), time.monotonic()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    with warm_root():
+        for seed in range(*args.seeds):
+            if (path := args.folder / f"{seed}.pickle").exists() or time.monotonic() - start > 60 * args.minutes:
+                continue
+            try:
+                found = measure(seed, args.trials)
+            except Error as error:
+                print(f"{seed}: {error}")
+                continue
+            path.write_bytes(pickle.dumps(tuple(found)))
+            bare.cache_clear()
+            print(f"{seed}: {found.name} for {found.target.arch}, {len(found.latencies)} candidates", flush=True)
+
+
+if __name__ == "__main__":
+    main()

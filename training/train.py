@@ -1,0 +1,70 @@
+"""Train the cost model that ships with the package, on what `training.gather` has measured.
+
+    python -m training.train FOLDER [--judge]
+
+With `--judge` nothing is saved: a fifth of the programs are held out, and the model's picks among them are printed.
+"""
+
+import argparse
+import gzip
+
+import numpy as np
+
+from sketchtune.cost_model.features import extract_all
+from sketchtune.cost_model.model import PRETRAINED, Sample, fit, total_seconds
+from training.gather import load
+
+# These were the best of a few by `--judge`. More or deeper trees gain little, and slow each prediction.
+ROUNDS = 400
+PARAMETERS = {
+    "max_depth": 7,
+    "eta": 0.05,
+    "lambda": 3,
+    "min_child_weight": 2,
+    "colsample_bytree": 0.4,
+    "subsample": 0.8,
+}
+ANCHORING = 0.1  # enough for predictions to be times, and not only an order
+FOLDS = 5
+TOP = 5
+
+
+def samples_of(measured):
+    features = extract_all(measured.nests, measured.target)
+    return [Sample(own, time, measured.seed) for own, time in zip(features, measured.latencies) if np.isfinite(time)]
+
+
+def train(programs):
+    return fit([sample for samples in programs for sample in samples], PARAMETERS, ROUNDS, anchoring=ANCHORING)[0]
+
+
+def picks(latencies, predicted):
+    """The speed of the first pick, and of the best of the first few, over that of the best of all."""
+    ranked = np.array(latencies)[np.argsort(predicted, kind="stable")]
+    return ranked.min() / ranked[0], ranked.min() / ranked[:TOP].min()
+
+
+def judge(programs, corrections):
+    features = [([sample.features for sample in own], [sample.latency for sample in own]) for own in programs]
+    return np.mean([picks(times, total_seconds(own, corrections)) for own, times in features], axis=0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder")
+    parser.add_argument("--judge", action="store_true")
+    args = parser.parse_args()
+    programs = list(filter(None, map(samples_of, load(args.folder))))
+    print(f"{sum(map(len, programs)):,} candidates of {len(programs)} programs")
+    if args.judge:
+        held_out, trees = programs[::FOLDS], train([own for number, own in enumerate(programs) if number % FOLDS])
+        for name, corrections in (("The estimate", []), ("With the trees", [trees])):
+            first, few = judge(held_out, corrections)
+            print(f"{name}: the first pick has {first:.3f} of the best's speed, and the best of {TOP} has {few:.3f}")
+    else:
+        PRETRAINED.write_bytes(gzip.compress(train(programs).to_bytes(), mtime=0))
+        print(f"{PRETRAINED}: {PRETRAINED.stat().st_size:,} bytes")
+
+
+if __name__ == "__main__":
+    main()
