@@ -156,8 +156,16 @@ class Sketch:
         """About how many candidates there are; one site's choices may depend on another's decision."""
         return prod(site.size for site in self.sites)
 
-    def apply(self, decisions: Sequence[Any]) -> Schedule:
-        """The schedule for one decision per site, before post-processing."""
+    def apply(self, decisions: Sequence[Any] | Mapping[str, Any]) -> Schedule:
+        """The schedule for one decision per site, before post-processing. Given by name, the others are as usual."""
+        if isinstance(decisions, Mapping):
+            sch = self.apply(self._in_order(decisions))
+            sites = {site.name: site for site in sites_of(sch.trace)}
+            for name, decision in decisions.items():
+                if name not in sites or sites[name].decision != decision:
+                    offer = f"it takes {sites[name].choices}" if name in sites else f"the sites are {', '.join(sites)}"
+                    raise ScheduleError(f"the decision {decision!r} does not fit the site {name!r}; {offer}")
+            return sch
         is_list = isinstance(decisions, Sequence) and all(decision is not None for decision in decisions)
         sch = self._realise(self._replay(decisions if is_list else (), Random(0), repair=False))
         if not is_list or len(sch.trace.sites) != len(decisions):
@@ -175,11 +183,12 @@ class Sketch:
                 refusals = refusals or [refusal]
         raise ScheduleError(f"all {MAX_DRAWS} draws from the sketch were rejected, the first because {refusals[0]}")
 
-    def candidate(self, rng: Random, decisions: Sequence[Any] = ()) -> Schedule:
+    def candidate(self, rng: Random, decisions: Sequence[Any] | Mapping[str, Any] = ()) -> Schedule:
         """The post-processed schedule nearest to these decisions, with random ones where they run out.
 
         The sites of the trace come first, then the planners', and then any that post-processing has.
         """
+        decisions = self._in_order(decisions) if isinstance(decisions, Mapping) else decisions
         if self.finish.screen and not decisions:
             decisions = self.finish.screen(self.func, self._example.trace, self.target, rng)
         sch = self._realise(self._replay(decisions, rng, repair=True))
@@ -190,6 +199,10 @@ class Sketch:
         if not self.planners:
             return self.candidate(rng, decisions)
         return self._post_process(self._replay(decisions, rng, repair=True), self.finish.postprocs, rng)
+
+    def _in_order(self, decisions: Mapping[str, Any]) -> list[Any]:
+        own = [decisions.get(site.name, site.decision) for site in self.sites[: len(self.own_sites)]]
+        return own + [site.decision for site in self.plan(decisions)[1]]
 
     def _realise(self, sch: Schedule) -> Schedule:
         planners = planners_of(sch, self.finish.planners, self.target)

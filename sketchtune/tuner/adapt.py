@@ -100,9 +100,7 @@ class _TransferSample:
         leaves it to the planner.
         """
         named = {name: site for name, site in self._sites.items() if "name" in site.args}
-        largest = {
-            name for name, site in named.items() if is_planned(name) and site.decision == site.args["options"][-1]
-        }
+        largest = {name for name, site in named.items() if is_planned(name) and _is_largest(site)}
         kept = {name: site.decision for name, site in named.items() if not (loose and name in largest)}
         afterwards = {name: site.decision for name, site in self._sites.items() if name.startswith(f"{AFTERWARDS}#")}
         return kept if loose else kept | afterwards
@@ -246,6 +244,10 @@ def _steps(trace: Trace) -> list[Instruction]:
         return step.name != "enter_postproc" and not (step.name == "sample_choice" and is_planned(step.args["name"]))
 
     return list(takewhile(is_a_rules, trace.instructions))
+
+
+def _is_largest(site: Instruction) -> bool:
+    return isinstance(site.decision, int) and site.decision == site.args["options"][-1]
 
 
 def _leaves(step: Instruction) -> list[Any]:

@@ -30,13 +30,12 @@ from sketchtune.tuner.adapt import adapt
 from sketchtune.tuner.candidate import Candidate
 from sketchtune.tuner.neighbours import nearest
 from sketchtune.tuner.race import Race
-from sketchtune.tuner.search import EvolutionarySearch
+from sketchtune.tuner.search import EvolutionarySearch, best_by_model
 
 NEIGHBOURS = 3
 # Seconds for each stage, after which it begins nothing new. With the imports, a fresh process then needs under two.
 ADAPTING, ESTIMATING, BUILDING, RACING = 0.1, 0.35, 0.2, 0.2
 SKETCHING = 3.0  # only a program of very many stages meets this, and a sketch that is cut short is slow
-ESTIMATED = 96  # the search's work, in trees: about a second's worth
 MAX_ENTRANTS = 8
 
 WORTH_WORKERS = 4  # guesses; starting workers takes about as long as one
@@ -119,10 +118,8 @@ def _entrants(records: Iterable[Record], func: PrimFunc, target: Target) -> tupl
             neighbours.append(record)
         if is_past(deadline):
             break
-    for candidate in search.population:
-        candidate.seeded = False
-    search.evolve(ESTIMATED, 1, in_seconds(ESTIMATING))
-    in_turns = dict.fromkeys(c for pair in zip_longest(faithful, search.pick(MAX_ENTRANTS)) for c in pair if c)
+    likely = best_by_model(search, MAX_ENTRANTS, in_seconds(ESTIMATING))
+    in_turns = dict.fromkeys(c for pair in zip_longest(faithful, likely) for c in pair if c)
     return (candidate.schedule for candidate in in_turns if search.maker.is_valid(candidate)), neighbours
 
 
@@ -140,7 +137,7 @@ def _guess(func: PrimFunc, target: Target, records: Iterable[Record], inputs: In
     def time_each(field: Sequence[_Build], deadline: float) -> dict[_Build, float | None]:
         results: dict[_Build, float | None] = {}
         for build in takewhile(lambda _: not (any(results.values()) and is_past(deadline)), field):
-            result = check.trial(build.checked_code) if check else Measurement(1.0)
+            result = check.trial(build.checked_code, build.trace) if check else Measurement(1.0)
             errors.extend([result.error] if result.error else [])
             results[build] = result.latency
         return results

@@ -5,6 +5,7 @@ as long and is shared by all candidates that agree on that rest. For a GPU, a po
 a kernel ten times as fast as one core makes a candidate, and its clock does not mind what the cores do.
 """
 
+import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -27,6 +28,8 @@ from sketchtune.space.sketch import Site, sites_of
 from sketchtune.target import Target
 from sketchtune.target.host import usable_cores
 from sketchtune.tuner.candidate import Candidate, Recipe
+
+_log = logging.getLogger(__name__)
 
 MOST_MAKERS = 8  # they then outrun the builders, each of which takes ten times as long over a candidate
 KEPT_OUTLINES = 512  # a few times the population
@@ -91,11 +94,12 @@ class Maker:
         try:
             return bool(candidate.trace)
         except ScheduleError as refusal:
-            self._reject(refusal)
+            self._reject(candidate.sketch, refusal)
             return False
 
-    def _reject(self, refusal: ScheduleError) -> None:
-        self.rejections[getattr(refusal, "summary", None) or str(refusal)] += 1
+    def _reject(self, sketch: Sketch, refusal: ScheduleError) -> None:
+        self.rejections[reason := getattr(refusal, "summary", None) or str(refusal)] += 1
+        _log.debug("a candidate of %s was rejected: %s", sketch.name, reason)
 
     def _outlines_of(self, recipes: Sequence[Recipe], rng: Random, deadline: float) -> list[Outline | None]:
         keys = [(recipe.sketch, None) if recipe.sketch.is_all_planned else _key(recipe) for recipe in recipes]
@@ -106,7 +110,7 @@ class Maker:
         orders = [_Order(recipe.sketch, _script(recipe), rng.getrandbits(64)) for recipe in missing.values()]
         for key, order, outcome in zip(missing, orders, self._trees(orders, deadline)):
             if isinstance(outcome, ScheduleError):
-                self._reject(outcome)
+                self._reject(order.sketch, outcome)
                 found[key] = None
             else:
                 found[key] = self._outlines[order.sketch, repr([site.decision for site in outcome.sites])] = outcome

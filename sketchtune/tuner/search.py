@@ -21,6 +21,7 @@ from sketchtune.tuner.strategy import Experience
 PLANS_PER_TREE = 40  # candidates that planners describe in the time that one tree takes
 LEAST_WORK, MOST_WORK = 2, 6  # for each candidate that is measured: in any case, and in idle time
 FIRST_WORK = 24  # more for the first batch, while the workers start
+UNMEASURED_WORK = 96  # where nothing will be measured: about a second's worth
 GENERATION, GENERATION_TREES = 128, 4  # the most recipes between two rankings, and trees for each maker
 SETTLED, FIRST_SETTLED = 1, 3  # generations of plans in a row that leave the best as they were: more would too
 
@@ -196,7 +197,7 @@ class EvolutionarySearch:
         rng = self.rng
         parents = rng.choice([self._elite, self.population[:ELITE]]) or self.population[:ELITE] or self._elite
         if self._polishing and self.leader and self._misses < MAX_MISSES // 8:
-            return self._mutation(self.leader, rng.choice([1, 1, 2]))
+            return self._mutation(self.leader, rng.choice([1, 1, 2]) if self.leader.plans else 1)
         is_early = self._drawn.total() < FIRST_DRAWS and not (self._elite or any(c.seeded for c in parents))
         if is_early or not parents or rng.random() < FRESH_SHARE:
             return self._draw()
@@ -247,6 +248,14 @@ class EvolutionarySearch:
 
     def _neighbours(self) -> list[Candidate]:
         return [candidate for candidate in self.population if self.leader and candidate.parent == self.leader.key]
+
+
+def best_by_model(search: EvolutionarySearch, count: int, deadline: float = NEVER) -> list[Candidate]:
+    """What a search would measure first if its seeds had no privilege. There is one, however late, if any is valid."""
+    for candidate in search.population:
+        candidate.seeded = False
+    search.evolve(UNMEASURED_WORK, 1, deadline)
+    return search.pick(count)
 
 
 def _marks(candidate: Candidate) -> list[Hashable]:

@@ -1,10 +1,19 @@
+import gzip
+import subprocess
+import sys
 from random import Random
 
 import numpy as np
 import pytest
+import xgboost
 
 from sketchtune import Schedule, Target, design_space, parse, workloads
-from sketchtune.cost_model import CostModel, extract, regression
+from sketchtune.cost_model import CostModel, extract
+from sketchtune.cost_model.boosting import Trees
+from sketchtune.cost_model.features import extract_all, nests_of
+from sketchtune.cost_model.model import PRETRAINED
+from sketchtune.tuner.candidate import Recipe
+from sketchtune.tuner.makers import Maker
 from tests.programs import matmul, two_stages
 
 TARGET = Target("cpu", arch="x86-64-v3", cores=4, l1_bytes=1 << 15, l2_bytes=1 << 19, l3_bytes=1 << 24)
@@ -19,19 +28,16 @@ def test_the_estimate_ranks_vectors_register_tiles_and_threads():
     for mark, loop in ((sch.vectorize, j1), (sch.unroll, i1), (sch.parallel, j0)):
         mark(loop)
         stages.append(sch.func)
-    times = CostModel().predict([extract(func, TARGET) for func in stages])
+    times = CostModel(TARGET).predict([extract(func, TARGET) for func in stages])
     assert (times[1:] < 0.8 * times[:-1]).all()
 
 
 def test_the_model_learns_what_the_estimate_misses():
-    rng, sketches = Random(0), design_space(workloads.get("GMM"), TARGET)
-    schedules = [rng.choice(sketches).candidate(rng) for _ in range(160)]
-    features = [extract(sch.func, TARGET) for sch in schedules]
-    # A machine on which threads are far dearer than the estimate thinks.
-    truth = np.array(
-        [f.seconds.sum() * (8 if "T.parallel" in s.func.script() else 1) for f, s in zip(features, schedules)]
-    )
-    model = CostModel(grows_trees=True)
+    (sketch,) = design_space(workloads.get("GMM"), TARGET)
+    candidates = list(filter(None, Maker().make([Recipe(sketch, {}, at_random=True)] * 200, Random(0))))[:160]
+    features, model = [candidate.features for candidate in candidates], CostModel(TARGET)
+    # A machine on which a sum is far dearer than the model thinks if over two of its steps are unrolled.
+    truth = model.predict(features) * [1 if c.decisions["sum0/unroll"] <= 2 else 3 for c in candidates]
 
     def error():
         return np.median(np.abs(np.log(model.predict(features[120:]) / truth[120:])))
@@ -42,9 +48,36 @@ def test_the_model_learns_what_the_estimate_misses():
     assert error() < 0.3 < before
 
 
-def test_the_blas_that_is_kept_to_one_thread_is_found():
-    with regression._blas().limit(limits=1):
-        assert {library["num_threads"] for library in regression._blas().info()} == {1}
+def test_the_shipped_trees_are_small_fit_the_features_and_need_no_import_of_xgboost():
+    assert PRETRAINED.stat().st_size < 2_000_000
+    program = """
+import sys, sketchtune
+from sketchtune.cost_model import CostModel, extract
+target = sketchtune.Target()
+features = [extract(sketchtune.workloads.get("GMM"), target)]
+assert CostModel(target).predict(features) != CostModel(target, pretrained=False).predict(features)
+assert "xgboost" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    saved = xgboost.Booster(model_file=bytearray(gzip.decompress(PRETRAINED.read_bytes())))
+    rows = extract(workloads.get("GMM"), TARGET).rows
+    assert saved.num_features() == rows.shape[1]
+    np.testing.assert_allclose(Trees.from_bytes(bytes(saved.save_raw())).predict(rows), saved.inplace_predict(rows))
+
+
+@pytest.mark.parametrize("name", ["GMM", "CBR", "DEP", "SFM"])
+def test_a_plan_is_estimated_as_the_schedule_that_it_gives(name):
+    sketches, rng = design_space(workloads.get(name), TARGET), Random(0)
+    candidates = Maker().make([Recipe(sketch, {}, at_random=True) for sketch in sketches if sketch.planners] * 8, rng)
+    ratios = [c.features.seconds.sum() / extract(c.schedule.func, TARGET).seconds.sum() for c in candidates if c]
+    assert np.median(np.abs(np.log(ratios))) < 0.15
+
+
+def test_a_nest_has_the_same_features_in_any_batch():
+    nests = [nest for name in ("GMM", "C3D", "STENCIL") for _, nest in nests_of(workloads.get(name), TARGET)]
+    for nest, together in zip(nests, extract_all([[nest] for nest in nests], TARGET)):
+        (alone,) = extract_all([[nest]], TARGET)
+        np.testing.assert_array_equal(alone.rows, together.rows)
 
 
 def test_a_guard_that_loads_has_finite_features():
@@ -54,5 +87,5 @@ def test_a_guard_that_loads_has_finite_features():
 
 @pytest.mark.parametrize("func", [parse("def f():\n    T.evaluate(0)"), matmul(0, 1, 1)], ids=["no store", "no rows"])
 def test_a_program_that_stores_nothing_has_a_time_too(func):
-    (seconds,) = CostModel().predict([extract(func, TARGET)])
+    (seconds,) = CostModel(TARGET).predict([extract(func, TARGET)])
     assert 0 < seconds < 1e-6

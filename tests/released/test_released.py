@@ -14,6 +14,7 @@ import sketchtune
 from sketchtune import Database
 from sketchtune.target.host import host_archs
 from sketchtune.tuner.candidate import key_of
+from sketchtune.tuner.makers import Maker
 from sketchtune.tuner.resume import as_candidate
 
 HERE = Path(__file__).parent
@@ -95,5 +96,5 @@ def test_a_pickled_function_keeps_its_key():
 def test_a_run_knows_the_old_records_by_their_sketches_digests(database):
     func = next(workload.func for workload in database.workloads() if workload.name == "product")
     record = database.records(func, failed=False)[0]
-    candidate = as_candidate(record, sketchtune.design_space(func, record.target))
+    candidate = as_candidate(record, sketchtune.design_space(func, record.target, "classic"), Maker())
     assert candidate.key == key_of(record.sketch, record.decisions) and candidate.sketch.name != record.sketch

@@ -165,11 +165,9 @@ def test_attention_at_8192_holds_a_small_part_of_its_scores(arch):
     assert compile_func(fused(func, target=target).func, target).workspace_bytes < 8192 * 8192 * 4 // 8
 
 
-def test_a_chain_is_one_small_sketch():
-    func = workloads.get("ATT")
-    classic = {sketch.name for sketch in design_space(func, TARGET, rules="classic")}
-    (own,) = (sketch for sketch in design_space(func, TARGET) if sketch.name not in classic)
-    assert own.size < 1000
+def test_a_chain_is_one_sketch_with_a_register_tile_for_each_product():
+    (sketch,) = design_space(workloads.get("ATT"), TARGET)
+    assert sum(site.name.endswith(".width") for site in sketch.sites) == 2
 
 
 @pytest.mark.parametrize("choice", range(4))

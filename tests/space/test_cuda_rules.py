@@ -13,11 +13,10 @@ from sketchtune.ir.stmt import For, walk
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.space.cuda.kernels import verify
 from sketchtune.space.mutate import mutate
-from sketchtune.tuner.search import best_by_estimate
 from tests.fuzz.differential import check_round_trips
 from tests.fuzz.programs import Program, arguments
 from tests.programs import matmul, row_sums, two_stages
-from tests.space.sketches import spread
+from tests.space.sketches import best_by_estimate, spread
 
 H100 = Target("cuda", arch="sm_90")
 

@@ -1,3 +1,4 @@
+from collections import Counter
 from random import Random
 
 import numpy as np
@@ -7,8 +8,11 @@ import sketchtune
 from harness.formulas import SMALL, example
 from sketchtune import Error, ScheduleError, design_space, parse, te, workloads
 from sketchtune.ir.stmt import For, walk
+from sketchtune.schedule.sampling import Values
+from sketchtune.schedule.trace import Trace
 from sketchtune.space.generate import MAX_SKETCHES
 from sketchtune.space.mutate import mutate
+from sketchtune.space.sketch import sites_of
 from tests.fuzz.differential import check_round_trips
 from tests.programs import assert_computes, extents, matmul, two_stages
 
@@ -50,11 +54,6 @@ def test_a_candidate_of_every_sketch_matches_numpy(name):
         check_round_trips(sch)
 
 
-def test_the_default_rules_hold_the_classic_sketches():
-    func = workloads.get("C2D")
-    assert {s.name for s in design_space(func, rules="classic")} < {s.name for s in design_space(func)}
-
-
 def test_a_matrix_times_itself_is_tiled_by_the_default_rules_alone():
     a, k = te.placeholder((37, 37), name="A"), te.reduce_axis((0, 37), name="k")
     func = te.create_prim_func([a, te.compute((37, 37), lambda i, j: te.sum(a[i, k] * a[k, j], axis=k), name="C")])
@@ -75,15 +74,16 @@ def test_a_stencil_gets_tiles_and_its_producer_a_halo():
 
 def test_blocks_beside_bare_loops_are_tuned():
     for sketch in design_space(parse(PARTLY_OPAQUE)):
-        assert "tiling_structure" in str(sketch)
+        assert sketch.planners
         assert_computes(sketch.sample(1), lambda a: a.cumsum(1) @ a)
 
 
 def test_mutation_reaches_every_kind_of_decision():
     sketch, rng = design_space(workloads.get("C1D"), "cpu:cores=2", rules="classic")[0], Random(0)
-    trace = sketch.sample(0).trace
-    changed = {n for _ in range(300) for n, d in enumerate(mutate(trace, rng)) if d != trace.decisions[n]}
-    assert changed == set(range(1, len(sketch.sites) + 1))  # all but the unit batch loop, and the parallel tasks too
+    sites = sites_of(sketch.sample(0).trace)
+    changes = [change for _ in range(300) for change in mutate(sites, rng).items()]
+    changed = {name for name, decision in changes if (name, decision) not in [(s.name, s.decision) for s in sites]}
+    assert changed == {site.name for site in sites[1:]} and "post#0" in changed  # all but the unit batch loop
 
 
 def test_apply_is_strict():
@@ -133,7 +133,7 @@ def test_the_number_of_sketches_is_bounded():
 
 def test_a_sketch_is_named_by_the_rules_that_shaped_it():
     names = {sketch.name.rpartition("-")[0] for sketch in design_space(workloads.get("GMM"))}
-    assert names == {"register_tiles", "multi_level_tiling"}
+    assert names == {"register_tiles"}
 
 
 def test_the_log_says_why_a_rule_passed_a_block_over(caplog):
@@ -141,3 +141,18 @@ def test_the_log_says_why_a_rule_passed_a_block_over(caplog):
         design_space(workloads.get("GMM"))
     after = caplog.messages[caplog.messages.index('fuse_rows visits block "Z"') + 1]
     assert after == "  passed over: it ends no chain of stages that share their rows and a reduction"
+
+
+def test_a_size_mutates_mostly_to_its_neighbours():
+    rng, sizes = Random(0), Values(tuple(range(1, 30)))
+    moves = Counter(abs(sizes.mutate(15, rng) - 15) for _ in range(1000))
+    assert not moves[0] and moves[1] > moves[2] > moves[8] > 0
+
+
+def test_a_named_site_is_stored_with_its_value_and_refuses_bad_options():
+    sch = sketchtune.Schedule(matmul())
+    sch.split(sch.get_loops("C")[0], [None, sch.sample_choice("rows", [2, 4, 6], decision=6)])
+    assert Trace.from_json(sch.trace.as_json()).decisions == [6] and extents(sch, "C")[1] == 6
+    for options in ([], [1, "a"], [2, 2], [0.5]):
+        with pytest.raises(ScheduleError, match="all whole numbers or all words"):
+            sch.sample_choice("rows", options)

@@ -5,16 +5,16 @@ import pytest
 
 import sketchtune
 from sketchtune import Target, TensorIntrin, te, workloads
-from sketchtune.tuner.search import best_by_estimate
 from tests.dot_products import portable_kernel, x86
 from tests.fuzz.contractions import VNNI, check, check_rule
+from tests.space.sketches import best_by_estimate
 
 AVX2 = Target(arch="x86-64-v3", cores=2)
 IMAGE = {"h": 10, "w": 10, "ci": 16, "co": 32, "kernel": 3, "stride": 1, "padding": 1}
 
 
 def used(func, target):
-    steps = [step for sketch in sketchtune.design_space(func, target) for step in sketch.trace.instructions]
+    steps = [step for sketch in sketchtune.design_space(func, target) for step in sketch.apply({}).trace.instructions]
     return {step.args["tensor_intrin"] for step in steps if step.name == "tensorize"}
 
 
@@ -75,7 +75,7 @@ def test_two_quantised_layers_both_use_the_instruction(target):
     first, hidden = layer(x, 192, "first")
     second, out = layer(hidden, 128, "second")
     sketches = sketchtune.design_space(te.create_prim_func([x, first, second, out]), target)
-    both = [sketch for sketch in sketches if str(sketch).count("sch.tensorize") == 2]
+    both = [sketch for sketch in sketches if str(sketch.apply({}).trace).count("sch.tensorize") == 2]
     for seed, sketch in enumerate([both[0], both[-1]]):
         check(sketch.sample(seed), seed, lambda sch: portable_kernel(sch, target))
 

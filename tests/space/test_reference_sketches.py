@@ -19,11 +19,11 @@ TARGETS = {
 
 
 def described(sketch):
-    decisions = sketch.sample(0).trace.decisions[: len(sketch.sites)]
-    func = sketch.apply(decisions).func
-    assert parse(func.script()) == func and parse(func.script()).script() == func.script()
-    sites = [f"# {site.kind}: {decision}" for site, decision in zip(sketch.sites, decisions)]
-    return "\n".join([*sites, func.script().rstrip(), ""])
+    """With random decisions at the sites of its trace, and the usual ones of its planners."""
+    sch = sketch.apply(dict(zip(sketch.own_sites, sketch.sample(0).trace.decisions)))
+    assert parse(sch.func.script()) == sch.func and parse(sch.func.script()).script() == sch.func.script()
+    sites = [f"# {site.args.get('name', site.kind)}: {site.decision}" for site in sch.trace.sites]
+    return "\n".join([*sites, sch.func.script().rstrip(), ""])
 
 
 @pytest.mark.parametrize("side", TARGETS)

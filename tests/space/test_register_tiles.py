@@ -23,15 +23,18 @@ def target(arch="x86-64-v3", cores=2, l2_bytes=1 << 19):
 
 
 def tiled(func, on):
-    return [sketch for sketch in design_space(func, on) if '"SSRS"' in quoted(sketch) or '"SRSRS"' in quoted(sketch)]
+    return [sketch for sketch in design_space(func, on) if "sum0" in sketch.planners]
 
 
-def quoted(sketch):
-    return str(sketch).replace("'", '"')
+def decided(sketch, **decisions):
+    """The candidate with these decisions, where "height_s1" stands for "sum0/height.s1", and otherwise the usual."""
+    named = {f"sum0/{name.replace('_', '.')}": decision for name, decision in decisions.items()}
+    sketch.apply(named)  # which refuses any that does not fit
+    return sketch.candidate(Random(0), named)
 
 
-def plans(sketch):
-    return next(step.args["candidates"] for step in sketch.trace.instructions if step.kind == "SampleTuple")
+def skips(sketch):
+    return "skip_zero_terms" in str(sketch.apply({}).trace)
 
 
 def inner_loops(assembly):
@@ -60,12 +63,11 @@ def assert_right(sch, on):
 def test_the_usual_tiles_are_offered_and_their_inner_loop_spills_nothing(arch, rows, columns, register):
     on = target(arch, cores=1)
     sketch = tiled(matmul(4 * rows, 2 * columns, 256), on)[0]
-    position = [plan[1:3] for plan in plans(sketch)].index([rows, columns])
-    sch = sketch.candidate(Random(0), [position, 0])
+    sch = decided(sketch, width=columns, height_s1=rows, unroll=4, terms=256)
     loop, *_ = inner_loops(compile_func(sch.func, on).assembly)
     sums = [line for line in loop.splitlines() if re.search("vfmadd|fmla", line)]
     accumulators = rows * columns * 4 // on.vector_bytes
-    assert len(sums) == accumulators * plans(sketch)[position][0]
+    assert len(sums) == accumulators * 4
     assert len({re.search(register, line).group() for line in sums}) >= accumulators
     assert not re.search(r"%rsp|\bsp\b", loop)
     if arch in host_archs():
@@ -95,7 +97,7 @@ def test_tiles_that_cut_edges_and_tails_are_right(name, sizes, constant):
 
 def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read():
     func = workloads.get("C2D_NCHW", h=7, w=7, ci=32, co=48).with_attr("layout_free_buffers", [1])
-    sch = tiled(func, target())[0].sample(0)
+    sch = decided(tiled(func, target())[0], width=16)
     (packed,) = {access.buffer for access in accesses(prepared(sch.func)) if access.write}
     (width,) = {loop.extent for loop in walk(prepared(sch.func)) if isinstance(loop, For) and loop.kind == "vectorized"}
     assert packed.shape == (48 // width, 32, 3, 3, width)
@@ -105,18 +107,17 @@ def test_padding_is_skipped_or_made_for_each_block():
     func = workloads.get("C2D", h=56, w=56, ci=64, co=64, kernel=3, stride=1, padding=1)
     func = func.with_attr("layout_free_buffers", [1])
     skipping, copying = (
-        next(sketch for sketch in tiled(func, target()) if ("skip_zero_terms" in str(sketch)) == skips)
-        for skips in (True, False)
+        next(sketch for sketch in tiled(func, target()) if skips(sketch) == wanted) for wanted in (True, False)
     )
     assert "PadInput" not in skipping.sample(0).func.script()
-    assert extents(copying.candidate(Random(0), [0]), "PadInput")[-3] < 58
+    assert extents(decided(copying, make_0="block"), "PadInput")[-3] < 58
 
 
 def test_a_long_sum_is_cut_into_blocks_that_a_small_cache_holds():
     on, func = target(l2_bytes=1 << 15), matmul(40, 48, 3000, relu=True)
     sketch = tiled(func, on)[0]
-    assert '"SRSRS"' in quoted(sketch)
-    sch = sketch.candidate(Random(0), [0, 0])
+    sch = decided(sketch)
+    assert {site.name: site.decision for site in sketch.sites}["sum0/terms"] < 3000
     assert compile_func(sch.func, on).workspace_bytes <= on.cores * on.l2_bytes
     assert_right(sch, on)
 
@@ -124,7 +125,7 @@ def test_a_long_sum_is_cut_into_blocks_that_a_small_cache_holds():
 def test_an_operand_that_is_broadcast_from_a_column_is_packed_too():
     a, b, k = te.placeholder((16, 25), name="A"), te.placeholder((16, 512), name="B"), te.reduce_axis((0, 16), "k")
     func = te.create_prim_func([a, b, te.compute((25, 512), lambda i, j: te.sum(a[k, i] * b[k, j], k), name="C")])
-    sch = tiled(func, target())[0].candidate(Random(0), [0, 0, 0])
+    sch = decided(tiled(func, target())[0])
     assert {buffer.name for buffer in sch.func.root.allocs} == {"A_global", "B_global"}
     assert_computes(sch, lambda a, b: a.T @ b)
 
@@ -132,13 +133,13 @@ def test_an_operand_that_is_broadcast_from_a_column_is_packed_too():
 def test_all_phases_of_a_transposed_convolution_run_in_parallel():
     func = workloads.get("T2D", ci=64, co=96).with_attr("layout_free_buffers", [1])
     for sketch in tiled(func, target(cores=16)):
-        nest = sketch.candidate(Random(0), [0] * (len(sketch.sites) + 1)).func.root.body[-1]
+        nest = decided(sketch).func.root.body[-1]
         assert nest.kind == "parallel" and nest.extent >= 16
 
 
 def test_sums_stay_in_registers_while_terms_on_the_padding_are_skipped():
     func = workloads.get("C2D_NCHW", h=7, w=7, ci=512, co=32).with_attr("layout_free_buffers", [1])
-    skipping = [sketch for sketch in tiled(func, target(cores=1)) if "skip_zero_terms" in str(sketch)]
+    skipping = [sketch for sketch in tiled(func, target(cores=1)) if skips(sketch)]
     assert skipping
     for sketch in skipping:
         lowered = run_passes(sketch.sample(0).func, target(cores=1), PASSES)
@@ -155,3 +156,49 @@ def test_an_operand_may_be_computed_within_the_loops_that_pack_it():
         np.testing.assert_array_equal(
             sketchtune.build(sketch.sample(seed))(*inputs), sketchtune.evaluate(func, *inputs)
         )
+
+
+def test_each_choice_is_a_site_of_its_own():
+    (sketch,) = design_space(matmul(512, 512, 1024), target())
+    wanted = {"sum0/pack.1": "none"}
+    names = {site.name.removeprefix("sum0/") for site in sketch.plan(wanted)[1]}
+    assert names >= {
+        "vector",
+        "width",
+        "height.s1",
+        "unroll",
+        "order",
+        "split",
+        "pack.0",
+        "terms",
+        "columns",
+        "prefetch",
+    }
+    assert sketch.size > 100_000
+
+
+def test_a_decision_by_name_that_does_not_fit_is_refused_with_what_would():
+    (sketch,) = design_space(matmul(64, 64, 64), target())
+    with pytest.raises(
+        sketchtune.ScheduleError, match=r"7 does not fit the site 'sum0/width'; it takes one of \[8, 16"
+    ):
+        sketch.apply({"sum0/width": 7})
+    with pytest.raises(sketchtune.ScheduleError, match="the sites are sum0/vector, sum0/width"):
+        sketch.apply({"width": 8})
+
+
+@pytest.mark.parametrize("order", ["rows", "columns"])
+@pytest.mark.parametrize("place", ["none", "whole", "block"])
+def test_blocks_of_terms_are_right_in_any_order_and_with_any_packing(order, place):
+    (sketch,) = design_space(matmul(70, 90, 101, relu=True), on := target())
+    assert_right(decided(sketch, order=order, split=order, pack_0=place, pack_1=place, terms=51, rows=36), on)
+
+
+def test_an_operand_that_is_not_packed_can_be_prefetched():
+    on = target(l2_bytes=1 << 16)
+    (sketch,) = design_space(matmul(24, 256, 128), on)
+    plain, ahead = (decided(sketch, pack_1="none", prefetch=distance) for distance in (0, 8))
+    assert (
+        "prefetch" in compile_func(ahead.func, on).assembly and "prefetch" not in compile_func(plain.func, on).assembly
+    )
+    assert_right(ahead, on)

@@ -5,7 +5,9 @@ import pytest
 import sketchtune
 from sketchtune import Database, Target, workloads
 from sketchtune.database import Trial
+from sketchtune.space.sketch import site_names
 from sketchtune.tuner.adapt import adapt
+from sketchtune.tuner.makers import Maker
 from tests.programs import matmul
 
 AVX2 = Target("cpu", arch="x86-64-v3", cores=4)
@@ -30,7 +32,10 @@ def test_decisions_carry_over_by_axis_and_become_the_nearest_that_fit():
     sketches = sketchtune.design_space(workloads.get("GMM", k=90), AVX2, tiled_by_hand((1, 0), sides))
     with Database(None) as db:
         (record,) = db.add(old.func, AVX2, [Trial(old.apply([1, [4, 16]]).trace, 1.0)])
-    assert [decisions for _, decisions in adapt(record, sketches, Random(0))] == [[2, [6, 15]], [2, [5, 18]]]
+    assert [list(seed.decisions.values()) for seed in adapt(record, sketches, Random(0))] == [
+        [2, [6, 15]],
+        [2, [5, 18]],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +46,17 @@ def test_a_record_adapted_to_its_own_program_keeps_its_sketch_and_its_tiles(name
     with Database(None) as db:
         for sketch in sketches[:2]:
             (record,) = db.add(func, target, [Trial(sketch.sample(1).trace, 1.0)])
-            found, decisions = adapt(record, sketches, Random(0))[0]
-            assert found is sketch
-            for site, decision in zip(record.trace.sites, decisions, strict=True):
-                assert decision == site.decision or "candidates" in site.args  # there the rules' weights count too
+            seed = adapt(record, sketches, Random(0))[0]
+            assert seed.sketch is sketch
+            for site, name in zip(record.trace.sites, site_names(record.trace), strict=True):
+                assert seed.decisions[name] == site.decision or "candidates" in site.args  # there weights count too
+
+
+def test_named_decisions_are_looked_up_and_a_loose_copy_leaves_out_what_was_only_as_large_as_the_program():
+    (old,), (new,) = (sketchtune.design_space(matmul(n, n, n), AVX2) for n in (96, 600))
+    wanted = {"sum0/width": 24, "sum0/height.s1": 3, "sum0/order": "columns", "sum0/terms": 96}
+    with Database(None) as db:
+        (record,) = db.add(old.func, AVX2, [Trial(old.apply(wanted).trace, 1.0)])
+    faithful, loose = (candidate.decisions for candidate in Maker().make(adapt(record, [new], Random(0)), Random(0)))
+    assert faithful.items() >= (wanted | {"sum0/terms": 100}).items()
+    assert loose.items() >= (wanted | {"sum0/terms": 600}).items()

@@ -12,6 +12,7 @@ from sketchtune.cost_model import extract
 from sketchtune.deadlines import NEVER
 from sketchtune.runner.pool import warm_root
 from sketchtune.space.mutate import mutate
+from sketchtune.tuner.candidate import Recipe
 from sketchtune.tuner.makers import open_maker
 from sketchtune.tuner.search import EvolutionarySearch
 from tests.programs import two_stages
@@ -26,8 +27,8 @@ def makers():
 
 def test_a_seed_gives_the_same_batch_and_each_candidate_is_what_its_trace_replays_to(makers):
     target = Target("cuda", arch="sm_80")
-    sketches = design_space(workloads.get("SFM", m=32, n=64), target)
-    first, second = (EvolutionarySearch(sketches, Random(0), maker=makers).propose(6, NEVER, 0) for _ in range(2))
+    spaces = [design_space(workloads.get("SFM", m=32, n=64), target) for _ in range(2)]
+    first, second = (EvolutionarySearch(own, Random(0), maker=makers).propose(6, NEVER, 0) for own in spaces)
     assert [candidate.key for candidate in first] == [candidate.key for candidate in second] and len(first) == 6
     for candidate in first:
         assert_array_equal(candidate.features.rows, extract(candidate.schedule.func, target).rows)
@@ -50,14 +51,15 @@ def test_a_compute_location_can_be_mutated_away_from_its_schedule(makers):
         return [sch]
 
     (sketch,) = design_space(two_stages(), TARGET, [somewhere])
-    trace = makers.start(sketch, [], Random(0))().trace
-    assert len({mutate(trace, Random(seed))[0] for seed in range(20)} - {trace.decisions[0]}) > 1
+    (candidate,) = makers.make([Recipe(sketch, {})], Random(0))
+    changes = {mutate(candidate.sites, Random(seed)).get("#0") for seed in range(20)}
+    assert len(changes - {None, candidate.decisions["#0"]}) > 1
 
 
 def test_a_maker_that_is_killed_is_an_error_and_no_hang(makers):
     (sketch,) = design_space(workloads.get("GMM", m=16), TARGET, [two_splits])
-    makers.start(sketch, [], Random(0))()
+    makers.make([Recipe(sketch, {})] * 3, Random(0))
     with warm_root() as root:
         os.kill(root.idle_forks[-1].pid, signal.SIGKILL)
     with pytest.raises(Error, match="a process that makes candidates died"):
-        makers.start(sketch, [], Random(0))()
+        makers.make([Recipe(sketch, {})] * 3, Random(0))

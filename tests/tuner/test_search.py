@@ -11,9 +11,12 @@ from sketchtune import Target, design_space, te
 from sketchtune.deadlines import NEVER
 from sketchtune.space.generate import sketches_within
 from sketchtune.space.mutate import mutate
+from sketchtune.space.sketch import Sketch, sites_of
+from sketchtune.tuner.candidate import Recipe
 from sketchtune.tuner.ranking import UsersRanker
-from sketchtune.tuner.search import EvolutionarySearch, best_by_estimate
+from sketchtune.tuner.search import EvolutionarySearch, best_by_model
 from tests.programs import matmul, two_stages
+from tests.space.sketches import best_by_estimate
 
 TARGET = Target("cpu", arch="x86-64-v3", cores=1, l1_bytes=1 << 15, l2_bytes=1 << 19, l3_bytes=1 << 24)
 
@@ -24,6 +27,11 @@ def two_splits(sch, block, target):
         for loop in loops[:2]:
             sch.split(loop, [None, sch.sample_categorical(list(range(1, 11)), [0.1] * 10)])
     return [sch]
+
+
+def varied(trace, rng):
+    sites = sites_of(trace)
+    return list(({site.name: site.decision for site in sites} | mutate(sites, rng)).values())
 
 
 def measure(search, batch, latency):
@@ -50,20 +58,42 @@ def test_polishing_keeps_to_the_leaders_neighbours():
     assert near == [1] * 4
 
 
-def test_the_estimate_gives_candidates_best_first_and_one_however_late():
+def test_the_model_gives_its_best_first_and_one_candidate_however_late():
     sketches = design_space(matmul(96, 96, 96), TARGET)
-    (late,) = best_by_estimate(sketches, Random(0), time.monotonic(), [(sketches[-1], [])] * 2)
-    assert late.seeded and late.sketch is sketches[-1]
+    search = EvolutionarySearch(sketches, Random(0))
+    search.add([Recipe(sketches[0], {"sum0/width": 8, "sum0/height.s1": 1}, seeded=True)])
+    (late,) = best_by_model(search, 8, time.monotonic())
     ranked = best_by_estimate(sketches, Random(0))
     assert ranked[0].predicted == min(candidate.predicted for candidate in ranked) < late.predicted
+    assert len({candidate.family for candidate in ranked}) > 2
+
+
+def test_plans_are_ranked_without_making_a_schedule(monkeypatch):
+    search = EvolutionarySearch(design_space(matmul(256, 256, 256, relu=True), TARGET), Random(0))
+    monkeypatch.setattr(Sketch, "_replay", None)
+    batch = search.propose(8, NEVER, 0)
+    assert len(batch) == 8 and len(search.population) > 100
+    monkeypatch.undo()
+    assert all(c.to_build.make().trace.decisions == list(c.decisions.values()) for c in batch)
+
+
+def test_a_search_finds_the_fastest_tile_of_a_machine_that_the_model_has_never_seen():
+    search, fastest = EvolutionarySearch(design_space(matmul(240, 240, 240), TARGET), Random(0)), None
+    for _ in range(8):
+        for candidate in (batch := search.propose(8, NEVER, 0)):
+            decided = candidate.decisions
+            candidate.latency = (1 + abs(decided["sum0/width"] - 32) / 16) * (1.5 if decided["sum0/unroll"] > 1 else 1)
+        fastest = min([*batch, *filter(None, [fastest])], key=lambda candidate: candidate.latency)
+        search.learn(batch, fastest)
+    assert fastest.latency == 1
 
 
 def test_a_replay_from_kept_states_equals_one_from_the_start():
     func, rng = matmul(48, 40, 32, relu=True), Random(0)
-    for number, sketch in enumerate(design_space(func, TARGET)[:2]):
+    for number, sketch in enumerate(design_space(func, TARGET, "classic")[:2]):
         parent = sketch.candidate(rng)
         for seed in range(3):
-            decisions, fresh = mutate(parent.trace, rng), design_space(func, TARGET)[number]
+            decisions, fresh = varied(parent.trace, rng), design_space(func, TARGET, "classic")[number]
             parent, expected = sketch.candidate(Random(seed), decisions), fresh.candidate(Random(seed), decisions)
             assert parent.trace == expected.trace and parent.func == expected.func
 

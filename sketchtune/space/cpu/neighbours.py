@@ -24,7 +24,9 @@ def _is_element_wise(at: Cursor) -> bool:
     if not (element and patterns.is_untouched(at) and stage.sole_store(definition)) or stage.is_reduction(definition):
         return False
     is_free = not {patterns.TILED, "schedule_rule"} & definition.attrs.keys()
-    return is_free and [index.atom for index in element if index.terms] == microkernels.long_axes(definition, False)
+    return is_free and [index.atom for index in element if index.lo < index.hi] == microkernels.long_axes(
+        definition, False
+    )
 
 
 def _producers(at: Cursor, constants: set[Buffer]) -> list[Block]:
