@@ -6,7 +6,7 @@ finds its copy as far from the cores as it would there, while its activations st
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, count, cycle, islice
 
 import numpy as np
 
@@ -30,16 +30,16 @@ class WeightRing:
         constant = layout_free(kernel.func)
         unpacked = [at for at in sorted(kernel.compiled.run_reads) if kernel.func.buffers[at] in constant]
         copies = self._filled([kernel.packed, *(arrays[at] for at in unpacked)])
-        turns = cycle(range(len(copies)))
+        turns, run = cycle(range(len(copies))), kernel.entry()
         addresses = np.array([array.ctypes.data for array in arrays], np.uintp)
 
         def seconds(calls: int) -> float:
             weights, args = copies[list(islice(turns, calls))], np.tile(addresses, (calls, 1))
             args[:, unpacked] = weights[:, 1:]
-            runs = [kernel.bound_to(own.ctypes.data, int(packed)) for own, packed in zip(args, weights[:, 0])]
+            tables, packed = count(args.ctypes.data, addresses.nbytes), weights[:, 0].tolist()
             start = time.perf_counter()
-            for run in runs:
-                run()
+            for table, own in zip(tables, packed):
+                run(table, own)
             return (time.perf_counter() - start) / calls
 
         return seconds
@@ -47,12 +47,12 @@ class WeightRing:
     def _filled(self, weights: Sequence[Array]) -> Array:
         """Fill the ring, and return a row for each copy with the address of each array. The first row is coldest."""
         *starts, size = accumulate((-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in weights), initial=0)
-        count = max(-(-self._bytes // size), 1) if size else 1
-        if self._memory.size < count * size:
+        number = max(-(-self._bytes // size), 1) if size else 1
+        if self._memory.size < number * size:
             self._memory = aligned_bytes(self._bytes + size)
-        copies = self._memory[: count * size].reshape(count, size)
+        copies = self._memory[: number * size].reshape(number, size)
         for start, array in zip(starts, weights):
             copies[0, start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
         copies[1:] = copies[0]
         # The source of the others was read last, so its turn comes last.
-        return copies.ctypes.data + np.roll(np.arange(count), -1)[:, None] * size + starts
+        return copies.ctypes.data + np.roll(np.arange(number), -1)[:, None] * size + starts

@@ -1,7 +1,6 @@
 """The CPU as a device to measure on: its memory, its kernels and its clock."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -111,10 +110,11 @@ class CpuKernel(HostCaller):
         """The weights, as the last call after `poison` packed them."""
         return self._scratch[: self.compiled.packed_bytes]
 
-    def bound_to(self, args: int, packed: int) -> Callable[[], int]:
-        """A call as a model makes it, on the addresses of a table of arguments and of packed weights."""
+    def entry(self) -> Callable[[int, int], int]:
+        """The call that a model makes. It takes the addresses of a table of arguments and of packed weights."""
         assert self._code
-        return partial(ENTRY(self._code.run), args, packed, self._scratch.ctypes.data + self.compiled.packed_bytes)
+        run, workspace = ENTRY(self._code.run), self._scratch.ctypes.data + self.compiled.packed_bytes
+        return lambda args, packed: run(args, packed, workspace)
 
     def mistake(self) -> str | None:
         return next((f"something was written {guard.place}" for guard in self._guards if not guard.is_intact()), None)

@@ -34,20 +34,21 @@ def test_each_call_reads_a_copy_of_the_weights_and_not_the_original(packs):
     expected, seconds = data @ weights, bench.ring.timer(kernel, arrays)
     weights.fill(0)
     kernel.packed.fill(0)
-    for _ in range(4):
+    for calls in (1, 1, 1, 5):
         result.fill(np.nan)
-        seconds(1)
+        seconds(calls)
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("model_bytes", "copies"), [(0, 1), (WEIGHT_BYTES, 1), (4 * WEIGHT_BYTES + 1, 5)])
 def test_a_copy_is_read_again_only_after_as_many_bytes_as_the_model_has(model_bytes, copies):
     bench, kernel = checked(FUNC, model_bytes, packs=True)
-    kernel.bound_to = Mock(wraps=kernel.bound_to)
+    run = Mock(wraps=kernel.entry())
+    kernel.entry = lambda: run
     seconds = bench.ring.timer(kernel, bench.checks[0].arrays)
     for calls in (1, 7, 2):
         seconds(calls)
-    read = [call.args[1] for call in kernel.bound_to.call_args_list]
+    read = [call.args[1] for call in run.call_args_list]
     assert len(set(read)) == copies and read == read[:copies] * (10 // copies)
 
 
