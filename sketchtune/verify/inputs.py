@@ -166,6 +166,9 @@ class Uses:
                 limited.append((ops.index(op.args[0]), ops.index(op.args[1]).const))
             elif op.name == "at_most":
                 self._limit(self._origins(op.args[:1]), 0, ops.index(op.args[1]).const)
+            elif op.name in ("lt", "le", "gt", "ge"):
+                self._limit_length(*op.args)
+                self._limit_length(*op.args[::-1])
         for index, extent in limited:
             if MEMORY in index.vars:
                 self._limit(self._origins([index]), *_safe_range(index, extent))
@@ -188,6 +191,12 @@ class Uses:
                 found.add(buffer)
                 stack += self._feeds.get(buffer, ())
         return found
+
+    def _limit_length(self, position: Expr, length: Expr) -> None:
+        """Let an integer that a loop's position is compared with, as in a mask `t < n`, range over that loop."""
+        index = ops.exact_index(position)
+        if index and index.terms and MEMORY not in index.vars and isinstance(length, Load):
+            self._limit({length.buffer}, index.lo + 1, index.hi + 1)
 
     def _limit(self, buffers: set[Buffer], lo: int, hi: int) -> None:
         for buffer in buffers:

@@ -311,3 +311,15 @@ def test_weights_are_packed_for_each_checked_call_and_for_no_timed_one(monkeypat
     monkeypatch.setattr(CpuKernel, "run", lambda *args, prepare: packs.append(prepare) or run(*args, prepare=prepare))
     assert code.packed_bytes and jobs.trial(code, None, None).error is None
     assert len(jobs.checks) == 3 and packs[:4] == [True, True, True, False] and sum(packs) == 3
+
+
+def test_a_length_that_masks_a_long_row_reaches_far_into_it():
+    def masked(longest):
+        a, lengths = te.placeholder((8, 4096), name="A"), te.placeholder((8,), "int32", "lengths")
+        k = te.reduce_axis((0, longest), "k")
+        total = te.compute((8,), lambda i: te.sum(te.if_then_else(k < lengths[i], a[i, k], 0.0), k), "C")
+        return te.create_prim_func([a, lengths, total])
+
+    error = judge(masked(4096))
+    assert error(masked(4096)) is None
+    assert error(masked(1024)).startswith("mismatch")

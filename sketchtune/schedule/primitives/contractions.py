@@ -12,9 +12,18 @@ from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Definition
 from sketchtune.schedule.primitives import range_guard
 from sketchtune.schedule.primitives.cursor import Cursor
-from sketchtune.schedule.primitives.formulas import Formula, formula_at, formulas, nest_of, readers, size, used
+from sketchtune.schedule.primitives.formulas import (
+    Formula,
+    formula_at,
+    formulas,
+    loads_of,
+    nest_of,
+    readers,
+    size,
+    used,
+)
 
-# Steps, as in `numpy.einsum_path`: each takes the operands at these positions out of the list, and appends their result.
+# As in `numpy.einsum_path`, each step takes the operands at its positions out of the list, and appends their result.
 Order = Sequence[Sequence[int]]
 
 
@@ -62,8 +71,7 @@ def _sole_use(root: Definition, load: Load, reader: Formula) -> Formula | None:
     """Return the sum from 0, or the product, that makes an operand, if nothing but this load reads it."""
     match formulas(root).get(load.buffer):
         case (Formula(operator="add", start=Const(0)) | Formula(operator=None, term=Op("mul"))) as inner:
-            parts = [part for expr in (reader.term, reader.start) if expr for part in ops.subexpressions(expr)]
-            count = sum(isinstance(part, Load) and part.buffer is load.buffer for part in parts)
+            count = len(loads_of(load.buffer, reader.term, reader.start))
             return inner if count == 1 and readers(root, load.buffer) == {reader.origin} else None
     return None
 

@@ -43,6 +43,12 @@ class Formula:
         return self.output.buffer
 
     @property
+    def block(self) -> Block:
+        """A block by which a schedule can find a formula of its program."""
+        assert self.origin
+        return Block(self.origin)
+
+    @property
     def inputs(self) -> tuple[Buffer, ...]:
         return ops.loaded(self.term, self.start or self.term)
 
@@ -78,6 +84,11 @@ def used(expr: Expr, axes: Iterable[Var]) -> list[Var]:
     return list(dict.fromkeys(var for index in indices for var in axes if var in index.vars))
 
 
+def loads_of(buffer: Buffer, *exprs: Expr | None) -> list[Load]:
+    parts = (part for expr in exprs if expr for part in ops.subexpressions(expr))
+    return [part for part in parts if isinstance(part, Load) and part.buffer is buffer]
+
+
 def formula_at(at: Cursor) -> Formula:
     for formula in formulas(at.root.definition).values():
         if formula.origin is at.definition:
@@ -96,7 +107,7 @@ def formulas(root: Definition) -> dict[Buffer, Formula]:
     """
     flow, found = dataflow(root), {}
     for nest in root.body:
-        loops, block = [], nest
+        loops, block = list[Var](), nest
         while isinstance(block, For) and len(block.body) == 1 and block.kind == "serial" and not block.attrs:
             loops, block = [*loops, block.var], block.body[0]
         if isinstance(block, Block) and not block.guard and (formula := _formula(block.definition)):

@@ -10,7 +10,7 @@ from sketchtune.ir.index import MEMORY, Index, Var, ravel, unravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Stmt
 from sketchtune.schedule.primitives.cursor import Cursor
-from sketchtune.schedule.primitives.formulas import Formula, formula_at, formulas, nest_of, size
+from sketchtune.schedule.primitives.formulas import Formula, formula_at, formulas, loads_of, nest_of, size
 from sketchtune.schedule.primitives.weighted_sums import WeightedSum, weighted_sums
 
 
@@ -88,16 +88,16 @@ class _Pass:
 
     def absorb(self, producer: Formula) -> bool:
         """Make a stage a part of the pass, if that reads each element in one chunk of one row. Say if it can go."""
-        parts = (part for formula in self._stages for part in ops.subexpressions(formula.term))
-        loads = {part for part in parts if isinstance(part, Load) and part.buffer is producer.buffer}
+        if any(loads_of(producer.buffer, formula.start) for formula in self._stages):
+            return False
+        loads = set(loads_of(producer.buffer, *(formula.term for formula in self._stages)))
         if len(loads) != 1:
             return not loads
         at, axes = producer.axes_at(*loads) or {}, [*self._top.spatial, self._axis]
         same = [var for own, index in at.items() for var in axes if index.atom is var and var.extent == own.extent]
         if not len(at) == len(same) == len({*same}) == len(axes):
             return False
-        term, start = (expr and Rewrite(at).expr(expr) for expr in (producer.term, producer.start))
-        assert term
+        term, start = Rewrite(at).expr(producer.term), producer.start and Rewrite(at).expr(producer.start)
         if start and self._axis in ops.variables(start):
             return False
         new = Formula.of_new(producer.buffer.name, (*self._rows, self._within), term)

@@ -9,9 +9,11 @@ each operand is scanned for its largest and its least magnitude, and the new ord
 Zeros and NaNs are passed over, since they have the same effect in every order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import takewhile
+from math import sqrt
 
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import UNLIKELY
@@ -20,7 +22,7 @@ from sketchtune.ir.flatten import flatten
 from sketchtune.ir.index import Var, unravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, nest
-from sketchtune.schedule.primitives.formulas import Formula, size, used
+from sketchtune.schedule.primitives.formulas import Formula, loads_of, size, used
 
 LANES = 64  # four of the widest vectors of float32, which hide the latency of a comparison
 TASK_ELEMENTS = 1 << 15  # scanning so many takes a few microseconds, which is worth waking a thread for
@@ -29,7 +31,7 @@ MOST_TASKS = 64  # their extremes are joined by one thread
 
 def most_terms(dtype: str) -> float:
     """Return how many terms leave the operands half of the type's exponents."""
-    return float(dtypes.finfo(dtype).max) ** 0.5
+    return sqrt(dtypes.finfo(dtype).max)
 
 
 def guarded(
@@ -43,8 +45,8 @@ def guarded(
     safe = Load(Buffer(f"{name}_in_range", (), "bool"), ())
     scan = _scan(safe, operands, axes, size(axes) // size(result.spatial))
     slow = replace(result, output=Formula.of_new(f"{name}_as_written", result.spatial, result.term).output)
-    loops = tuple(stmt for formula in (*written[:-1], slow) for stmt in _unlikely_loops(formula))
-    fallback = _finished(slow.buffer.name, (If(ops.op("not", safe), loops),), [part.buffer for part in written[:-1]])
+    loops = _as_written([*written[:-1], slow])
+    fallback = _finished(slow.buffer.name, (If(ops.op("not", safe), loops),), ())
     choice = ops.op("if_then_else", safe, steps[-1].output, slow.output)
     last = Formula(result.output, result.spatial, choice, origin=result.origin)
     nests = [scan, fallback, *(formula.as_stage() for formula in (*steps, last))]
@@ -98,14 +100,34 @@ def _extremes(operand: Expr, axes: Sequence[Var]) -> tuple[Body, list[Buffer]]:
     return (scan, *(Store(total, (), one) for total in totals), *join), [*totals, *parts]
 
 
-def _unlikely_loops(formula: Formula) -> Body:
-    """Write a formula as bare loops, with threads along its first axis and its last one innermost, for vectors."""
-    outer, last = formula.spatial[:-1], formula.spatial[-1:]
-    match flatten((formula.as_stage((*outer, *formula.reduced, *last)),)):
-        case (For() as loop,):
-            return (replace(loop, kind="parallel" if outer else "serial", attrs={UNLIKELY: 1}),)
-        case stores:
-            return stores
+def _as_written(stages: Sequence[Formula]) -> Body:
+    """Write the stages as bare loops. They share the result's outer axes where they can, to keep buffers small."""
+    *producers, result = stages
+    outer = [Var(var.name, var.extent) for var in result.spatial[:-1]]
+    shared = {result: list(result.spatial[:-1])}  # each stage's own axes for the first of those loops
+    for producer in reversed(producers):
+        reader, load = next((r, load) for r in shared for load in loads_of(producer.buffer, r.term))
+        at = {index.atom: var for var, index in (producer.axes_at(load) or {}).items() if index.hi == var.hi}
+        shared[producer] = [at[var] for var in takewhile(at.__contains__, shared[reader])]
+
+    def within(depth: int) -> Body:
+        own = (stage for stage in stages if len(shared[stage]) == depth)
+        body = tuple(stmt for stage in own for stmt in _bare_loops(stage, dict(zip(shared[stage], outer))))
+        if depth < len(outer):
+            body += (For(outer[depth], within(depth + 1), "serial" if depth else "parallel"),)
+        if not depth:
+            body = tuple(replace(stmt, attrs={UNLIKELY: 1}) if isinstance(stmt, For) else stmt for stmt in body)
+        allocs = [stage.buffer for stage in producers if len(shared[stage]) == depth]
+        return (_finished(allocs[0].name, body, allocs),) if allocs else body
+
+    return within(0)
+
+
+def _bare_loops(stage: Formula, fixed: Mapping[Var, Var]) -> Body:
+    """Write a stage's loops but for its `fixed` axes. The last spatial one goes innermost, for vectors."""
+    rest = [var for var in stage.spatial if var not in fixed]
+    loops = stage.as_stage((*rest[:-1], *stage.reduced, *rest[-1:]))
+    return flatten((loops,), {var: loop.index for var, loop in fixed.items()})
 
 
 def _finished(name: str, body: Body, allocs: Sequence[Buffer]) -> Block:

@@ -14,7 +14,7 @@ from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Definition
-from sketchtune.schedule.primitives.formulas import Formula, formulas, nest_of
+from sketchtune.schedule.primitives.formulas import Formula, formulas, loads_of, nest_of
 
 # How many elementwise stages may lie between a maximum and a sum; each may double the term. A softmax has two.
 MAX_STAGES = 6
@@ -60,8 +60,8 @@ class _Matcher:
             return None
         term = self.inlined(formula.term, formula.reduced[0], MAX_STAGES)
         exps = (part for part in ops.subexpressions(term) if isinstance(part, Op) and part.name == "exp")
-        loads = (x for exp in exps for x in ops.subexpressions(exp) if isinstance(x, Load) and x.buffer is top.buffer)
-        if (load := next(loads, None)) is None or (at := top.axes_at(load)) is None or term.dtype != top.buffer.dtype:
+        loads = loads_of(top.buffer, *exps)
+        if not loads or (at := top.axes_at(loads[0])) is None or term.dtype != top.buffer.dtype:
             return None
         rows = {own: row for row in top.spatial for own in formula.spatial if at[row].atom is own}
         if len(rows) < len(top.spatial) or any(own.extent != row.extent for own, row in rows.items()):

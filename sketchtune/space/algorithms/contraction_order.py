@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.index import Var
-from sketchtune.ir.stmt import Block, Definition
+from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.primitives.contractions import Contraction, Order, contraction
-from sketchtune.schedule.primitives.formulas import formulas, size
+from sketchtune.schedule.primitives.formulas import Formula, formulas, size
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.space.branching import attempt, pass_over
 from sketchtune.target import Target
@@ -33,22 +33,22 @@ class _Plan(NamedTuple):
 def order_contractions(sch: Schedule, target: Target) -> list[Schedule]:
     """Offer each contraction in its cheapest orders. The n-th sketch has the n-th order of them all."""
     root, seen = sch.func.root, set[Definition | None]()
-    offers: list[tuple[Definition, list[Order | None]]] = []
+    offers: list[tuple[Formula, list[Order | None]]] = []
     for formula in reversed(formulas(root).values()):
-        if formula.origin and formula.origin not in seen and (found := contraction(root, formula)):
+        if formula.origin not in seen and (found := contraction(root, formula)):
             seen.update(stage.origin for stage in found.stages)
             if orders := _worth_trying(found):
-                offers.append((formula.origin, orders))
+                offers.append((formula, orders))
     if not offers:
         return pass_over(sch, "no contraction has a much cheaper order")
     results = [sch.copy() for _ in range(max(len(orders) for _, orders in offers))]
     for number, result in enumerate(results):
-        for definition, orders in offers:
+        for formula, orders in offers:
             # The last sketch is as written wherever that is on offer.
             is_written = orders[-1] is None and number == len(results) - 1
             if not is_written and (order := orders[number % len(orders)] or orders[0]):
                 with attempt(result):
-                    result.reassociate(result.find(Block(definition)), order)
+                    result.reassociate(result.find(formula.block), order)
     return results
 
 

@@ -23,7 +23,11 @@ _HARDWARE: list[Rule] = [
     location.place_producer,
 ]
 
-REWRITES: list[Rewrite] = [contraction_order.order_contractions, long_rows.run_softmax_online]
+REWRITES: list[Rewrite] = [
+    contraction_order.order_contractions,
+    long_rows.run_softmax_online,
+    long_rows.split_long_sums,
+]
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
 
 POSTPROCS = [
