@@ -28,6 +28,7 @@ from sketchtune.tuner.vetting import vetted
 if TYPE_CHECKING:
     from sketchtune.database import Database, Record
     from sketchtune.runner.custom import RunKernel
+    from sketchtune.runner.options import ColdWeights
     from sketchtune.space import Rules
     from sketchtune.space.sketch import Postproc
 
@@ -137,7 +138,7 @@ def tune_many(
     atol: float | None = None,
     timeout: float | None = None,
     workers: int | None = None,
-    cold_cache: bool = False,
+    cold_cache: bool | ColdWeights = False,
     progress: bool = True,
     callback: Callable[[Overview], object] | None = None,
     cost_model: Any = None,

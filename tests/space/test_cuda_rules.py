@@ -13,6 +13,7 @@ from sketchtune.ir.stmt import For, walk
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.space.cuda.kernels import verify
 from sketchtune.space.mutate import mutate
+from sketchtune.space.sketch import sites_of
 from tests.fuzz.differential import check_round_trips
 from tests.fuzz.programs import Program, arguments
 from tests.programs import matmul, row_sums, two_stages
@@ -206,7 +207,8 @@ def test_an_element_wise_chain_is_one_kernel_of_wide_loads():
 def test_mutation_changes_the_thread_binding():
     (sketch,) = design_space(two_stages(4096), H100, "classic")
     parent, rng = sketch.sample(0), Random(0)
-    children = {launches(sketch.candidate(rng, mutate(parent.trace, rng)))[0].threads for _ in range(40)}
+    changes = [mutate(sites_of(parent.trace), rng) for _ in range(40)]
+    children = {launches(sketch.candidate(rng, list(change.values())))[0].threads for change in changes}
     assert children == {32, 64, 128, 256, 512, 1024} - {launches(parent)[0].threads}
 
 

@@ -58,7 +58,7 @@ def test_a_matrix_times_itself_is_tiled_by_the_default_rules_alone():
     a, k = te.placeholder((37, 37), name="A"), te.reduce_axis((0, 37), name="k")
     func = te.create_prim_func([a, te.compute((37, 37), lambda i, j: te.sum(a[i, k] * a[k, j], axis=k), name="C")])
     assert not any("tiling_structure" in str(sketch) for sketch in design_space(func, rules="classic"))
-    sch = design_space(func)[0].sample(0)
+    sch = design_space(func)[0].candidate(Random(0), {})
     assert marked(sch, "vectorized") and marked(sch, "unroll")
     assert_computes(sch, lambda a: a @ a)
 

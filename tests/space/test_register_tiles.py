@@ -97,7 +97,7 @@ def test_tiles_that_cut_edges_and_tails_are_right(name, sizes, constant):
 
 def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read():
     func = workloads.get("C2D_NCHW", h=7, w=7, ci=32, co=48).with_attr("layout_free_buffers", [1])
-    sch = decided(tiled(func, target())[0], width=16)
+    sch = decided(tiled(func, target())[0], vector="s2", width=16)
     (packed,) = {access.buffer for access in accesses(prepared(sch.func)) if access.write}
     (width,) = {loop.extent for loop in walk(prepared(sch.func)) if isinstance(loop, For) and loop.kind == "vectorized"}
     assert packed.shape == (48 // width, 32, 3, 3, width)

@@ -41,7 +41,11 @@ PLANNERS: Planners = {
     chain_plans.KIND: chain_plans.ChainPlanner,
     intrinsic_tiles.KIND: intrinsic_tiles.IntrinsicPlanner,
 }
-REWRITES: list[Rewrite] = [contraction_order.order_contractions, long_rows.run_softmax_online]
+REWRITES: list[Rewrite] = [
+    contraction_order.order_contractions,
+    long_rows.run_softmax_online,
+    long_rows.split_long_sums,
+]
 
 POSTPROCS = [
     panels.lay_out,
