@@ -39,6 +39,7 @@ class Order(StrEnum):
 class Timing(StrEnum):
     WARM = "warm"
     COLD = "cold"
+    MODEL = "model"
     CUSTOM = "custom"
 
 

@@ -40,10 +40,8 @@ class Race(Standings[Entrant]):
             self.start_round()
             self.time(field, deadline)
 
-    def final(
-        self, seeded: Sequence[Entrant], seconds: float, deadline: float, rounds: int = FEWEST_ROUNDS
-    ) -> dict[Entrant, float]:
-        """Race the contenders and the `seeded` for so many seconds and rounds. Those that fall behind drop out.
+    def final(self, seeded: Sequence[Entrant], seconds: float, deadline: float) -> dict[Entrant, float]:
+        """Race the contenders and the `seeded` for so many seconds. Those that fall behind drop out.
 
         The result has the winner's median in this race, and the others' latencies to scale. It is empty if the
         deadline left one of the seeded without any timing, since it could then be outranked unfairly.
@@ -58,7 +56,7 @@ class Race(Standings[Entrant]):
                 return {}
             field = self.contenders(CONTENDERS)
             finalists = finalists + field
-            if not field or is_past(deadline) or (number >= rounds and is_past(end)):
+            if not field or is_past(deadline) or (number >= FEWEST_ROUNDS and is_past(end)):
                 break
         if (winner := self.leader) is None:
             return {}

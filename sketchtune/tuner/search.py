@@ -145,7 +145,7 @@ class EvolutionarySearch:
             if candidate.seeded and not tried[candidate.fingerprint] and len(batch) < count / 2:
                 return 0
             untried = sum([bits for trait, bits in candidate.traits.items() if trait not in tried])
-            novelty = untried / (sum(candidate.traits.values()) or 1) if tried else 0
+            novelty = sqrt(untried / (sum(candidate.traits.values()) or 1)) if self._tried else 0
             cost = candidate.predicted * (TWIN_FACTOR if tried[candidate.fingerprint] else 1 - CURIOSITY * novelty)
             if self._polishing or len(batch) % 4 == 1:
                 cost /= NEIGHBOUR_FACTOR if candidate in neighbours else 1
@@ -212,7 +212,7 @@ class EvolutionarySearch:
         decisions = parent.decisions
         for mutator in self.rng.choices(self.mutators, k=changes):
             decisions |= mutator(parent, self.rng) or {}
-        return Recipe(parent.sketch, decisions, parent=parent)
+        return Recipe(parent.sketch, decisions, parent=parent if changes == 1 else None)
 
     def _draw(self) -> Recipe:
         """Each sketch's usual candidate; then random ones, likelier of a sketch that does well and has more to give."""

@@ -110,7 +110,7 @@ def test_padding_is_skipped_or_made_for_each_block():
         next(sketch for sketch in tiled(func, target()) if skips(sketch) == wanted) for wanted in (True, False)
     )
     assert "PadInput" not in skipping.sample(0).func.script()
-    assert extents(decided(copying, make_0="block"), "PadInput")[-3] < 58
+    assert extents(decided(copying, make_0="block", split="rows"), "PadInput")[-3] < 58
 
 
 def test_a_long_sum_is_cut_into_blocks_that_a_small_cache_holds():
