@@ -77,21 +77,6 @@ def pack_operands(
     return root, [blocks[0], blocks[1], blocks[3]]
 
 
-def split_axis(at: Cursor, position: int, factor: int) -> Block:
-    """Y[j] += A[j // 8, k] * B[k, j]  ->  Y[g * 8 + j] += A[g, k] * B[k, g * 8 + j], under new loops."""
-    sum_of_products(at)
-    definition, axes = at.definition, at.definition.axes
-    if not 0 <= position < len(axes) or factor < 1 or axes[position].var.extent % factor:
-        extents = [axis.var.extent for axis in axes]
-        raise at.refusal(f"has axes of the extents {extents}; give the position of one, and a factor that divides it")
-    old = axes[position]
-    outer, inner = Var(f"{old.var.name}_0", old.var.extent // factor), Var(f"{old.var.name}_1", factor)
-    rewrite = Rewrite({old.var: outer.index * factor + inner.index})
-    axes = (*axes[:position], Axis(outer, old.reduce), Axis(inner, old.reduce), *axes[position + 1 :])
-    new = replace(definition, axes=axes, body=rewrite.body(definition.body), init=rewrite.body(definition.init))
-    return at.nest.replace(in_new_loops(new)[0])
-
-
 def sum_of_products(at: Cursor) -> tuple[Store, Expr, tuple[Expr, Expr]]:
     """Return a product's store, initial value and factors. Refuse any other block, or one that cannot get new loops."""
     definition = at.definition
@@ -183,7 +168,9 @@ def _copy_out(old: Store, start: Expr | None, sums: Buffer, kept: Sequence[Var],
     return Definition(f"{old.buffer.name}_unpack", tuple(map(Axis, axes)), (store,))
 
 
-def in_new_loops(definition: Definition) -> tuple[Stmt, Block]:
-    loops = [Var(f"ax{number}", axis.var.extent) for number, axis in enumerate(definition.axes)]
-    block = Block(definition, tuple(var.index for var in loops))
-    return nest(loops, (block,))[0], block
+def in_new_loops(definition: Definition, guard: tuple[Expr, ...] = ()) -> tuple[Stmt, Block]:
+    """Put a block under a new loop for each axis, and return the nest and the block. The guard is over the axes."""
+    loops = {axis.var: Var(f"ax{number}", axis.var.extent) for number, axis in enumerate(definition.axes)}
+    values = {var: loop.index for var, loop in loops.items()}
+    block = Block(definition, tuple(values.values()), Rewrite(values).guard(guard))
+    return nest(list(loops.values()), (block,))[0], block

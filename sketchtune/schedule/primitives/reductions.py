@@ -73,17 +73,16 @@ def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
     body, conditions = definition.body, list[Expr]()
     while len(body) == 1 and isinstance(branch := body[0], If):
         body, conditions = branch.body, [*conditions, branch.condition]
-    if not stage.commutes(definition) or len(body) != 1 or not isinstance(store := body[0], Store):
+    stores = [stmt for stmt in body if isinstance(stmt, Store)]
+    if not stage.commutes(definition):
         raise at.refusal(
             "is not `x = x op term` for one of +, *, min, max, and, or, xor; its terms must keep their order"
         )
-    operator, term = stage.reducer(store) or ("", store.value)
-    rank = len(store.buffer.shape)
+    element = stores[0].indices
+    rank = len(element)
     if not -rank - 1 <= factor_axis <= rank:
         raise at.refusal(f"writes {rank} axes, so factor_axis must be from {-rank - 1} to {rank}")
     dim = factor_axis % (rank + 1)
-    shape = (*store.buffer.shape[:dim], kept.extent, *store.buffer.shape[dim:])
-    partial = Buffer(f"{store.buffer.name}_rf", shape, store.buffer.dtype, store.buffer.scope)
     others = [loop.var for loop in loops if loop.var in reduced and loop.var is not kept]
     spatial = [axis.var for axis in definition.axes if not axis.reduce]
     spatial_values = tuple(block.axis_values[var] for var in spatial)
@@ -94,26 +93,31 @@ def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
     to_axes = Rewrite(dict.fromkeys(reduced, ZERO) | {var: axis.index for var, axis in axis_of.items()})
     values = {var: twins[var].index if var in twins else to_axes.index(b) for var, b in block.axis_values.items()}
     rename = Rewrite(values)
-    place = _insert(rename.indices(store.indices), dim, axis_of[kept].index)
-    update: Body = (Store(partial, place, ops.op(operator, Load(partial, place), rename.expr(term))),)
+    across = Var(f"v{kept.name}", kept.extent)
+    place, gathered = _insert(rename.indices(element), dim, axis_of[kept].index), _insert(element, dim, across.index)
+    partials, starts, updates, combines = list[Buffer](), list[Store](), list[Store](), list[Store]()
+    for store in stores:
+        (operator, term), output = stage.reducer(store) or ("", store.value), store.buffer
+        shape = (*output.shape[:dim], kept.extent, *output.shape[dim:])
+        partials.append(partial := Buffer(f"{output.name}_rf", shape, output.dtype, output.scope))
+        starts.append(Store(partial, place, stage.identity(operator, partial.dtype)))
+        updates.append(Store(partial, place, ops.op(operator, Load(partial, place), rename.expr(term))))
+        combines.append(Store(output, element, ops.op(operator, Load(output, element), Load(partial, gathered))))
+    update: Body = tuple(updates)
     if conditions:
         update = (If(rename.expr(ops.all_of(conditions)), update),)
     axes = (Axis(axis_of[kept]), *map(Axis, twins.values()), *(Axis(axis_of[var], True) for var in others))
-    start = Store(partial, place, stage.identity(operator, partial.dtype))
-    first = Definition(f"{block.name}_rf", axes, update, (start,), attrs=definition.attrs)
+    first = Definition(f"{block.name}_rf", axes, update, tuple(starts), attrs=definition.attrs)
     factored = Block(first, (kept.index, *spatial_values, *(var.index for var in others)), block.guard)
 
     # The second adds up those partial results that the guard let the first one start.
-    across = Var(f"v{kept.name}", kept.extent)
-    gathered: Expr = Load(partial, _insert(store.indices, dim, across.index))
-    combine = Store(store.buffer, store.indices, ops.op(operator, Load(store.buffer, store.indices), gathered))
     init = Rewrite({axis.var: ZERO for axis in definition.axes if axis.reduce}).body(definition.init)
-    second = replace(definition, axes=(Axis(across, True), *map(Axis, spatial)), body=(combine,), init=init)
+    second = replace(definition, axes=(Axis(across, True), *map(Axis, spatial)), body=tuple(combines), init=init)
     final = Block(second, (kept.index, *spatial_values), Rewrite(dict.fromkeys(others, ZERO)).guard(block.guard))
     if any(loop.kind == "thread_binding" and loop.var in reduced for loop in loops):
         raise target.refusal("reduces across threads already; rfactor before binding")
     nests = with_loops(loops, (factored,)) + _copy_loops([loop for loop in loops if loop.var not in others], final, "")
-    return reallocate(refind(at.nest.replace(*nests), at.scope), add=(partial,)), factored
+    return reallocate(refind(at.nest.replace(*nests), at.scope), add=tuple(partials)), factored
 
 
 def skip_zero_terms(at: Cursor) -> Block:

@@ -1,6 +1,6 @@
 """The CPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space import inline, intrinsics, normal_form, postprocess, siblings
 from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
 from sketchtune.space.sketch import Rewrite, Rule
 
@@ -22,7 +22,13 @@ _HARDWARE: list[Rule] = [
     location.place_producer,
 ]
 
-REWRITES: list[Rewrite] = []
+REWRITES: list[Rewrite] = [
+    normal_form.trim_windows,
+    siblings.unroll_tiny_axes,
+    normal_form.split_divided_axes,
+    siblings.merge_siblings,
+    normal_form.transpose_operands,
+]
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
 
 POSTPROCS = [

@@ -11,6 +11,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt, branch, pass_over
+from sketchtune.space.normal_form import TINY
 from sketchtune.space.postprocess import blocks
 from sketchtune.target import Target
 
@@ -18,6 +19,7 @@ LANES = "sketchtune.lanes"  # on a reduction: how many partial results to keep f
 
 VECTORS = (1, 2, 4, 8)  # eight hide the latency of two pipelined units; fewer are quicker to add up at the end
 MIN_TERMS_PER_THREAD = 4096  # about a microsecond of work, the cost of waking a thread
+ACCUMULATORS = 0.75  # the share of the registers that siblings' partial results may take; operands need the rest
 FINISH_CYCLES = 24  # adding up the lanes of a vector
 
 # Where rows share an operand: vectors for each row and rows at once, and how likely each pair is drawn. More rows load
@@ -34,8 +36,12 @@ def vector_accumulators(sch: Schedule, block: BlockRV, target: Target) -> list[S
     usual = usual_count(definition, target)
     options = {(usual, 1): 0.7, (max(usual // 2, width), 1): 0.3}
     if row := _sharing_axis(definition):
+        outputs = len(writes(definition))
+        most = max(int(target.vector_registers * ACCUMULATORS) // outputs, 1)
         fitting = {
-            (v * width, rows): p for (v, rows), p in SHARING.items() if v * width <= usual and rows <= row.extent
+            (v * width, min(rows, most // v)): p
+            for (v, rows), p in SHARING.items()
+            if v * width <= usual and rows <= row.extent
         }
         options = fitting or options
     tile = sch.sample_tuple(list(options), list(options.values()))
@@ -46,19 +52,22 @@ def vector_accumulators(sch: Schedule, block: BlockRV, target: Target) -> list[S
             partial = shared.rfactor(share, -1)
             shared.annotate(partial, LANES, [tile[0], 1])
     sch.annotate(block, LANES, tile)
+    if len(writes(definition)) > 1:  # placed under a reader of one of the siblings, it would compute them all again
+        sch.annotate(block, patterns.TILED, "S")
     return [*results, sch]
 
 
 def usual_count(definition: Definition, target: Target) -> int:
     """How many partial results to keep: as many vectors as each then gets terms, which balances the two steps."""
     width, terms = _width(definition, target), patterns.size(definition, True)
-    return width * max((vectors for vectors in VECTORS if vectors * vectors * width <= terms), default=1)
+    fitting = [vectors for vectors in VECTORS if vectors * len(writes(definition)) <= VECTORS[-1]]
+    return width * max((vectors for vectors in fitting if vectors * vectors * width <= terms), default=1)
 
 
 def efficiency(definition: Definition, target: Target) -> float:
     """The share of the multiply-add peak within reach this way; 0 if no reduction axis runs along memory."""
     operands = {patterns.offset(access) for access in patterns.inputs(definition)}
-    if not (stage.commutes(definition) and stage.is_complete(definition) and len(writes(definition)) == 1):
+    if not (stage.commutes(definition) and stage.is_complete(definition)):
         return 0
     last, width = [axis.var for axis in definition.axes if axis.reduce][-1], _width(definition, target)
     terms = patterns.size(definition, True)
@@ -104,6 +113,9 @@ def _keep_partials(sch: Schedule, block: BlockRV, count: int, rows: int) -> None
             sch.reorder(*(loop for loop in own if loop not in (lane, *others)), *others, lane)
             for other in others:
                 sch.unroll(other)
+        for short in patterns.with_role(sch, patterns.own_loops(sch, partial), "reduce")[1:]:
+            if sch.get(short).extent <= TINY:
+                sch.unroll(short)
         with attempt(sch):
             sch.vectorize(sch.get_loops(partial)[-1])
     sch.annotate(sch.get_loops(block)[-1], PAIRWISE, 1)
