@@ -1,27 +1,26 @@
-"""The terms of a reduction that can change its result, as opposed to those that fall on padding or on inserted zeros."""
+"""The terms of a reduction that can change its result, unlike those that fall on padding or on inserted zeros."""
 
 from math import gcd
 from typing import NamedTuple
 
 from sketchtune.analysis import stage
-from sketchtune.analysis.access import Context
+from sketchtune.analysis.access import Access, Context
 from sketchtune.analysis.dataflow import Dataflow
-from sketchtune.analysis.image import inverse
 from sketchtune.analysis.region import greatest, least
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Const, Expr, Load, Op
+from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var, linear
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Definition, If, Store
+from sketchtune.ir.stmt import Block, Definition, If, Store
 
 MAX_STAGES = 3  # how far back a condition is looked for: zeros that are inserted, then padded, then converted
 
 
 class Window(NamedTuple):
-    """The values `start + phase % step + n * step` of an axis, for `n` below `count`."""
+    """The values `start + phase % step + n * step` of an axis, for `n` below `length`."""
 
     start: int
-    count: int
+    length: int
     step: int = 1
     phase: Index = ZERO  # in terms of the spatial axes
 
@@ -31,7 +30,7 @@ def live_window(definition: Definition, var: Var, flow: Dataflow) -> Window | No
 
     A term with a factor of 0 is taken to be 0, even if the other factor may be infinite.
     """
-    conditions = live_conditions(definition, flow)
+    conditions = _live_conditions(definition, flow)
     spatial = {axis.var for axis in definition.axes if not axis.reduce}
     for condition in conditions:
         match condition:
@@ -48,7 +47,7 @@ def live_window(definition: Definition, var: Var, flow: Dataflow) -> Window | No
     return Window(first, count) if count < var.extent else None
 
 
-def live_conditions(definition: Definition, flow: Dataflow) -> list[Expr]:
+def _live_conditions(definition: Definition, flow: Dataflow) -> list[Expr]:
     """Conditions on a reduction's axes that all hold wherever a term changes its result."""
     body, conditions = definition.body, list[Expr]()
     if not stage.commutes(definition):
@@ -71,12 +70,19 @@ def _where_other_than(fills: set[float], expr: Expr, flow: Dataflow, stages: int
             return [*ops.conjuncts(condition), *_where_other_than(fills, value, flow, stages)]
         case Op("mul" | "cast", args) if 0 in fills:
             return [condition for arg in args for condition in _where_other_than({0}, arg, flow, stages)]
-        case Load(buffer, indices) if stages and buffer in flow.scope.allocs:
-            writer, *others = flow.writers(buffer) or [None]
-            if others or not writer or writer.guard or not (store := stage.sole_store(writer.definition)):
-                return []
-            axes = [axis.var for axis in writer.definition.axes]
-            is_whole = [index.atom for index in store.indices] == axes and buffer.shape == tuple(v.extent for v in axes)
-            if is_whole and not stage.is_reduction(writer.definition) and (found := inverse(store.indices, axes, indices)):
-                return list(map(Rewrite(found).expr, _where_other_than(fills, store.value, flow, stages - 1)))
+        case Load(buffer, indices) if stages and (store := _defining_store(buffer, flow)):
+            values = {var: index for own, index in zip(store.indices, indices) for var in own.vars}
+            return list(map(Rewrite(values).expr, _where_other_than(fills, store.value, flow, stages - 1)))
     return []
+
+
+def _defining_store(buffer: Buffer, flow: Dataflow) -> Store | None:
+    """The store `B[i, j] = value` that gives every element of an intermediate its only value, before any is read."""
+    match [access for access in flow.accesses(buffer) if access.write]:
+        case [Access(block=Block(definition=definition) as block, loops=loops)] if buffer in flow.scope.allocs:
+            axes, store = [axis.var for axis in definition.axes], stage.sole_store(definition)
+            is_plain = store and store.buffer is buffer and [index.atom for index in store.indices] == axes
+            is_whole = buffer.shape == tuple(var.extent for var in axes) and stage.domain(block, loops) == ()
+            if is_plain and is_whole and stage.is_complete(definition) and all(map(flow.is_final, flow.reads(buffer))):
+                return store
+    return None

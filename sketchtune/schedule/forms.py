@@ -27,7 +27,10 @@ class Forms(Queries):
 
     @primitive
     def trim_axis(self, block: BlockRef, position: int) -> None:
-        """Keep only those steps of a reduction axis whose terms are not padding, nor zeros between the elements."""
+        """Keep only those steps of a reduction axis whose terms are not padding, nor zeros between the elements.
+
+        A product with such a zero is dropped even where its other factor is infinite or NaN.
+        """
         self._commit(axes.trim_axis(self._block(block), integer(position, "position")), moves=True)
 
     @primitive

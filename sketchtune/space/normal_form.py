@@ -35,7 +35,7 @@ def trim_windows(sch: Schedule, target: Target) -> list[Schedule]:
     for block in reductions(sch, lambda definition: any(_windows(definition, _flow(sch)))):
         with attempt(sch):
             if periods := _periods(sch.get(block).definition, _flow(sch)):
-                _inline_tests(sch, block)
+                _inline_zeros(sch, block)
             for var, period in periods.items():
                 _split(sch, block, var, period)
             for var, _ in list(_windows(sch.get(block).definition, _flow(sch))):
@@ -55,22 +55,21 @@ def _periods(definition: Definition, flow: Dataflow) -> dict[Var, int]:
     return {axis.var: found[axis.var] for axis in definition.axes if axis.var.extent > found.get(axis.var, 1) > 1}
 
 
-def _inline_tests(sch: Schedule, block: BlockRV) -> None:
-    """Inline producers until the one that inserts the zeros is gone, so that they are never stored."""
+def _inline_zeros(sch: Schedule, block: BlockRV) -> None:
+    """Inline producers until the one that inserts the zeros is gone, so that those are never stored."""
     for _ in range(windows.MAX_STAGES):
         for producer in finding.producers(sch.cursor(block)):
-            if _inserts_zeros(sch, producer.definition):
+            if _inserts_zeros(producer.definition, _flow(sch), windows.MAX_STAGES):
                 inline.try_inline(sch, sch.find(producer))
 
 
-def _inserts_zeros(sch: Schedule, definition: Definition) -> bool:
+def _inserts_zeros(definition: Definition, flow: Dataflow, stages: int) -> bool:
     """Whether a stage tests a remainder, or pads the result of one that does."""
     facts = [fact for access in patterns.inputs(definition) for fact in access.facts]
-    if stage.is_reduction(definition) or not facts:
+    if not stages or not facts or stage.is_reduction(definition):
         return False
-    sources = [writer for buffer in reads(definition) for writer in _flow(sch).writers(buffer) if writer]
     tests_remainder = any(digit.modulus for fact in facts for digit in _digits(fact))
-    return tests_remainder or any(_inserts_zeros(sch, each.definition) for each in sources if each.definition is not definition)
+    return tests_remainder or any(_inserts_zeros(each, flow, stages - 1) for each in _producers(definition, flow))
 
 
 def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
@@ -79,29 +78,28 @@ def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
     The program is also offered as it was if that cuts the rows of an output into pieces too short for vectors.
     """
     before, has_short_rows = sch.copy(), False
-    for block in reductions(sch, lambda definition: _divides(sch, definition)):
+    for block in reductions(sch, lambda own: any(map(_divided_axis, (own, *_producers(own, _flow(sch)))))):
         for producer in finding.producers(sch.cursor(block)):
             if _divided_axis(producer.definition):
                 inline.inline_if_free(sch, sch.find(producer), target)
         with attempt(sch):
+            unsplit = sch.func
             while found := _divided_axis(definition := sch.get(block).definition):
                 var, factor = found
                 is_row = any(var in index.vars for index in (stage.element(definition) or ())[-1:])
-                has_short_rows |= is_row and factor < lanes(definition, target)
+                has_short_rows |= is_row and factor < _lanes(definition, target)
                 _split(sch, block, var, factor)
-            _put_vectors_last(sch, block, target)
+            if sch.func is not unsplit:
+                _put_vectors_last(sch, block)
     return [before, sch] if has_short_rows else [sch]
-
-
-def _divides(sch: Schedule, definition: Definition) -> bool:
-    producers = [writer.definition for buffer in reads(definition) for writer in _flow(sch).writers(buffer) if writer]
-    return any(map(_divided_axis, (definition, *producers)))
 
 
 def _divided_axis(definition: Definition) -> tuple[Var, int] | None:
     """An axis of which the indices take a quotient or a remainder, and the least factor that undoes one of those."""
     found = []
-    for digit in (digit for access in patterns.inputs(definition) for index in access.indices for digit in _digits(index)):
+    for digit in (
+        digit for access in patterns.inputs(definition) for index in access.indices for digit in _digits(index)
+    ):
         if isinstance(var := digit.source.atom, Var):
             factor = digit.divisor if digit.divisor > 1 else digit.modulus or 1
             if 1 < factor < var.extent and var.extent % factor == 0:
@@ -147,16 +145,13 @@ def _readers_along(sch: Schedule, block: BlockRV, dim: int, factor: int) -> dict
     return found
 
 
-def _put_vectors_last(sch: Schedule, block: BlockRV, target: Target) -> None:
+def _put_vectors_last(sch: Schedule, block: BlockRV) -> None:
     """Move a tiny last reduction axis before the one ahead of it, if an operand lies along that one in memory."""
     definition = sch.get(block).definition
-    terms = [number for number, axis in enumerate(definition.axes) if axis.reduce]
-    if len(terms) > 1 and stage.commutes(definition):
-        ahead, last = (definition.axes[number].var for number in terms[-2:])
-        if last.extent <= TINY < ahead.extent and any(_step(access, ahead) == 1 for access in patterns.inputs(definition)):
-            order = list(range(len(definition.axes)))
-            order[terms[-2]], order[terms[-1]] = terms[-1], terms[-2]
-            sch.reorder_axes(block, order)
+    match [axis.var for axis in definition.axes if axis.reduce]:
+        case [*_, ahead, last] if last.extent <= TINY < ahead.extent and stage.commutes(definition):
+            if any(_step(access, ahead) == 1 for access in patterns.inputs(definition)):
+                _swap_axes(sch, block, ahead, last)
 
 
 def transpose_operands(sch: Schedule, target: Target) -> list[Schedule]:
@@ -172,9 +167,9 @@ def transpose_operands(sch: Schedule, target: Target) -> list[Schedule]:
 
 
 def _interleaved(definition: Definition, target: Target) -> dict[Buffer, tuple[int, int]]:
-    """The much-used operands that a reduction's last axis reads a few elements apart: in which dimension, by what step."""
+    """The much-used operands that the last reduction axis reads a few elements apart, with its dimension and step."""
     last, found = [axis.var for axis in definition.axes if axis.reduce][-1], {}
-    for access in patterns.inputs(definition) if last.extent >= lanes(definition, target) else ():
+    for access in patterns.inputs(definition) if last.extent >= _lanes(definition, target) else ():
         if 1 < _step(access, last) <= TINY and patterns.reuse(definition, access) >= MIN_REUSE:
             dim = next(dim for dim, index in enumerate(access.indices) if index.coefficient(last))
             if (step := access.indices[dim].coefficient(last)) > 0 and access.buffer.shape[dim] % step == 0:
@@ -202,42 +197,51 @@ def _deinterleave(sch: Schedule, block: BlockRV, buffer: Buffer, dim: int, step:
 def _put_rows_in_lanes(sch: Schedule, block: BlockRV, target: Target) -> None:
     """Transpose the product that an argmin scans: its terms must keep their order, so only its rows can be lanes."""
     at = sch.cursor(block)
+    terms = {axis.var for axis in at.definition.axes if axis.reduce}
     for producer in finding.producers(at):
-        source, element = refind(at.root, producer), stage.element(producer.definition) or ()
-        if not patterns.has_data_reuse(source) or len(finding.consumers(source)) > 1 or len(element) < 2:
+        source, buffer = refind(at.root, producer), writes(producer.definition)[0]
+        is_own = buffer in sch.func.root.allocs and len(finding.consumers(source)) == 1
+        if not (is_own and patterns.has_data_reuse(source)):
             continue
-        (buffer,), (row, column) = writes(producer.definition), (index.atom for index in element[-2:])
-        terms = {axis.var for axis in at.definition.axes if axis.reduce}
-        is_scanned = all(a.indices[-1].atom in terms and not a.indices[-2].vars & terms for a in _loads(at.definition, buffer))
-        if isinstance(row, Var) and isinstance(column, Var) and buffer in at.scope.definition.allocs:
-            if is_scanned and row.extent >= lanes(producer.definition, target):
-                own = sch.find(producer)
-                order, (first, second) = list(range(len(producer.bindings))), (position(sch, own, v) for v in (row, column))
-                order[first], order[second] = second, first
-                sch.transform_layout(own, ("write", 0), lambda *i: [*i[:-2], i[-1], i[-2]])
-                sch.reorder_axes(own, order)
+        scans = all(
+            [index.atom in terms for index in a.indices[-2:]] == [False, True] for a in _loads(at.definition, buffer)
+        )
+        match [index.atom for index in stage.element(producer.definition) or ()]:
+            case [*_, Var() as row, Var() as column] if scans and row.extent >= _lanes(producer.definition, target):
+                sch.transform_layout(own := sch.find(producer), ("write", 0), lambda *i: [*i[:-2], i[-1], i[-2]])
+                _swap_axes(sch, own, row, column)
+
+
+def _swap_axes(sch: Schedule, block: BlockRV, first: Var, second: Var) -> None:
+    swapped = {first: second, second: first}
+    order = [swapped.get(axis.var, axis.var) for axis in sch.get(block).definition.axes]
+    sch.reorder_axes(block, [position(sch, block, var) for var in order])
 
 
 def reductions(sch: Schedule, wanted: Callable[[Definition], object]) -> Iterator[BlockRV]:
-    """The wanted reductions that have a nest at the top of the program to themselves, each as it is in its turn."""
+    """The wanted reductions that have plain loops at the top of the program to themselves, each in its turn."""
     for block in child_blocks(sch.func.root.body):
         if stage.is_reduction(block.definition) and sch.has(own := BlockRV(block.definition.identity)):
             at = sch.cursor(own)
-            if patterns.is_kernel(at) and stage.is_complete(at.definition) and wanted(at.definition):
-                if all(loop.kind == "serial" and not loop.attrs for loop in at.loops):
-                    yield sch.find(at.block)
+            is_plain = patterns.is_kernel(at) and all(loop.kind == "serial" and not loop.attrs for loop in at.loops)
+            if is_plain and stage.is_complete(at.definition) and wanted(at.definition):
+                yield sch.find(at.block)
 
 
 def position(sch: Schedule, block: BlockRV, var: Var) -> int:
     return [axis.var for axis in sch.get(block).definition.axes].index(var)
 
 
-def lanes(definition: Definition, target: Target) -> int:
+def _lanes(definition: Definition, target: Target) -> int:
     return target.vector_bytes // writes(definition)[0].itemsize
 
 
 def _flow(sch: Schedule) -> Dataflow:
     return dataflow(sch.func.root)
+
+
+def _producers(definition: Definition, flow: Dataflow) -> list[Definition]:
+    return [writer.definition for buffer in reads(definition) for writer in flow.writers(buffer) if writer]
 
 
 def _loads(definition: Definition, buffer: Buffer) -> list[Access]:

@@ -1,14 +1,16 @@
 """Rewrites that let sibling reductions share one pass: the loads, and the work that their terms have in common."""
 
+from collections.abc import Callable
+from math import prod
+
 from sketchtune.analysis import stage
-from sketchtune.analysis.access import writes
+from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Op
 from sketchtune.ir.index import Var
-from sketchtune.ir.stmt import Definition
+from sketchtune.ir.stmt import Block, Definition
 from sketchtune.schedule.primitives import finding
-from sketchtune.schedule.primitives.cursor import refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
@@ -27,6 +29,7 @@ def unroll_tiny_axes(sch: Schedule, target: Target) -> list[Schedule]:
     A sum over a point's coordinates becomes an expression, which can be inlined. The components of a result become
     sibling sums, which work out what they share once.
     """
+    before = sch.func
     for block in reductions(sch, lambda definition: _is_tiny_sum_of_pairs(sch, definition)):
         with attempt(sch):
             for var in [axis.var for axis in sch.get(block).definition.axes if axis.reduce]:
@@ -39,48 +42,45 @@ def unroll_tiny_axes(sch: Schedule, target: Target) -> list[Schedule]:
                     _inline_producers(sch, block, var.extent)
                     sch.unroll_axis(block, position(sch, block, var))
                 break
-    for block in reductions(sch, lambda _: "unroll_axis" in {step.name for step in sch.trace.instructions}):
+    for block in reductions(sch, lambda _: sch.func is not before):  # so that later rewrites see the whole term
         _inline_producers(sch, block, 1)
     return [sch]
 
 
 def _is_tiny_sum_of_pairs(sch: Schedule, definition: Definition) -> bool:
-    """Whether a reduction has a few terms, comes from operands far smaller than its result, and feeds other stages."""
-    if patterns.size(definition, True) > TINY or not dataflow(sch.func.root).reads(writes(definition)[0]):
+    """Whether a reduction has a few terms, comes from data far smaller than its result, and feeds other stages."""
+    flow = dataflow(sch.func.root)
+    if patterns.size(definition, True) > TINY or not flow.reads(writes(definition)[0]):
         return False
-    return all(patterns.size(definition, False) >= MIN_REUSE * size for size in _source_sizes(sch, definition))
-
-
-def _source_sizes(sch: Schedule, definition: Definition) -> list[int]:
-    """The sizes of what a block is computed from, behind any stages that could be inlined."""
-    sizes, flow = [], dataflow(sch.func.root)
-    for buffer in dict.fromkeys(access.buffer for access in patterns.inputs(definition)):
+    sources = list(reads(definition))
+    for buffer in sources:  # It grows by the inputs of those that could be inlined.
         match flow.writers(buffer):
-            case [writer] if writer and not stage.is_reduction(writer.definition) and flow.has_stable_inputs(writer):
-                sizes += _source_sizes(sch, writer.definition)
-            case _:
-                sizes.append(buffer.nbytes // buffer.itemsize)
-    return sizes
+            case [Block(definition=producer)] if not stage.is_reduction(producer):
+                sources += [source for source in reads(producer) if source not in sources]
+            case _ if MIN_REUSE * prod(buffer.shape) > patterns.size(definition, False):
+                return False
+    return True
 
 
 def _component_axes(definition: Definition) -> list[Var]:
     """The spatial axes of a long reduction that are short enough to be written out."""
     is_long = patterns.size(definition, True) >= MIN_TERMS and stage.commutes(definition)
     spatial = [axis.var for axis in definition.axes if not axis.reduce]
-    return [var for var in spatial if 1 < var.extent <= MAX_SIBLINGS] if is_long and stage.sole_store(definition) else []
+    return (
+        [var for var in spatial if 1 < var.extent <= MAX_SIBLINGS] if is_long and stage.sole_store(definition) else []
+    )
 
 
 def _inline_producers(sch: Schedule, block: BlockRV, uses: int) -> None:
-    """Inline the stages that only this block reads, and at most `uses` times for each element; and so on for theirs."""
-    at = sch.cursor(block)
-    for producer in finding.producers(at):
-        source = refind(at.root, producer)
-        is_cheap = inline.uses(source) <= uses * patterns.size(producer.definition)
-        if is_cheap and not stage.is_reduction(producer.definition) and finding.consumers(source) == [at.block]:
-            inline.try_inline(sch, own := sch.find(producer))
-            if not sch.has(own):
-                return _inline_producers(sch, block, uses)
-    return None
+    """Inline each stage that only this block reads, at most `uses` times for each element, until none is left."""
+    before = None
+    while sch.func is not before:
+        before = sch.func
+        for producer in finding.producers(sch.cursor(block)):
+            source = sch.cursor(BlockRV(producer.definition.identity))
+            is_cheap = inline.uses(source) <= uses * patterns.size(producer.definition)
+            if is_cheap and not stage.is_reduction(producer.definition) and len(finding.consumers(source)) == 1:
+                inline.try_inline(sch, sch.find(producer))
 
 
 def _shared_operations(definition: Definition, var: Var) -> int:
@@ -92,24 +92,39 @@ def _shared_operations(definition: Definition, var: Var) -> int:
 
 
 def merge_siblings(sch: Schedule, target: Target) -> list[Schedule]:
-    """Merge the reductions that stream through the same operand, such as a mean and a mean of squares."""
-    apart, has_readers, kept = sch.copy(), False, list[BlockRV]()
-    for block in reductions(sch, _streams):
+    """Merge the reductions that stream through the same operand, such as a mean and a mean of squares.
+
+    Those of a normalisation are also offered apart: it comes back to each row, and so has it in a cache in any case.
+    """
+    _merge(sch, lambda definition: _streams(definition) and not _is_spread_again(sch, definition))
+    _merge(merged := sch.copy(), _streams)
+    return [sch] if merged.func.root is sch.func.root else [sch, merged]
+
+
+def _merge(sch: Schedule, wanted: Callable[[Definition], object]) -> None:
+    kept: list[BlockRV] = []
+    for block in reductions(sch, wanted):
+        own = sch.get(block).definition
         for sibling in kept:
-            own, other = sch.get(block).definition, sch.get(sibling).definition
-            if sch.has(block) and len(writes(other)) < MAX_SIBLINGS and _streams(own) & _streams(other):
+            other = sch.get(sibling).definition
+            if sch.has(block) and len(writes(own) + writes(other)) <= MAX_SIBLINGS and _streams(own) & _streams(other):
                 with attempt(sch):
                     sch.merge_reductions(block, sibling)
-                if not sch.has(block):
-                    has_readers |= bool(finding.consumers(sch.cursor(sibling)))
-                    break
-        else:
+        if sch.has(block):
             kept.append(block)
-    return [apart, sch] if has_readers else [sch]
 
 
 def _streams(definition: Definition) -> set[tuple[Buffer, str]]:
     """The operands of which a reduction loads a new element for each term, each with the type of the result."""
-    long = {axis.var for axis in definition.axes if axis.var.extent > 1}
-    found = [access for access in patterns.inputs(definition) if long <= patterns.used_vars(access)]
-    return {(access.buffer, writes(definition)[0].dtype) for access in found}
+    points, dtype = patterns.size(definition), writes(definition)[0].dtype
+    whole = {axis.var: axis.var.extent for axis in definition.axes}
+    return {(a.buffer, dtype) for a in patterns.inputs(definition) if prod(patterns.box(a, whole)) >= points}
+
+
+def _is_spread_again(sch: Schedule, definition: Definition) -> bool:
+    """Whether a stage with more points than a reduction has results depends on those."""
+    later = [definition]
+    for each in later:  # It grows by the consumers of each.
+        consumers = finding.consumers(sch.cursor(BlockRV(each.identity)))
+        later += [block.definition for block in consumers if block.definition not in later]
+    return any(patterns.size(each) > patterns.size(definition, False) for each in later[1:])

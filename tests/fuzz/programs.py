@@ -140,8 +140,13 @@ class Program:
         self.block(out.name, axes, {}, [f"{out[axes]} = {value}"])
 
     def reduction(self):
+        """One reduction, or now and then two siblings over the same axes."""
         source = self.source()
         spatial, reduced = self.reduction_axes(source)
+        for _ in range(self.rng.choice([1, 1, 1, 2])):
+            self.reduce(source, spatial, reduced)
+
+    def reduce(self, source, spatial, reduced):
         terms = prod(reduced.values())
         value, bound = self.value(source, spatial | reduced, MAX_VALUE // terms)
         out = self.tensor(tuple(spatial.values()), bound=bound * terms + 1, is_param=self.rng.random() < 0.1)

@@ -28,6 +28,11 @@ WEIGHTS = {
     "skip_zero_terms": 4,
     "blockize": 2,
     "pack_operands": 3,
+    "split_axis": 2,
+    "reorder_axes": 1,
+    "trim_axis": 2,
+    "unroll_axis": 2,
+    "merge_reductions": 2,
 }
 
 INDEX_MAPS = [
@@ -68,7 +73,7 @@ def packing(definition, rng):
 def _arguments(name, sch, rng):
     """Arguments of the right types, or None if the block that was drawn offers none."""
     blocks = [stmt for stmt in walk(sch.func.root.body) if isinstance(stmt, Block)]
-    if name in ("decompose_reduction", "rfactor", "pack_operands"):
+    if name in ("decompose_reduction", "rfactor", "pack_operands", "trim_axis", "unroll_axis", "merge_reductions"):
         blocks = [block for block in blocks if block.definition.init]
     if not blocks:
         return None
@@ -110,6 +115,12 @@ def _arguments(name, sch, rng):
             return (rng.choice([*loops, [block]]),)
         case "pack_operands" if factors_of(sole_store(node.definition)):
             return block, *packing(node.definition, rng)
+        case "split_axis" | "trim_axis" | "unroll_axis" if node.bindings:
+            return block, rng.randrange(len(node.bindings)), *([rng.choice([2, 3])] if name == "split_axis" else [])
+        case "reorder_axes":
+            return block, rng.sample(range(len(node.bindings)), len(node.bindings))
+        case "merge_reductions" if len(blocks) > 1:
+            return block, sch.find(rng.choice([other for other in blocks if other is not node]))
         case "decompose_reduction" if loops:
             return block, rng.choice(loops)
         case "rfactor" if loops:

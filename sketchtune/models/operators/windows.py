@@ -42,6 +42,14 @@ class WindowAxis(NamedTuple):
         """The number of elements by which the last window reaches past the padding, as it may with `ceil_mode`."""
         return max((self.positions - 1) * self.stride + self.span - (self.before + self.size + self.after), 0)
 
+    def trimmed(self) -> "WindowAxis":
+        """The same windows without their first and last taps, as far as those only ever meet padding."""
+        last_origin = (self.positions - 1) * self.stride - self.before
+        first = min(max(-(last_origin // self.dilation), 0), self.before // self.dilation, self.taps - 1)
+        end = min(max((self.before + self.size - 1) // self.dilation + 1, first + 1), self.taps)
+        before, after = self.before - first * self.dilation, self.after - (self.taps - end) * self.dilation
+        return self._replace(taps=end - first, before=before, after=after + self.overhang, ceil_mode=0)
+
     def taps_within(self, position: Any, start: int, stop: int) -> Any:
         """Count the taps of the window at `position` that fall on the input's elements from `start` up to `stop`."""
         origin = position * self.stride - self.before
@@ -152,17 +160,23 @@ def conv_transpose(
         axes.append(axis._replace(before=axis.span - 1 - first, after=axis.span - 1 - last + output_padding[dim]))
     depth, filters = weight.shape[0] // group, weight.shape[1]
 
+    # Only the input is padded and stored; the zeros between its elements are a condition in the sum.
+    lead = [max(-(-a.before // stride), 0) for a, stride in zip(axes, strides)]
+    whole = padded(x, (0, 0, *lead), (0, 0, *(max(a.after // stride, 0) for a, stride in zip(axes, strides))), 0)
+
     def spread(at: tuple[Any, ...]) -> Any:
-        on_element = te.all(*(i % stride == 0 for i, stride in zip(at[2:], strides)))
-        return te.if_then_else(on_element, x[*at[:2], *(i // stride for i, stride in zip(at[2:], strides))], 0)
+        places = [(i + n * stride - a.before, stride) for i, n, stride, a in zip(at[2:], lead, strides, axes)]
+        on_element = te.all(*(i % stride == 0 for i, stride in places))
+        return te.if_then_else(on_element, whole[*at[:2], *(i // stride for i, stride in places)], 0)
 
     def flipped(at: tuple[Any, ...]) -> Any:
         out, rc, *taps = at
         return weight[out // filters * depth + rc, out % filters, *(size - 1 - r for size, r in zip(kernel, taps))]
 
-    sparse = stage("spread", (*x.shape[:2], *(a.size for a in axes)), spread)
+    unpadded = [a._replace(size=a.before + a.size + a.after, before=0, after=0) for a in axes]
+    sparse = InlineTensor((*x.shape[:2], *(a.size for a in unpadded)), x.dtype, spread)
     weights = InlineTensor((filters * group, depth, *kernel), weight.dtype, flipped)
-    return _convolved(sparse, weights, bias, group, axes)
+    return _convolved(sparse, weights, bias, group, unpadded)
 
 
 @operator("MaxPool")
@@ -179,7 +193,9 @@ def max_pool(
     strides: Ints = (),
 ) -> Any:
     axes = _window_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    under, taps = _windows(x, axes, -math.inf if dtypes.is_float(x.dtype) else dtypes.limits(x.dtype)[0])
+    under, taps = _windows(
+        x, [a.trimmed() for a in axes], -math.inf if dtypes.is_float(x.dtype) else dtypes.limits(x.dtype)[0]
+    )
     return stage("pool", (*x.shape[:2], *(a.positions for a in axes)), lambda at: te.max(under(*at), taps))
 
 
@@ -201,7 +217,7 @@ def average_pool(
     if count_include_pad and any(a.overhang and a.dilation > 1 for a in axes):
         # onnx's reference counts the taps past the padding, and ONNX Runtime does not.
         raise Error("count_include_pad is not supported with both ceil_mode and dilations")
-    under, taps = _windows(x, axes, 0)
+    under, taps = _windows(x, [a.trimmed() for a in axes], 0)
     total = stage("pool", (*x.shape[:2], *(a.positions for a in axes)), lambda at: te.sum(under(*at), taps))
     counted = [(-a.before, a.size + a.after) if count_include_pad else (0, a.size) for a in axes]
 

@@ -53,8 +53,10 @@ def trim_axis(at: Cursor, position: int) -> Block:
     guard, old = plain_guard(at), _axis(at, position)
     window = windows.live_window(at.definition, old.var, dataflow(at.scope.definition)) if old.reduce else None
     if window is None or any(old.var in ops.variables(condition) for condition in guard):
-        raise at.refusal(f"has no terms along {old.var.name} that a condition rules out; choose a reduction axis that has")
-    new = Var(old.var.name, window.count)
+        raise at.refusal(
+            f"has no terms along {old.var.name} that a condition rules out; choose a reduction axis that has"
+        )
+    new = Var(old.var.name, window.length)
     start = new.index * window.step + window.start
     value = start + window.phase % window.step
     rewrite = _InPhase(old.var, value, start + window.phase - window.phase // window.step * window.step)
@@ -88,7 +90,9 @@ def unroll_axis(at: Cursor, position: int) -> tuple[Block, Block]:
     """  # fmt: skip
     guard, axis, definition = plain_guard(at), _axis(at, position), _with_fixed_init(at.definition)
     if guard or not 1 <= axis.var.extent <= MAX_UNROLLED:
-        raise at.refusal(f"has a guard, or more than {MAX_UNROLLED} steps along {axis.var.name}; unroll its loop instead")
+        raise at.refusal(
+            f"has a guard, or more than {MAX_UNROLLED} steps along {axis.var.name}; unroll its loop instead"
+        )
     match definition.init, stage.sole_store(definition):
         case (Store() as start,), Store() as update if stage.commutes(definition) and not definition.allocs:
             unrolled = (_as_expression if axis.reduce else _as_siblings)(at, axis, start, update)

@@ -19,7 +19,7 @@ LANES = "sketchtune.lanes"  # on a reduction: how many partial results to keep f
 
 VECTORS = (1, 2, 4, 8)  # eight hide the latency of two pipelined units; fewer are quicker to add up at the end
 MIN_TERMS_PER_THREAD = 4096  # about a microsecond of work, the cost of waking a thread
-ACCUMULATORS = 0.75  # the share of the registers that siblings' partial results may take; operands need the rest
+ACCUMULATORS = 0.5  # the share of the registers that siblings' partial results may take; operands need the rest
 FINISH_CYCLES = 24  # adding up the lanes of a vector
 
 # Where rows share an operand: vectors for each row and rows at once, and how likely each pair is drawn. More rows load

@@ -1,6 +1,7 @@
 """Tiling a reduction around a tile of accumulators that the target's vector registers can hold."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Definition
+from sketchtune.schedule.primitives.cursor import Cursor
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt, branch, pass_over
-from sketchtune.space.cpu import lanes, microkernels, padding, panels, phases, widening
+from sketchtune.space.cpu import lanes, microkernels, padding, panels, widening
 from sketchtune.space.cpu.blocking import Blocking, Blocks
 from sketchtune.space.cpu.microkernels import GREED, Tile
 from sketchtune.target import Target
@@ -35,8 +37,7 @@ class _Way(NamedTuple):
     """What one sketch is made from."""
 
     sch: Schedule
-    definition: Definition  # of one phase
-    periods: dict[Var, int]
+    definition: Definition
     efficiency: float  # of its best tile
     blocking: Blocking
     blocks_k: bool
@@ -50,13 +51,13 @@ class _Way(NamedTuple):
 def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     """A sketch for each good way to pad, to vectorise and to block. A site draws the register tile with its blocks."""
     at = sch.cursor(block)
-    if not patterns.is_plain_reduction(at):
+    if patterns.is_root(at) or not patterns.is_plain_reduction(Cursor((*at.path[:-1], replace(at.block, guard=())))):
         return pass_over(sch, "it is not a reduction, shares its loop nest, or is already scheduled")
     ways = list(_ways(sch, block, target))
     if inlined := padding.inlined(sch, block):
         ways += [way for way in _ways(inlined, block, target) if not _tests_lanes(way)]
     rating = max((way.efficiency for way in ways), default=0.0)
-    rival = lanes.efficiency(phases.one_phase(at.definition)[0], target)
+    rival = lanes.efficiency(at.definition, target)
     results: list[Schedule] = []
     ways.sort(key=lambda way: way.cycles)
     for way in ways:
@@ -69,7 +70,7 @@ def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedu
 
 
 def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
-    definition, periods = phases.one_phase(sch.get(block).definition)
+    definition = sch.get(block).definition
     free, operands = panels.constant_buffers(sch.func), microkernels.operands_of(definition)
     pads = {writes(pad.definition)[0] for pad in padding.pads(sch, block)}
     tests = {fact for access in operands for fact in access.facts} if _has_zeros(definition) else set()
@@ -78,12 +79,12 @@ def _ways(sch: Schedule, block: BlockRV, target: Target) -> Iterator[_Way]:
     def planned(vector: Var, tiles: list[tuple[float, Tile]], padded: set[Buffer], blocks_k: bool) -> _Way:
         """The `padded` buffers are made for each block, and the other pads once."""
         packed = {a.buffer for a in operands if panels.panel_dim(definition, a, vector, free) is not None}
-        blocking = Blocking(definition, vector, packed, (packed - free) | padded, prod(periods.values()), target)
+        blocking = Blocking(definition, vector, packed, (packed - free) | padded, 1, target)
         ahead, plans = sum(map(blocking.copying_cycles, pads - padded)), list[Blocks]()
         for efficiency, tile in tiles:
             found = blocking.plans(_unrolled(definition, tile), efficiency / active, blocks_k)
             plans += [plan._replace(cycles=plan.cycles + ahead) for plan in _fastest(found, PLANS_PER_TILE)]
-        return _Way(sch, definition, periods, tiles[0][0], blocking, blocks_k, _fastest(plans, MAX_PLANS))
+        return _Way(sch, definition, tiles[0][0], blocking, blocks_k, _fastest(plans, MAX_PLANS))
 
     for vector, tiles in _vector_axes(definition, free, target).items():
         ways = [planned(vector, tiles, padded, False) for padded in ([pads, set()] if pads else [pads])]
@@ -151,9 +152,6 @@ def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
     leading, blocks, tiles, within = list[LoopRV](), dict[Var, LoopRV](), dict[Var, LoopRV](), dict[Var, LoopRV]()
     for axis, loop in loops.items():
         var = axis.var
-        if var in way.periods:
-            loop, phase = sch.split(loop, [None, way.periods[var]])
-            leading.append(phase)
         if var in sides:
             loop, within[var] = sch.split(loop, [None, sides[var]])
         if var in counts:
@@ -190,7 +188,7 @@ def _tile(sch: Schedule, block: BlockRV, way: _Way) -> None:
     sch.vectorize(vector_loop)
     # Unrolled any further, the copies of a tile would share loads, and spill them.
     sch.annotate(tiles[terms[0]], "pragma_auto_unroll_max_step", 0)
-    if _has_zeros(definition) and (way.periods or not _tests_lanes(way)):
+    if _has_zeros(definition) and not _tests_lanes(way):
         sch.skip_zero_terms(block)
 
 
