@@ -5,6 +5,7 @@ operands laid out along an axis that can be a vector.
 """
 
 from collections.abc import Callable, Iterator
+from functools import wraps
 
 from sketchtune.analysis import stage, windows
 from sketchtune.analysis.access import Access, reads, writes
@@ -12,7 +13,7 @@ from sketchtune.analysis.dataflow import Dataflow, dataflow
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Digit, Index, Var
-from sketchtune.ir.stmt import Definition
+from sketchtune.ir.stmt import Definition, definitions
 from sketchtune.language.value import Value
 from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import child_blocks, refind
@@ -20,6 +21,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
 from sketchtune.space.branching import attempt
+from sketchtune.space.sketch import Rewrite
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
@@ -27,6 +29,17 @@ TINY = 4  # an axis this short, such as a point's coordinates or a pixel's chann
 MIN_REUSE = 16  # a copy costs about what this many uses of each element gain
 
 
+def untraced_if_idle(rewrite: Rewrite) -> Rewrite:
+    """Keep a rewrite's looking out of the trace of a program that it leaves as it was."""
+
+    @wraps(rewrite)
+    def run(sch: Schedule, target: Target) -> list[Schedule]:
+        return [sch if new.func.root is sch.func.root else new for new in rewrite(sch.copy(), target)]
+
+    return run
+
+
+@untraced_if_idle
 def trim_windows(sch: Schedule, target: Target) -> list[Schedule]:
     """Drop the taps that only ever meet padding, and those that meet the zeros which a transposed convolution inserts.
 
@@ -72,12 +85,13 @@ def _inserts_zeros(definition: Definition, flow: Dataflow, stages: int) -> bool:
     return tests_remainder or any(_inserts_zeros(each, flow, stages - 1) for each in _producers(definition, flow))
 
 
+@untraced_if_idle
 def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
     """Split each axis that a reduction divides in an index, as for packed weights or for groups of heads or channels.
 
-    The program is also offered as it was if that cuts the rows of an output into pieces too short for vectors.
+    The program is also offered as it was where a split may lose.
     """
-    before, has_short_rows = sch.copy(), False
+    before, may_lose = sch.copy(), False
     for block in reductions(sch, lambda own: any(map(_divided_axis, (own, *_producers(own, _flow(sch)))))):
         for producer in finding.producers(sch.cursor(block)):
             if _divided_axis(producer.definition):
@@ -85,13 +99,19 @@ def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
         with attempt(sch):
             unsplit = sch.func
             while found := _divided_axis(definition := sch.get(block).definition):
-                var, factor = found
-                is_row = any(var in index.vars for index in (stage.element(definition) or ())[-1:])
-                has_short_rows |= is_row and factor < _lanes(definition, target)
-                _split(sch, block, var, factor)
+                may_lose |= _may_lose(sch, definition, *found, target)
+                _split(sch, block, *found)
             if sch.func is not unsplit:
                 _put_vectors_last(sch, block)
-    return [before, sch] if has_short_rows else [sch]
+    return [before, sch] if may_lose else [sch]
+
+
+def _may_lose(sch: Schedule, definition: Definition, var: Var, factor: int, target: Target) -> bool:
+    """Whether a split leaves rows too short for vectors, or reshapes the rows by which several reductions are fused."""
+    dims = [dim for dim, index in enumerate(reversed(stage.element(definition) or ())) if var in index.vars]
+    if 0 in dims:
+        return factor < _lanes(definition, target)
+    return bool(dims) and sum(map(stage.is_reduction, definitions(sch.func.root.body))) > 1
 
 
 def _divided_axis(definition: Definition) -> tuple[Var, int] | None:
@@ -154,6 +174,7 @@ def _put_vectors_last(sch: Schedule, block: BlockRV) -> None:
                 _swap_axes(sch, block, ahead, last)
 
 
+@untraced_if_idle
 def transpose_operands(sch: Schedule, target: Target) -> list[Schedule]:
     """Lay an operand out anew where that gives a reduction whole vectors."""
     for block in reductions(sch, lambda definition: _interleaved(definition, target)):

@@ -15,14 +15,16 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.normal_form import MIN_REUSE, TINY, position, reductions
+from sketchtune.space.normal_form import MIN_REUSE, TINY, position, reductions, untraced_if_idle
 from sketchtune.target import Target
 
 MAX_SIBLINGS = 8  # their accumulators take half of AVX2's registers
 MIN_SHARED = 3  # operations; fewer, such as a conversion and a scale, hide behind the loads
 MIN_TERMS = 64  # with fewer, gathering the siblings' results costs as much as they save
+MIN_MERGED_TERMS = 1024  # a shorter row is still in L1 for its second pass, once the stages are fused row by row
 
 
+@untraced_if_idle
 def unroll_tiny_axes(sch: Schedule, target: Target) -> list[Schedule]:
     """Write out tiny axes where that saves storing a value for each pair of two long ones, as in an n-body force.
 
@@ -91,6 +93,7 @@ def _shared_operations(definition: Definition, var: Var) -> int:
     return sum(var not in (used := ops.variables(part)) and others <= used for part in parts)
 
 
+@untraced_if_idle
 def merge_siblings(sch: Schedule, target: Target) -> list[Schedule]:
     """Merge the reductions that stream through the same operand, such as a mean and a mean of squares.
 
@@ -115,10 +118,11 @@ def _merge(sch: Schedule, wanted: Callable[[Definition], object]) -> None:
 
 
 def _streams(definition: Definition) -> set[tuple[Buffer, str]]:
-    """The operands of which a reduction loads a new element for each term, each with the type of the result."""
+    """The operands of which a long reduction loads a new element for each term, each with the type of the result."""
     points, dtype = patterns.size(definition), writes(definition)[0].dtype
     whole = {axis.var: axis.var.extent for axis in definition.axes}
-    return {(a.buffer, dtype) for a in patterns.inputs(definition) if prod(patterns.box(a, whole)) >= points}
+    operands = patterns.inputs(definition) if patterns.size(definition, True) >= MIN_MERGED_TERMS else []
+    return {(a.buffer, dtype) for a in operands if prod(patterns.box(a, whole)) >= points}
 
 
 def _is_spread_again(sch: Schedule, definition: Definition) -> bool:

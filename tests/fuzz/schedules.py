@@ -2,8 +2,10 @@
 
 from sketchtune import ScheduleError
 from sketchtune.analysis.access import reads, writes
+from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.products import factors as factors_of
 from sketchtune.analysis.stage import sole_store, zero_factor
+from sketchtune.analysis.windows import live_window
 from sketchtune.ir.stmt import Block, walk
 
 WEIGHTS = {
@@ -30,7 +32,7 @@ WEIGHTS = {
     "pack_operands": 3,
     "split_axis": 2,
     "reorder_axes": 1,
-    "trim_axis": 2,
+    "trim_axis": 8,
     "unroll_axis": 2,
     "merge_reductions": 2,
 }
@@ -115,7 +117,11 @@ def _arguments(name, sch, rng):
             return (rng.choice([*loops, [block]]),)
         case "pack_operands" if factors_of(sole_store(node.definition)):
             return block, *packing(node.definition, rng)
-        case "split_axis" | "trim_axis" | "unroll_axis" if node.bindings:
+        case "trim_axis":
+            flow, axes = dataflow(sch.cursor(block).scope.definition), enumerate(node.definition.axes)
+            found = [n for n, axis in axes if axis.reduce and live_window(node.definition, axis.var, flow)]
+            return (block, rng.choice(found)) if found else None
+        case "split_axis" | "unroll_axis" if node.bindings:
             return block, rng.randrange(len(node.bindings)), *([rng.choice([2, 3])] if name == "split_axis" else [])
         case "reorder_axes":
             return block, rng.sample(range(len(node.bindings)), len(node.bindings))

@@ -42,7 +42,7 @@ def assert_candidates_give(func, formula, *inputs):
 def test_a_program_in_normal_form_is_left_as_it_is():
     for func in (matmul(64, 64, 64, relu=True), workloads.get("C2D"), workloads.get("SFM")):
         (sch,) = rewritten(func)
-        assert sch.func is func
+        assert sch.func is func and not sch.trace.instructions
 
 
 def test_a_pool_larger_than_its_image_runs_over_the_image():
@@ -91,7 +91,7 @@ def test_the_stages_after_grouped_heads_follow_their_split():
     s = te.compute((6, 32), lambda h, t: te.sum(q[h, k] * keys[h // 3, t, k], k), name="S")
     m = te.compute((6,), lambda h: te.max(s[h, t], t), name="M")
     func = te.create_prim_func([q, keys, te.compute((6, 32), lambda h, t: s[h, t] - m[h], name="Y")])
-    (sch,) = rewritten(func)
+    _, sch = rewritten(func)
     assert shapes(sch) == {"S": (2, 3, 32), "M": (2, 3)} and "//" not in sch.func.script()
 
     def formula(q, keys):
@@ -141,11 +141,11 @@ def test_the_distances_that_an_argmin_scans_are_stored_transposed():
 
 
 def test_a_sum_and_a_sum_of_squares_share_one_pass_in_vector_accumulators():
-    x, k, q = te.placeholder((8, 200)), axis(200), axis(200)
+    x, k, q = te.placeholder((8, 1100)), axis(1100), axis(1100)
     total = te.compute((8,), lambda i: te.sum(x[i, k], k), name="S")
     squares = te.compute((8,), lambda i: te.sum(x[i, q] * x[i, q], q), name="Q")
-    func = te.create_prim_func([x, te.compute((8,), lambda i: squares[i] * 200 - total[i] * total[i])])
+    func = te.create_prim_func([x, te.compute((8,), lambda i: squares[i] * 1100 - total[i] * total[i])])
     assert len(definitions(rewritten(func)[0].func.root.body)) == 2
     sketch = next(s for s in sketchtune.design_space(func) if {"merge_siblings", "vector_accumulators"} <= {*s.rules})
     assert {"S_rf", "Q_rf"} <= shapes(sketch.sample(0)).keys()
-    assert_candidates_give(func, lambda x: (x * x).sum(1) * 200 - x.sum(1) ** 2)
+    assert_candidates_give(func, lambda x: (x * x).sum(1) * 1100 - x.sum(1) ** 2)

@@ -156,3 +156,10 @@ def test_example_inputs_of_a_model_reach_a_layer_that_random_ones_do_not_suit(sa
     assert all(model.tune(trials=16, database=None, progress=False, inputs={"x": x}))
     with pytest.raises(Error, match="there is no input 'z'"):
         model.compile(database=None, inputs={"z": x})
+
+
+@pytest.mark.parametrize(("pool", "formula"), [("AveragePool", np.mean), ("MaxPool", np.max)])
+def test_a_pool_far_larger_than_its_image_visits_only_the_image(run, pool, formula):
+    x = np.random.default_rng(0).standard_normal((1, 3, 7, 5)).astype("float32")
+    y = run(f"y = {pool} <kernel_shape = [100000, 100000], strides = [100000, 100000], ceil_mode = 1> (x)", x, 19)
+    assert_allclose(y, formula(x, (2, 3), keepdims=True), atol=1e-6)
