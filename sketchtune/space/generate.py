@@ -16,13 +16,14 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import registry
 from sketchtune.space.registry import Rules
-from sketchtune.space.sketch import Postproc, Rule, Sketch
+from sketchtune.space.sketch import Postproc, Rewrite, Rule, Sketch
 from sketchtune.target import Target
 
 # Sketches multiply with each reduction. Past a limit, a seeded selection of them goes on. It holds all of four
 # reductions' (3^4), and then shrinks, so that the work grows no faster than the program.
 MAX_SKETCHES = 128
 MIN_SKETCHES = 2
+MAX_REWRITTEN = 8  # ways to write one program, each with sketches of its own; rewrites give the likeliest first
 
 CUSTOM_RULE = "schedule_rule"
 
@@ -68,17 +69,12 @@ def sketches_within(
     names = [(block.definition.attrs.get(CUSTOM_RULE, "None"), block) for block in blocks]
     custom = [(registry.named(name, f'block "{block.name}"'), block) for name, block in names if name != "None"]
     prepared = through(custom, {start: ()})
-    rewritten = dict.fromkeys(prepared, blocks)
     for rewrite in () if custom else registry.rewrites(rules, target):
-        prepared = {
-            new: own if _only_looked(new, sch) else (*own, rewrite.__name__)
-            for sch, own in prepared.items()
-            for new in rewrite(sch.copy(), target)
-        }
-        rewritten = {sch: _visiting_order(Block(sch.func.root)) for sch in prepared}
+        prepared = prepared if has_spent(0.5) else _rewrite(rewrite, prepared, target)
     sketches: dict[str, Sketch] = {}
     for pipeline, (program, own) in product(registry.pipelines(rules, target), prepared.items()):
-        ordinary = [block for block in rewritten[program] if CUSTOM_RULE not in block.definition.attrs]
+        own_blocks = blocks if custom else _visiting_order(Block(program.func.root))
+        ordinary = [block for block in own_blocks if CUSTOM_RULE not in block.definition.attrs]
         drafts = through(product(pipeline, ordinary), {program.copy(): own})
         for sch, applied in drafts.items():
             sketch = Sketch(sch, target, registry.finish(target, postprocs))
@@ -92,6 +88,15 @@ def sketches_within(
 def _visiting_order(block: Block) -> list[Block]:
     """A block, then those inside it from last to first, so that consumers are placed before their producers."""
     return [block, *(b for child in reversed(child_blocks(substatements(block))) for b in _visiting_order(child))]
+
+
+def _rewrite(rewrite: Rewrite, drafts: Drafts, target: Target) -> Drafts:
+    """Each way to write each program. Where the rewrite only looked, its looking stays out of the trace."""
+    results: Drafts = {}
+    for sch, applied in drafts.items():
+        for new in rewrite(sch.copy(), target):
+            results.update([(sch, applied) if new.func.root is sch.func.root else (new, (*applied, rewrite.__name__))])
+    return dict(islice(results.items(), MAX_REWRITTEN))
 
 
 def _apply(rule: Rule, drafts: Drafts, block: Block, target: Target, limit: int) -> Drafts:

@@ -55,9 +55,12 @@ def offset(access: Access) -> Index:
     return ravel(access.indices, access.buffer.shape)
 
 
-def is_untouched(at: Cursor) -> bool:
-    """Whether a block is alone in its nest, under plain loops bound one to one to its axes, and no planner's."""
-    if is_root(at) or at.block.guard or len(at.nest.path) != len(at.scope.path) + 1:
+def is_untouched(at: Cursor, guarded: bool = False) -> bool:
+    """Whether a block is alone in its nest, under plain loops bound one to one to its axes, and no planner's.
+
+    It may have a guard only if the caller takes a `guarded` one.
+    """
+    if is_root(at) or (at.block.guard and not guarded) or len(at.nest.path) != len(at.scope.path) + 1:
         return False
     if PLANNED in at.definition.attrs:
         return False
@@ -65,9 +68,9 @@ def is_untouched(at: Cursor) -> bool:
     return plain and [binding.atom for binding in at.block.bindings] == [loop.var for loop in at.loops]
 
 
-def is_plain_reduction(at: Cursor) -> bool:
+def is_plain_reduction(at: Cursor, guarded: bool = False) -> bool:
     definition = at.definition
-    return is_untouched(at) and stage.is_reduction(definition) and stage.element(definition) is not None
+    return is_untouched(at, guarded) and stage.is_reduction(definition) and stage.element(definition) is not None
 
 
 def has_data_reuse(at: Cursor) -> bool:

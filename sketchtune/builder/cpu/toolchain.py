@@ -35,16 +35,21 @@ def _machine(arch: str) -> Any:
     return family.create_target_machine(opt=2, reloc="pic", codemodel="small")
 
 
-def _optimised(source: str, arch: str) -> Any:
+def _optimised(source: str, arch: str, sroa: bool = True) -> Any:
     """Parse the IR and run SROA, which puts tiles in registers. The emitter has done the other optimisations."""
     machine = _machine(arch)
     module = llvm().parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm().create_new_module_pass_manager()
-    passes.add_sroa_pass()
+    if sroa:
+        passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm().create_pass_builder(machine, llvm().create_pipeline_tuning_options()))
+    try:
+        module.verify()
+    except RuntimeError:  # Joining vectors that are stored out of order, SROA may use one before it is defined.
+        return _optimised(source, arch, sroa=False)
     return module
 
 

@@ -1,6 +1,6 @@
 """The CPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space import inline, intrinsics, normal_form, postprocess, siblings
 from sketchtune.space.algorithms import contraction_order, long_rows
 from sketchtune.space.cpu import (
     caches,
@@ -29,7 +29,6 @@ _HARDWARE: list[Rule] = [
     intrinsics.use_intrinsics(intrinsic_tiles.tile_around, shifts=True),
     chains.fuse_rows,
     registers.register_tiles,
-    lanes.vector_accumulators,
     caches.cache_tiles,
     loops.annotate_root,
     location.place_producer,
@@ -43,6 +42,11 @@ PLANNERS: Planners = {
 }
 REWRITES: list[Rewrite] = [
     contraction_order.order_contractions,
+    normal_form.trim_windows,
+    siblings.unroll_tiny_axes,
+    normal_form.split_divided_axes,
+    siblings.merge_siblings,
+    normal_form.transpose_operands,
     long_rows.run_softmax_online,
     long_rows.split_long_sums,
 ]

@@ -17,9 +17,10 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.cpu import lanes, loops, nests, panels, widening
+from sketchtune.space.cpu import loops, nests, panels, widening
 from sketchtune.space.cpu.microkernels import RegisterTiles
-from sketchtune.space.cpu.nests import Follower, PartialSums, Stage
+from sketchtune.space.cpu.nests import Follower, Stage
+from sketchtune.space.cpu.partials import Partials, PartialSums
 from sketchtune.space.planning import Choose, Member
 from sketchtune.space.postprocess import UNROLL
 from sketchtune.target import Target
@@ -60,7 +61,7 @@ class ProductPlan(NamedTuple):
 
 class ChainPlan(NamedTuple):
     rows: int
-    links: tuple[ProductPlan | int, ...]  # for other stages than products: the partial results of a row, or 0
+    links: tuple[ProductPlan | Partials | None, ...]
     is_parallel: bool
     unroll: int
 
@@ -121,7 +122,10 @@ class ChainPlanner:
         placed = {sch.find(Block(link.definition)): link for link in self._links}
         last, has_products = next(iter(placed)), any(link.column for link in self._links)
         batch, tile, row = self._cut_rows(sch, last, plan.rows)
-        _place(sch, placed, tile, row if has_products else None)
+        whole = {
+            block for block, own in zip(placed, plan.links) if isinstance(own, ProductPlan) or (own and own.rows > 1)
+        }
+        _place(sch, placed, whole, tile, row if has_products else None)
         for (block, link), own, decided in zip(placed.items(), self._stages, plan.links):
             own.apply(sch, block, decided, batch if self._is_even else [])
             if has_products and block is not last:
@@ -152,27 +156,31 @@ class _Rowwise:
         definition = link.definition
         self._link, self.stage = link, Stage.of(definition, sch.func.buffers, target)
         self._sums = PartialSums(definition, sch.func.buffers, target) if stage.is_reduction(definition) else None
-        self._usual = lanes.usual_count(definition, target) if self._sums else 0
-        self._counts = [n for n in (self.stage.width * n for n in lanes.VECTORS) if n <= 2 * self._usual] or [0]
 
     def plan(self, choose: Choose, rows: int) -> Any:
-        return choose("partials", self._counts, self._usual)
+        if not self._sums:
+            return None
+        row = self._sums.row
+        return self._sums.choose(choose, min(self._sides(rows).get(row, row.extent), row.extent) if row else 1)
+
+    def _sides(self, rows: int) -> dict[Var, int]:
+        return dict.fromkeys(self._link.rows, 1) | {self._link.rows[-1]: rows}
 
     def nests(
-        self, count: Any, outer: list[Loop], shared: int, depths: dict[Buffer, int], plan: ChainPlan, batch: int
+        self, own: Any, outer: list[Loop], shared: int, depths: dict[Buffer, int], plan: ChainPlan, batch: int
     ) -> list[Nest]:
-        sides = dict.fromkeys(self._link.rows, 1) | {self._link.rows[-1]: plan.rows}
-        box = [min(sides.get(var, var.extent), var.extent) for var in self.stage.axes]
+        sides = self._sides(plan.rows)
         if self._sums:
-            return self._sums.nests(count, box, outer, shared, depths, plan.unroll)
+            return self._sums.nests(own, sides, outer, shared, depths, plan.unroll)
+        box = [min(sides.get(var, var.extent), var.extent) for var in self.stage.axes]
         return [self.stage.over(box, outer, shared, depths, unroll=plan.unroll)]
 
-    def copies_for_each_batch(self, count: Any) -> bool:
+    def copies_for_each_batch(self, own: Any) -> bool:
         return False
 
-    def apply(self, sch: Schedule, block: BlockRV, count: Any, batch: list[LoopRV]) -> None:
-        if count:
-            sch.annotate(block, lanes.LANES, [count, 1])
+    def apply(self, sch: Schedule, block: BlockRV, own: Any, batch: list[LoopRV]) -> None:
+        if self._sums:
+            self._sums.apply(sch, block, own)
 
 
 class _Product:
@@ -269,17 +277,17 @@ def _within(choose: Choose, link: int, name: str, options: Sequence[Any], usual:
     return choose(f"{link}.{name}", options, usual)
 
 
-def _place(sch: Schedule, links: dict[BlockRV, Link], tile: LoopRV, row: LoopRV | None) -> None:
-    """Compute each stage for the tile. Given its `row` loop, the stages between products run one row at a time."""
-    (_, last), *producers = links.items()
-    by_row, row = row is not None, None if last.column else row
+def _place(sch: Schedule, links: dict[BlockRV, Link], whole: set[BlockRV], tile: LoopRV, row: LoopRV | None) -> None:
+    """Compute each stage for the tile. Given its `row` loop, all but the `whole` ones run one row at a time."""
+    (last, _), *producers = links.items()
+    by_row, row = row is not None, None if last in whole else row
     for block, link in producers:
         consumers = [refind(sch.cursor(block).root, other) for other in finding.consumers(sch.cursor(block))]
-        if row and not link.column and all(sch.get(row) in consumer.loops for consumer in consumers):
+        if row and block not in whole and all(sch.get(row) in consumer.loops for consumer in consumers):
             sch.compute_at(block, row, preserve_unit_loops=True)
             continue
         sch.compute_at(block, tile, preserve_unit_loops=True)
-        if by_row and not link.column:
+        if by_row and block not in whole:
             row = _own_loops(sch, block)[link.rows[-1]]
 
 
@@ -291,7 +299,7 @@ def _own_loops(sch: Schedule, block: BlockRV) -> dict[Var, LoopRV]:
 
 def _spread_rows(sch: Schedule, block: BlockRV, link: Link) -> None:
     """Start long rows an odd number of cache lines apart, so that a column does not crowd into one set."""
-    (buffer,), element = writes(link.definition), stage.element(link.definition) or ()
+    (buffer, *_), element = writes(link.definition), stage.element(link.definition) or ()
     line = RATES.line_bytes // buffer.itemsize
     if len(element) > 1 and element[-2].atom is link.rows[-1] and buffer.shape[-1] % (16 * line) == 0:
         sch.storage_align(block, 0, -2, 2 * line, line)

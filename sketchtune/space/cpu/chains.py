@@ -26,6 +26,7 @@ from sketchtune.space.cpu.chain_plans import KIND, Link, shares_operand
 from sketchtune.space.planning import claim
 from sketchtune.target import Target
 
+FEW_USES = 8  # too few to pay for transposing an operand into panels
 MIN_ROWS_PER_CORE = 4  # with fewer, threads may do better to share each row
 
 
@@ -95,16 +96,17 @@ def _link(definition: Definition, rows: tuple[Var, ...], target: Target) -> Link
     if not stage.is_reduction(definition):
         return Link(definition, rows)
     columns = [a.var for a in definition.axes if not a.reduce and a.var.extent > 1 and a.var not in rows]
-    # An operand whose elements are each used once gains nothing from register tiles, if it lies along the reduction.
+    # An operand that is used only a few times gains nothing from register tiles, if it lies along the reduction.
     last = [axis.var for axis in definition.axes if axis.reduce][-1]
-    once = [access for access in patterns.inputs(definition) if patterns.reuse(definition, access) == 1]
-    if any(patterns.offset(access).coefficient(last) == 1 for access in once) and lanes.efficiency(definition, target):
+    once = [access for access in patterns.inputs(definition) if patterns.reuse(definition, access) <= FEW_USES]
+    is_streamed = any(patterns.offset(access).coefficient(last) == 1 for access in once)
+    if is_streamed and lanes.runs_along_memory(definition, target):
         return Link(definition, rows)
     return Link(definition, rows, columns[0]) if len(columns) == 1 and stage.commutes(definition) else None
 
 
 def _is_movable(at: Cursor) -> bool:
-    is_stage = patterns.is_untouched(at) and stage.is_complete(at.definition) and len(writes(at.definition)) == 1
+    is_stage = patterns.is_untouched(at) and stage.is_complete(at.definition)
     return is_stage and "schedule_rule" not in at.definition.attrs
 
 

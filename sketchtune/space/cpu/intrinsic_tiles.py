@@ -18,6 +18,7 @@ from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import lanes, microkernels, neighbours, padding, panels
 from sketchtune.space.cpu.intrinsic_plans import IntrinsicLayout, Layouts, Product, loads
 from sketchtune.space.cpu.nests import Stage
+from sketchtune.space.cpu.partials import usual_count
 from sketchtune.space.intrinsics import Fit
 from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
@@ -142,8 +143,8 @@ def _sum_in_vectors(sch: Schedule, block: BlockRV, target: Target) -> None:
     """Schedule the sums that correct a shifted factor, since the rules visit only the program's own blocks."""
     definition, loops = sch.get(block).definition, sch.get_loops(block)
     spatial, reducing = (patterns.with_role(sch, loops, role) for role in ("spatial", "reduce"))
-    if lanes.efficiency(definition, target):
-        sch.annotate(block, lanes.LANES, [lanes.usual_count(definition, target), 1])
+    if lanes.runs_along_memory(definition, target):
+        sch.annotate(block, lanes.LANES, [usual_count(definition, target), 1])
     elif spatial:
         width = min(SUMMED_VECTORS * microkernels.lanes(definition, target), sch.get(spatial[-1]).extent)
         outer, inner = sch.split(spatial[-1], [None, width])

@@ -4,7 +4,7 @@ from math import prod
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import accesses
-from sketchtune.ir.stmt import Block, For, Stmt, walk
+from sketchtune.ir.stmt import Block, For, Stmt, definitions, walk
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.primitives.finding import loop_role
 from sketchtune.schedule.sampling import divisors
@@ -18,7 +18,7 @@ from sketchtune.space.planning import has_claims
 from sketchtune.space.postprocess import UNROLL, blocks, outer_loops, take
 from sketchtune.target import Target
 
-SERIAL = "sketchtune.serial"  # on the outermost loop of a nest that one thread is to run
+SERIAL = "sketchtune.serial"  # on a block whose nest one thread is to run
 
 # A nest of fewer statement instances is over before a second thread would have started.
 MIN_PARALLEL_INSTANCES = 8192
@@ -43,7 +43,7 @@ def annotate_root(sch: Schedule, block: BlockRV, target: Target) -> list[Schedul
 
 def keep_serial(sch: Schedule, block: BlockRV) -> None:
     """Keep `parallelize` from the block's nest."""
-    sch.annotate(sch.get_loops(block)[0], SERIAL, 1)
+    sch.annotate(block, SERIAL, 1)
 
 
 def vectorize(sch: Schedule, target: Target) -> None:
@@ -81,6 +81,8 @@ def parallelize(sch: Schedule, target: Target) -> None:
     if not has_claims(sch):
         tasks = sch.get(sch.sample_categorical([most, target.cores, 1], [0.85, 0.05, 0.1 * is_short]))
     for nest in sch.func.root.body:
+        if any(SERIAL in definition.attrs for definition in definitions((nest,))):
+            continue
         count, extent, loop = 0, 1, nest
         while isinstance(loop, For) and extent < tasks and loop.kind == "serial" and not loop.attrs:
             if loop.extent > 1 and loop_role(loop) == "reduce":

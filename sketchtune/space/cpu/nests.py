@@ -14,7 +14,6 @@ from sketchtune.analysis.nest import NO_AXIS, Loop, Nest, Work, straight_loops
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
-from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Definition, Store, walk
 from sketchtune.space import patterns
 from sketchtune.space.cpu.classic import MAX_VECTOR, TASKS_PER_CORE
@@ -157,41 +156,6 @@ class Follower:
             around.append(Loop(dim, step * scale, extent))
         local = self._access.buffer if self._access.write else self.stage.buffers[0]
         return self.stage.over(patterns.box(self._access, sides), around, shared, {local: depth}, panels)
-
-
-class PartialSums:
-    """A reduction with its vectors along its last axis, as `lanes` schedules it: partial results, and their total."""
-
-    def __init__(self, definition: Definition, parameters: Collection[Buffer], target: Target) -> None:
-        whole = Stage.of(definition, parameters, target)
-        self._is_reducing = [axis.reduce for axis in definition.axes]
-        self._last = max(number for number, is_reducing in enumerate(self._is_reducing) if is_reducing)
-        (output, *operands), last = whole.work.operands, whole.axes[self._last]
-        lane = Var("lane", patterns.size(definition, True))
-        partial = output._replace(buffer=replace(output.buffer, shape=(lane.extent,)), indices=(lane.index,))
-        shift = Rewrite({last: last.index + lane.index}).indices
-        shifted = [access._replace(indices=shift(access.indices)) for access in operands]
-        self._parts = Stage([partial, *shifted], [*whole.axes, lane], whole.work.operations, parameters, target)
-        self._total = Stage([output, partial._replace(write=False)], [*whole.axes, lane], ["add"], parameters, target)
-
-    def nests(
-        self,
-        count: int,
-        box: Sequence[int],
-        around: Sequence[Loop],
-        shared: int,
-        depths: Mapping[Buffer, int],
-        unroll: int,
-    ) -> list[Nest]:
-        count = min(count, prod(side for side, is_reducing in zip(box, self._is_reducing) if is_reducing))
-        steps = {self._last: count}
-        own = [Loop(axis, step := steps.get(axis, 1), -(-side // step)) for axis, side in enumerate(box)]
-        rows, terms = ([loop for loop in own if loop.extent > 1 and self._is_reducing[loop.axis] == r] for r in (0, 1))
-        outer, lanes = [*around, *rows], Loop(len(box), 1, count)
-        depths = {**depths, self._parts.buffers[0]: len(outer)}
-        tile = 1 + straight_loops([loop.extent for loop in reversed(terms)], count, self._parts.width, unroll)
-        total = self._total.nest([*outer, lanes], 0, shared, depths)._replace(is_pairwise=True)
-        return [self._parts.nest([*outer, *terms, lanes], tile, shared, depths), total]
 
 
 def shared_loops(loops: Sequence[Loop], target: Target) -> int:

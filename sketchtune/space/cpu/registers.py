@@ -1,6 +1,7 @@
 """Tiling a reduction around a tile of accumulators in vector registers: the rule, and its planner.
 
-`tilings` has the sites. The planner describes a tiling to the cost model, and applies it.
+The first site is the axis of the vectors. `tilings` has the others for a spatial axis, and `partials` for the last axis
+of the reduction. The planner describes a plan to the cost model, and applies it.
 """
 
 from dataclasses import replace
@@ -18,8 +19,9 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt, pass_over
-from sketchtune.space.cpu import lanes, loops, microkernels, neighbours, padding, panels, phases, tilings, widening
+from sketchtune.space.cpu import lanes, loops, microkernels, neighbours, padding, panels, tilings, widening
 from sketchtune.space.cpu.nests import Follower, Stage
+from sketchtune.space.cpu.partials import Partials, PartialSums
 from sketchtune.space.cpu.tilings import Reduction, Tiling, Tilings
 from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
@@ -30,34 +32,35 @@ KIND = "sum"
 def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     """Claim a reduction with its epilogue and its producers: once with its padding as a stage, and once without."""
     at = sch.cursor(block)
-    if not patterns.is_plain_reduction(at):
+    if not patterns.is_plain_reduction(at, guarded=True):
         return pass_over(sch, "it is not a reduction, shares its loop nest, or is already scheduled")
-    definition, constants = phases.one_phase(at.definition)[0], panels.constant_buffers(sch.func)
-    axes, has_lanes = _vector_axes(definition, constants, target), lanes.efficiency(definition, target) > 0
-    if not axes or (has_lanes and tilings.is_gathered(definition, axes[0], constants)):
-        return pass_over(sch, "no spatial axis runs along memory in its operands, or pays for packing them")
-    results = [sch.copy()]
-    if (inlined := padding.inlined(sch, block)) and _has_untested_axis(
-        inlined.get(block).definition, constants, target
-    ):
-        results.append(inlined)
+    constants = panels.constant_buffers(sch.func)
+    if not _vector_axes(at.definition, constants, target):
+        return pass_over(sch, "it has one output, and its terms do not lie along memory or must keep their order")
+    results = [sch]
+    if inlined := padding.inlined(sch, block):
+        definition = inlined.get(block).definition
+        results += [inlined] * any(
+            not patterns.is_tested(definition, v) for v in _vector_axes(definition, constants, target)
+        )
     for result in results:
         claim(result, KIND, {block: "reduction"} | neighbours.roles(result, block))
-    # Vectors along the reduction load each operand for each term, which cannot compete if all are used many times.
-    is_reused = all(patterns.reuse(definition, access) >= panels.MIN_REUSE for access in patterns.inputs(definition))
-    return [*results, sch] if has_lanes and not is_reused else results
+    return results
 
 
 def _vector_axes(definition: Definition, constants: set[Buffer], target: Target) -> list[Var]:
-    """Without those along which a condition differs from lane to lane, and can only be a mask, if there are others."""
+    """Spatial axes, and the last of the reduction, where those are sensible; the usual one first."""
     axes = tilings.vector_axes(definition, constants, target)
+    # A condition that differs from lane to lane can only be a mask.
     untested = [var for var in axes if not patterns.is_tested(definition, var)]
-    return untested if untested and not tilings.is_gathered(definition, untested[0], constants) else axes
-
-
-def _has_untested_axis(definition: Definition, constants: set[Buffer], target: Target) -> bool:
-    definition = phases.one_phase(definition)[0]
-    return not all(patterns.is_tested(definition, var) for var in _vector_axes(definition, constants, target))
+    axes = untested if untested and not tilings.is_gathered(definition, untested[0], constants) else axes
+    # Vectors of terms load each operand for each term, which cannot compete if all are used many times.
+    reuses = [patterns.reuse(definition, access) for access in patterns.inputs(definition)]
+    if not lanes.runs_along_memory(definition, target) or (axes and min(reuses) >= panels.MIN_REUSE):
+        return axes
+    last = [axis.var for axis in definition.axes if axis.reduce][-1]
+    axes = [var for var in axes if not tilings.is_gathered(definition, var, constants)]
+    return [*axes, last] if axes and 2 * axes[0].extent >= microkernels.lanes(definition, target) else [last, *axes]
 
 
 class TilePlanner:
@@ -67,17 +70,17 @@ class TilePlanner:
         (self._block,) = (block for block, role in members if role == "reduction")
         self._producers = {writes(block.definition)[0]: block for block, role in members if role == "producer"}
         self._epilogue = next((block for block, role in members if role == "epilogue"), None)
-        definition, self._periods = phases.one_phase(self._block.definition)
+        definition = self._block.definition
         constants, parameters = panels.constant_buffers(sch.func), sch.func.buffers
-        periods = [Var("phase", period) for period in self._periods.values()]
-        self._reduction = reduction = Reduction(definition, periods, self._producers.keys(), constants, target)
+        self._reduction = reduction = Reduction(definition, self._producers.keys(), constants, target)
         names = microkernels.axis_names(definition)
         self._vectors = {names[var]: var for var in _vector_axes(definition, constants, target)}
         self._tilings = cache(lambda name: Tilings(reduction, self._vectors[name]))
+        self._partials = cache(lambda: PartialSums(definition, parameters, target))
         self._is_ahead = writes(definition)[0] in constants
 
         wide = widening.wide_types(definition)
-        self._stage = main = Stage.of(definition, parameters, target, reduction.axes, wide)
+        self._stage = main = Stage.of(definition, parameters, target, wide=wide)
         operands = {access.buffer: access for access in main.work.operands}
         self._copies = cache(lambda buffer: Follower(Stage.copying(buffer, parameters, target), main, operands[buffer]))
         self._followers: dict[Buffer, Follower] = {}
@@ -94,14 +97,17 @@ class TilePlanner:
         self._skipping, self._tested = main, frozenset[Var]()
         if (found := stage.zero_factor(definition)) and MEMORY not in (tested := ops.variables(found[0])):
             skipping = replace(definition, body=(If(found[0], (found[1],)),))
-            self._skipping, self._tested = Stage.of(skipping, parameters, target, reduction.axes, wide), tested
+            self._skipping, self._tested = Stage.of(skipping, parameters, target, wide=wide), tested
 
-    def plan(self, choose: Choose) -> Tiling:
-        return self._tilings(choose("vector", list(self._vectors), None)).choose(choose)
+    def plan(self, choose: Choose) -> Tiling | Partials:
+        name = choose("vector", list(self._vectors), None)
+        return self._partials().choose_alone(choose) if name.startswith("r") else self._tilings(name).choose(choose)
 
-    def nests(self, plan: Tiling) -> list[Nest]:
+    def nests(self, plan: Tiling | Partials) -> list[Nest]:
         if self._is_ahead:
             return []
+        if isinstance(plan, Partials):
+            return [*self._partials().nests(plan), *(own.at((), 0, 0) for own in self._followers.values())]
         depths = {copy.buffer: copy.depth for copy in plan.copies}
         packed = [copy.buffer for copy in plan.copies if copy.panels]
         output, found = self._stage.buffers[0], []
@@ -119,9 +125,12 @@ class TilePlanner:
     def _skips(self, plan: Tiling) -> bool:
         """Whether terms that the indices make 0 are left out. A condition that differs by lane can only be a mask."""
         vector = self._stage.axes[plan.loops[-1].axis]
-        return self._skipping is not self._stage and (bool(self._periods) or vector not in self._tested)
+        return self._skipping is not self._stage and vector not in self._tested
 
-    def apply(self, sch: Schedule, plan: Tiling) -> None:
+    def apply(self, sch: Schedule, plan: Tiling | Partials) -> None:
+        if isinstance(plan, Partials):
+            self._partials().apply(sch, sch.find(self._block), plan)
+            return
         block, definition, axes = sch.find(self._block), self._reduction.definition, self._stage.axes
         sch.annotate(block, patterns.TILED, "SRSRS")
         nest, reducing = self._tile(sch, block, plan)
@@ -155,10 +164,6 @@ class TilePlanner:
     def _tile(self, sch: Schedule, block: BlockRV, plan: Tiling) -> tuple[list[LoopRV], list[LoopRV]]:
         """The plan's loops, and those of them over which a tile accumulates."""
         axes, own = self._reduction.definition.axes, sch.get_loops(block)
-        for var, period in self._periods.items():
-            position = self._stage.axes.index(var)
-            own[position], phase = sch.split(own[position], [None, period])
-            own.append(phase)
         made: dict[Loop, LoopRV] = {}
         for loop in reversed(plan.loops):
             if any(outer.axis == loop.axis and outer.step > loop.step for outer in plan.loops):
@@ -166,7 +171,7 @@ class TilePlanner:
             else:
                 made[loop] = own[loop.axis]
         nest = [made[loop] for loop in plan.loops]
-        is_reducing = [loop.axis < len(axes) and axes[loop.axis].reduce for loop in plan.loops]
+        is_reducing = [axes[loop.axis].reduce for loop in plan.loops]
         end = start = len(nest) - plan.tile
         while start and is_reducing[start - 1]:
             start -= 1

@@ -58,14 +58,9 @@ class Reduction(NamedTuple):
     """What a tiling is for."""
 
     definition: Definition
-    phases: Sequence[Var]  # further axes, outside all others
     produced: Collection[Buffer]  # the operands whose producers may be moved
     constants: Collection[Buffer]
     target: Target
-
-    @property
-    def axes(self) -> list[Var]:
-        return [*(axis.var for axis in self.definition.axes), *self.phases]
 
 
 def vector_axes(definition: Definition, constants: Collection[Buffer], target: Target) -> list[Var]:
@@ -98,7 +93,7 @@ class Tilings:
     def __init__(self, reduction: Reduction, vector: Var) -> None:
         definition, target = reduction.definition, reduction.target
         self._reduction, self._vector, self._target = reduction, vector, target
-        self._position = {var: number for number, var in enumerate(reduction.axes)}
+        self._position = {axis.var: number for number, axis in enumerate(definition.axes)}
         self._operands = microkernels.operands_of(definition)
         self._used = {access.buffer: patterns.used_vars(access) for access in self._operands}
         self._points, self._itemsize = patterns.size(definition), microkernels.output_of(definition).buffer.itemsize
@@ -143,8 +138,7 @@ class Tilings:
                 found += [Loop(self._position[var], step, extent)] * (extent > 1)
             return found
 
-        loops = [Loop(self._position[var], 1, var.extent) for var in self._reduction.phases]
-        loops += loops_of([*self._batch, *self._groups[split], *self._groups[other[split]]], True)
+        loops = loops_of([*self._batch, *self._groups[split], *self._groups[other[split]]], True)
         tasks = len(loops)
         loops += loops_of(self._terms, True)
         depths = {"whole": 0, "block": len(loops)}
