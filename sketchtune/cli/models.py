@@ -36,7 +36,7 @@ def profile(
     model: Annotated[str, Argument(help="An ONNX file.", metavar="MODEL")],
     shape: Shapes = None,
     operator: Operators = None,
-    winograd: Winograd = False,
+    winograd: Winograd = True,
     db: Db = DEFAULT_DATABASE,
     target: Target = "cpu",
     strict: Annotated[bool, Option("--strict", help="Refuse if a workload has no record.")] = False,

@@ -33,9 +33,7 @@ Shapes = Annotated[
     list[str] | None,
     Option("--shape", help="The sizes of a model's input; may be repeated.", metavar="INPUT=1,3,224,224"),
 ]
-Winograd = Annotated[
-    bool, Option(help="Let a model's 3x3 convolutions be Winograd's algorithm, which spreads outliers.")
-]
+Winograd = Annotated[bool, Option(help="Let a model's 3x3 convolutions use Winograd's algorithm, which rounds more.")]
 Operators = Annotated[
     list[str] | None,
     Option("--operator", help="Your TVMScript for a model's operator; may be repeated.", metavar="TYPE=FILE"),

@@ -15,7 +15,7 @@ def report(
     workloads: WorkloadsOrModels = None,
     shape: Shapes = None,
     operator: Operators = None,
-    winograd: Winograd = False,
+    winograd: Winograd = True,
     db: Db = DEFAULT_DATABASE,
     target: AnyTarget = None,
     output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("report.html"),

@@ -26,7 +26,7 @@ def tune(
     workloads: Annotated[list[str], Argument(help=OR_MODEL, metavar="WORKLOAD")],
     shape: Shapes = None,
     operator: Operators = None,
-    winograd: Winograd = False,
+    winograd: Winograd = True,
     db: Db = api.DEFAULT_DATABASE,
     target: Target = "cpu",
     trials: Annotated[int | None, Option(help="Stop after this many new measurements in all.")] = None,

@@ -6,3 +6,5 @@ PAIRWISE = "sketchtune.pairwise"  # on the innermost loop of a reduction: its te
 INTRINSIC = "sketchtune.intrinsic"  # on a tensorized block: the intrinsic's name
 REQUIRES = "sketchtune.requires"  # on the same block: the features that the intrinsic needs of a target
 INSTRUCTION = "sketchtune.instruction"  # on the outermost loop of a built-in intrinsic: its name
+WINOGRAD = "winograd"  # on a function: if false, the design space keeps its convolutions as direct sums
+UNLIKELY = "sketchtune.unlikely"  # on a loop: ordinary data never reach it, so an estimate should leave it out

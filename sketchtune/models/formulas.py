@@ -89,7 +89,6 @@ class Call:
     outputs: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
     clears: bool = False  # whether its outputs have to start as zeros
-    group: Sequence[Formula] = field(default=(), repr=False)  # the formulas that fusion made it of
 
 
 @dataclass(frozen=True, eq=False)

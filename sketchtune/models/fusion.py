@@ -24,8 +24,7 @@ def fuse(program: Program) -> Program:
         if not isinstance(step, Formula):
             steps.append(step)
         elif (group := groups.of[step])[-1] is step:
-            call = as_call(name_of(group), nests_of(group), step.output, nodes_of(group), program.constants)
-            steps.append(replace(call, group=group))
+            steps.append(as_call(name_of(group), nests_of(group), step.output, nodes_of(group), program.constants))
     return replace(program, steps=steps)
 
 

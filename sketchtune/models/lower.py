@@ -2,28 +2,37 @@
 
 from dataclasses import replace
 
+from sketchtune.analysis.convolution import convolution
+from sketchtune.ir.annotations import WINOGRAD
 from sketchtune.ir.spelling import Namer, identifier
+from sketchtune.ir.stmt import definitions
 from sketchtune.language.func import PrimFunc
 from sketchtune.models.batch_norms import fold_batch_norms
-from sketchtune.models.formulas import Call, Program, as_program
+from sketchtune.models.formulas import Call, Program, Step, as_program
 from sketchtune.models.fusion import fuse
 from sketchtune.models.graph import Graph
 from sketchtune.models.layout import choose_layouts
 from sketchtune.models.simplify import simplify
-from sketchtune.models.winograd import use_winograd
 from sketchtune.target import Target
 
 
-def lower(graph: Graph, target: Target, winograd: bool = False) -> Program:
+def lower(graph: Graph, target: Target, winograd: bool = True) -> Program:
     """Return a program of calls and views alone. A model shares it between all targets of one kind."""
     graph = fold_batch_norms(graph)
     program = as_program(graph)
     program = simplify(program)
     program = choose_layouts(program)
     program = fuse(program)
-    if winograd:
-        program = use_winograd(program, target)
+    if not winograd and target.kind == "cpu":
+        program = replace(program, steps=list(map(_without_winograd, program.steps)))
     return _name_workloads(program, graph)
+
+
+def _without_winograd(step: Step) -> Step:
+    """Mark a call that has a 3x3 convolution. The mark is part of its key, so it gets records of its own."""
+    if isinstance(step, Call) and any(map(convolution, definitions(step.func.root.body))):
+        return replace(step, func=step.func.with_attr(WINOGRAD, False))
+    return step
 
 
 def _name_workloads(program: Program, graph: Graph) -> Program:
@@ -36,6 +45,6 @@ def _name_workloads(program: Program, graph: Graph) -> Program:
             if (func := step.func) not in named:
                 shape = "x".join(map(str, func.params[-1].shape)) or "scalar"
                 named[func] = replace(func, name=names.fresh(identifier(f"{func.name}_{shape}")))
-            step = replace(step, func=named[func], nodes=tuple(sorted(step.nodes, key=order.__getitem__)), group=())
+            step = replace(step, func=named[func], nodes=tuple(sorted(step.nodes, key=order.__getitem__)))
         steps.append(step)
     return replace(program, steps=steps)

@@ -50,7 +50,7 @@ class Model:
     `inputs` and `outputs` give a shape and a dtype by name. `workloads` are a CPU's, in the order of their first call.
     """
 
-    def __init__(self, graph: Graph, winograd: bool = False) -> None:
+    def __init__(self, graph: Graph, winograd: bool = True) -> None:
         self.inputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.inputs}
         self.outputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.outputs}
         self._graph, self._winograd = graph, winograd

@@ -5,12 +5,10 @@
 The weights come transformed already, by `winograd_weights`.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.polynomial.polynomial import polyfromroots, polyval
 from numpy.typing import NDArray
 
 from sketchtune.analysis.constants import LAYOUT_FREE
@@ -18,6 +16,7 @@ from sketchtune.errors import Error, needs_memory
 from sketchtune.language import te
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import plain_array
+from sketchtune.schedule.primitives.transforms import matrices
 from sketchtune.workloads.convolutions import padded_with, positions
 
 _POINTS = (0.0, -1.0, 1.0, 0.5, -2.0)  # and infinity
@@ -42,23 +41,6 @@ def winograd_weights(weights: NDArray[Any], layout: str = "NHWC") -> NDArray[np.
     _, g, _ = matrices(_POINTS, _KERNEL)
     transformed = np.einsum(f"ah,hwio,bw->{_LAYOUTS[layout.lower()]['weight']}", g, weights, g)
     return np.ascontiguousarray(transformed, np.float32)
-
-
-def matrices(points: Sequence[float], kernel: int) -> tuple[NDArray[np.float64], ...]:
-    """Return Winograd's matrices A, G and B for these interpolation points and infinity."""
-    alpha = len(points) + 1
-
-    def powers(count: int) -> NDArray[np.float64]:
-        """The matrix that evaluates a polynomial of `count` coefficients at each point."""
-        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-    def vanishing_except(point: float | None) -> NDArray[np.float64]:
-        coefficients = polyfromroots([other for other in points if other != point])
-        return np.pad(np.asarray(coefficients, np.float64), (0, alpha - len(coefficients)))
-
-    scales = np.array([*(polyval(point, vanishing_except(point)) for point in points), 1.0])
-    b = np.array([vanishing_except(point) for point in (*points, None)]).T
-    return powers(alpha - kernel + 1), powers(kernel) / scales[:, None], b
 
 
 def _constant(matrix: NDArray[np.float64], name: str) -> Any:

@@ -9,6 +9,8 @@ import pytest
 from harness.onnx_cases import unscheduled
 from sketchtune import T, from_onnx, parse, te
 from sketchtune.analysis.constants import layout_free
+from sketchtune.database import Database, Trial
+from sketchtune.space.generate import design_space
 from tests.models.graphs import Built, encoder, residual
 
 
@@ -52,18 +54,23 @@ def test_keys_are_the_same_in_another_process_and_survive_printing(tmp_path):
     assert printed.split() == [func.key for func in funcs] == [parse(func.script()).key for func in funcs]
 
 
-@pytest.mark.parametrize(
-    ("image", "pads", "places"), [((1, 64, 11, 14), [1, 1, 1, 1], 36), ((2, 128, 3, 4), [1, 0, 2, 2], 16)]
-)
-def test_many_channels_under_a_3x3_window_become_winograds_product_on_request(tmp_path, image, pads, places):
-    text = f"""g (float{list(image)} x) => (float[n, c, h, w] y) {{
-        a = Conv <pads = {pads}> (x, w, bias)  b = Relu(a)  c = Conv <pads = [1, 1, 1, 1]> (b, w)  y = Add(c, b)
-    }}"""
-    built = Built(tmp_path, text, w=(image[1], image[1], 3, 3), bias=(image[1],))
-    assert [shapes(workload)[1] for workload in built.model.workloads] == [(3, 3, image[1], image[1])] * 2
-    model = from_onnx(tmp_path / "model.onnx", winograd=True)
-    assert (places, image[1], image[1]) in [shapes(workload)[1] for workload in model.workloads]
-    built.check(unscheduled(model))
+def test_a_layer_keeps_its_prologue_and_epilogue_around_winograds_algorithm(tmp_path):
+    text = """g (float[1, 64, 11, 14] x) => (float[n, c, h, w] y) {
+        a = Conv <pads = [1, 0, 2, 2]> (x, w, bias)  b = Relu(a)  c = Conv <pads = [1, 1, 1, 1]> (b, w)  y = Add(c, b)
+    }"""
+    built = Built(tmp_path, text, w=(64, 64, 3, 3), bias=(64,))
+    with Database(tmp_path / "records.db") as database:
+        for workload in built.model.workloads:
+            sketch = design_space(workload.func)[0]
+            assert "use_winograd" in sketch.rules
+            database.add(workload.func, "cpu", [Trial(sketch.sample(0).trace, 1.0)])
+        run = built.model.compile(database=database, strict=True)
+    built.check(run)
+    (inputs := built.inputs())["x"][0, 0, 0, 0] = np.nan
+    assert np.argwhere(np.isnan(run(inputs)["y"][0]).any(0)).max(0).tolist() == [2, 1]
+
+    for workload in from_onnx(built.path, winograd=False).workloads:
+        assert not any("use_winograd" in sketch.rules for sketch in design_space(workload.func))
 
 
 def test_work_on_a_reshaped_product_is_still_done_with_the_product(tmp_path):

@@ -95,7 +95,7 @@ def test_tiles_that_cut_edges_and_tails_are_right(name, sizes, constant):
 
 def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read():
     func = workloads.get("C2D_NCHW", h=7, w=7, ci=32, co=48).with_attr("layout_free_buffers", [1])
-    sch = tiled(func, target())[0].sample(0)
+    sch = tiled(func.with_attr("winograd", False), target())[0].sample(0)
     (packed,) = {access.buffer for access in accesses(prepared(sch.func)) if access.write}
     (width,) = {loop.extent for loop in walk(prepared(sch.func)) if isinstance(loop, For) and loop.kind == "vectorized"}
     assert packed.shape == (48 // width, 32, 3, 3, width)
@@ -103,7 +103,7 @@ def test_constant_weights_are_packed_whole_in_the_order_in_which_they_are_read()
 
 def test_padding_is_skipped_or_made_for_each_block():
     func = workloads.get("C2D", h=56, w=56, ci=64, co=64, kernel=3, stride=1, padding=1)
-    func = func.with_attr("layout_free_buffers", [1])
+    func = func.with_attr("layout_free_buffers", [1]).with_attr("winograd", False)
     skipping, copying = (
         next(sketch for sketch in tiled(func, target()) if ("skip_zero_terms" in str(sketch)) == skips)
         for skips in (True, False)

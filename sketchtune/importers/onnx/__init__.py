@@ -36,11 +36,11 @@ def from_onnx(
     shapes: Mapping[str, Sequence[int]] | None = None,
     operators: Mapping[str, Any] | None = None,
     *,
-    winograd: bool = False,
+    winograd: bool = True,
 ) -> Model:
     """Read a model. `shapes` fix the inputs that have dynamic sizes, and `operators` are your own, by ONNX's names.
 
-    With `winograd`, 3x3 convolutions may use Winograd's algorithm, which is faster but spreads an outlier over a tile.
+    Without `winograd`, every convolution is the direct sum, which rounds less and needs less memory.
     """
     with needs_memory("read the model"), no_fork():  # Reading imports parts of onnx as it goes.
         return Model(read_onnx(path, shapes, operators), winograd)

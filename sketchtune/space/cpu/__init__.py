@@ -2,6 +2,7 @@
 
 from sketchtune.space import inline, intrinsics, postprocess
 from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
+from sketchtune.space.cpu.winograd import use_winograd
 from sketchtune.space.sketch import Rewrite, Rule
 
 _CLASSIC: list[Rule] = [
@@ -22,7 +23,7 @@ _HARDWARE: list[Rule] = [
     location.place_producer,
 ]
 
-REWRITES: list[Rewrite] = []
+REWRITES: list[Rewrite] = [use_winograd]
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
 
 POSTPROCS = [
