@@ -169,7 +169,8 @@ class _Stages:
         return replace(old, axes=(*map(Axis, axes), Axis(ci, reduce=True)), body=(body,), init=(init,), read_order=())
 
     def transform_products(self) -> Definition:
-        axes, result, place = self._tile(self.sums, self.products)
+        axes, pixel, place = self._tile(self.sums, self.products)
+        results, result = scratch("results", *self.sides)
         *outer, panel = (var.index for var in axes)
 
         def bounds(lane: Index) -> tuple[Expr, Expr, Expr]:
@@ -179,7 +180,9 @@ class _Stages:
         half, body = transform([a.T for a in self.a], self._as_tile(place), result)
         pixels, direct = self._direct_sum(axes, result)
         excess, guarded = tile_guard.if_unsound(bounds, direct)
-        return Definition("sums", tuple(map(Axis, axes)), body + guarded, allocs=(half, excess, pixels))
+        # One store writes the whole tile, which lets lowering shrink `sums` to a tile when its consumer is placed here.
+        body += *guarded, in_lanes(self.sides, lambda *at: [assign(pixel(*at), result(*at))])
+        return Definition("sums", tuple(map(Axis, axes)), body, allocs=(half, results, excess, pixels))
 
     def _direct_sum(self, axes: Sequence[Var], result: Tile) -> tuple[Buffer, Body]:
         """Return the statements that compute a tile again, and their buffer for its pixels."""
