@@ -3,8 +3,9 @@
 The transforms have one sensible schedule, which they get here. The batched product is left to the tiling rules.
 """
 
-from itertools import combinations_with_replacement, permutations
+from itertools import accumulate, combinations_with_replacement, permutations
 from math import prod
+from operator import mul
 
 from sketchtune.analysis.convolution import WINDOW, Convolution, convolution
 from sketchtune.ir import ops
@@ -15,7 +16,7 @@ from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.primitives.transforms import LANES, padded
 from sketchtune.schedule.primitives.winograd import POINTS
 from sketchtune.schedule.schedule import Schedule
-from sketchtune.schedule.trace import BlockRV
+from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import loops, padding, panels
@@ -26,6 +27,7 @@ Sides = tuple[int, ...]  # of a tile
 
 MAX_TILES = 2  # each brings sketches of its own, and the count of cycles is seldom further off
 TRANSFORM_TRIPS = 3  # of a transformed element through the cache: it is written, read, and its line is fetched
+MIN_BALANCE = 0.95  # the mean of the cores' tasks over the most; the rest of a transform is within the noise
 MIN_GAIN = 1.15  # over the direct sum; a smaller one is within the error of the count of cycles
 MAX_SLOWDOWN = 1.35  # a second tile is offered if it looks no slower than this, since caches may favour it
 
@@ -89,9 +91,16 @@ def _rewrite(sch: Schedule, block: BlockRV, tile: Sides, target: Target) -> None
         sch.reverse_compute_at(result, sch.get_loops(sums)[-1], preserve_unit_loops=True)
     for transform in filters, spread, sums:
         if patterns.size(sch.get(transform).definition) * LANES * prod(tile) >= loops.MIN_PARALLEL_INSTANCES:
-            sch.parallel(tiling.fuse(sch, sch.get_loops(transform)))
+            _share_out(sch, sch.get_loops(transform), target.cores)
     for finished in taps, scales, filters, spread, sums:
         sch.annotate(finished, "schedule_rule", "None")
+
+
+def _share_out(sch: Schedule, nest: list[LoopRV], cores: int) -> None:
+    """Run as few of the outer loops in parallel as keep all cores about equally busy."""
+    tasks = accumulate((sch.get(loop).extent for loop in nest), mul)
+    even = (depth for depth, count in enumerate(tasks, 1) if count >= MIN_BALANCE * cores * -(-count // cores))
+    sch.parallel(tiling.fuse(sch, nest[: next(even, len(nest))]))
 
 
 def _is_channels_last(copy: Block) -> bool:
