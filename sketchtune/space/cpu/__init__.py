@@ -13,6 +13,7 @@ from sketchtune.space.cpu import (
     loops,
     panels,
     registers,
+    winograd,
 )
 from sketchtune.space.planning import Planners
 from sketchtune.space.sketch import Rewrite, Rule
@@ -42,6 +43,7 @@ PLANNERS: Planners = {
 }
 REWRITES: list[Rewrite] = [
     contraction_order.order_contractions,
+    winograd.use_winograd,
     normal_form.trim_windows,
     siblings.unroll_tiny_axes,
     normal_form.split_divided_axes,
