@@ -156,6 +156,7 @@ def tune_many(
 
                 stack.enter_context(nullcontext() if cluster else warm_root())  # It starts during the imports below.
                 from sketchtune.report.progress import show_progress
+                from sketchtune.report.standing import standing_of
                 from sketchtune.tuner.session import Session
 
             report = stack.enter_context(show_progress(progress))
@@ -164,6 +165,8 @@ def tune_many(
             session.tune(lambda overview: callback is None or callback(overview) is not False)
             for task in tasks:
                 _pass_over_failing_records(task, opened)
+            if progress and tasks and all(task.best for task in tasks):
+                report(standing_of(opened(), [(task.best, task.weight) for task in tasks if task.best]))
         if error := failure(tasks):
             raise error
     except (Error, KeyboardInterrupt) as stop:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sketchtune.cli import db, doctor, models, passwords, records, report, show, tune
+from sketchtune.cli import db, doctor, explain, models, passwords, records, report, show, tune
 from sketchtune.errors import Error, needs_memory
 from sketchtune.report.text import printable_lines
 
@@ -23,6 +23,7 @@ app.command()(models.profile)
 app.command()(records.best)
 app.command()(records.records)
 app.command()(show.show)
+app.command()(explain.explain)
 app.command()(records.pin)
 app.command()(records.unpin)
 app.command()(show.export)

@@ -13,6 +13,7 @@ from sketchtune.errors import Cause, Error
 from sketchtune.report.history import History
 from sketchtune.report.listing import as_python
 from sketchtune.report.records import KEY_DIGITS, row, subject
+from sketchtune.report.standing import standing_of
 from sketchtune.report.tables import Row
 from sketchtune.report.text import duration, figure, printable, printable_lines, span
 from sketchtune.target import Target
@@ -60,6 +61,7 @@ def render(database: Database, pairs: Iterable[tuple[Workload, Target]]) -> Iter
         written=datetime.now(UTC),
         overview=overview,
         sections=sorted(sections, key=lambda section: section.number),
+        standing_of=lambda best: standing_of(database, [(best, 1)]),
         charts=charts,
         Cause=Cause,
         key_digits=KEY_DIGITS,

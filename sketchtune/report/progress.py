@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sketchtune.forks import no_fork
+from sketchtune.report.standing import Standing
 from sketchtune.report.text import duration, figure, printable
 from sketchtune.tuner.progress import Overview
 
@@ -26,8 +27,10 @@ BAR_WIDTH = 16  # at most: the figures come first, and leave about this much of 
 
 
 @contextmanager
-def show_progress(enabled: bool = True) -> Iterator[Callable[[Progress], None]]:
-    """Yield a function to call with each new state. However the block ends, the last state is then shown."""
+def show_progress(enabled: bool = True) -> Iterator[Callable[[Progress | Standing], None]]:
+    """Yield a function to call with each new state, and with the final standing. However the block ends, the last
+    state is then shown.
+    """
     if not enabled:
         yield lambda progress: None
         return
@@ -52,9 +55,13 @@ class _Display:
         self.width = console.width - 1
         self.table = Live(console=console, auto_refresh=False, redirect_stdout=False)
         self.latest: Progress | None = None
+        self.standing: Standing | None = None
         self.due = time.monotonic() + (0 if self.live else LINE_INTERVAL)
 
-    def update(self, progress: Progress) -> None:
+    def update(self, progress: Progress | Standing) -> None:
+        if isinstance(progress, Standing):
+            self.standing = progress
+            return
         self.latest = progress
         if (now := time.monotonic()) < self.due:
             return
@@ -76,7 +83,7 @@ class _Display:
     def finish(self) -> None:
         if not (last := self.latest):
             return
-        summary = f"{_figures(last)}, in {last.elapsed:.1f} s"
+        summary = f"{_figures(last)}, in {last.elapsed:.1f} s" + (f"; {self.standing}" if self.standing else "")
         if table := _table(last, summary):
             if self.table.is_started:
                 self.table.update(table)

@@ -1,12 +1,8 @@
 """Figures and names as people read them."""
 
+from sketchtune.runtime.figures import duration, figure
 
-def duration(seconds: float) -> str:
-    """A time to three digits, such as "41.7 us"."""
-    for unit, size in (("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3)):
-        if seconds < 999.5 * size:
-            return f"{figure(seconds / size)} {unit}"
-    return f"{figure(seconds)} s"
+__all__ = ["duration", "figure", "printable", "printable_lines", "span"]
 
 
 def span(seconds: float) -> str:
@@ -15,12 +11,6 @@ def span(seconds: float) -> str:
         return f"{seconds:.{int(seconds < 9.95)}f} s" if seconds else "-"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60:,} h {minutes % 60} min"
-
-
-def figure(number: float) -> str:
-    """A number to at least three digits, with no exponent."""
-    exponent = int(f"{number:.2e}".partition("e")[2])
-    return f"{number:.{max(0, 2 - exponent)}f}"
 
 
 def printable(text: str) -> str:

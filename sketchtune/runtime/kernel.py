@@ -6,7 +6,7 @@ the kernel again, and the bytes of what is bound.
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,9 +21,12 @@ from sketchtune.runtime.cuda.caller import DeviceCaller, on_host
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.native import runtime
 from sketchtune.runtime.parameter import aligned_bytes
-from sketchtune.schedule.schedule import replayed
+from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target, host_runs
+
+if TYPE_CHECKING:
+    from sketchtune.runtime.explanation import Explanation
 
 UNSCHEDULED = Trace()
 PICKLE_FORMAT = 1
@@ -70,6 +73,11 @@ class Kernel:
     def target(self) -> Target:
         return self._compiled.target
 
+    @property
+    def schedule(self) -> Schedule:
+        """A new `Schedule` with the primitives that made this kernel. A program built as written has none."""
+        return replayed(self.func, self._trace)
+
     def __call__(self, /, *args: object, **keywords: object) -> Any:
         return self._caller.call(args, keywords)
 
@@ -81,6 +89,18 @@ class Kernel:
         if not isinstance(repeats, int | np.integer) or not 0 < repeats < 2**63:
             raise Error(f"repeats must be a whole number from 1 up, not {repeats!r}")
         return self._caller.time(args, repeats)
+
+    @needs_memory("explain the kernel")
+    def explain(self, /, *args: object, **keywords: object) -> "Explanation":
+        """Time each stage, and say how it runs, how near the machine's limit, and why rules passed it over.
+
+        It runs on copies of the arguments of a call, or without any on made-up data. A kernel that this machine
+        cannot run is explained without times.
+        """
+        with no_fork():
+            from sketchtune.runtime.explain import explain
+
+        return explain(self._caller, self.schedule, args, keywords)
 
     @needs_memory("emulate the kernel")
     def emulate(self, /, *args: object, **keywords: object) -> Any:
@@ -105,7 +125,7 @@ class Kernel:
         bound, packer = Bound(memory, self._bound.packed), self._compiled
         if isinstance(packer, CpuCompiled) and bound.can_pack(packer):
             if not host_runs(self.target):  # The schedule alone decides the packing, so code for this machine will do.
-                packer = compile_func(replayed(self.func, self._trace).func)
+                packer = compile_func(self.schedule.func)
                 assert isinstance(packer, CpuCompiled)
             bound = bound.pack(packer, runtime().load(packer.object_code), [p.name for p in self.func.params])
         return Kernel(self.func, self._compiled, self.origin, self._trace, bound)
