@@ -2,6 +2,7 @@
 
 UNROLL_PRAGMA = "pragma_auto_unroll_max_step"  # on a loop: the most steps to unroll in it; an inner one overrides
 ALIGNMENT = "buffer_dim_align"  # on a block: what `storage_align` asked of the buffers that it writes
+ROLLING = "sketchtune.rolling_buffer"  # on a block: lowering keeps the rows of its output that the next iteration needs
 PAIRWISE = "sketchtune.pairwise"  # on the innermost loop of a reduction: its terms may be combined as a tree
 INTRINSIC = "sketchtune.intrinsic"  # on a tensorized block: the intrinsic's name
 REQUIRES = "sketchtune.requires"  # on the same block: the features that the intrinsic needs of a target

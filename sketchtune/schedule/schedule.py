@@ -18,6 +18,7 @@ from sketchtune.schedule.primitives import (
     packing,
     placement,
     reductions,
+    rolling,
     signs,
     storage,
     tiles,
@@ -231,6 +232,11 @@ class Schedule(Algorithms):
     ) -> None:
         numbers = [integer(value, "each number of storage_align") for value in (buffer_index, axis, factor, offset)]
         self._commit(storage.storage_align(self._block(block), *numbers))
+
+    @primitive
+    def rolling_buffer(self, block: BlockRef, write_buffer_index: int) -> None:
+        """After `compute_at`, compute only the rows that are new in each iteration, and keep the others in a ring."""
+        self._commit(rolling.rolling_buffer(self._block(block), integer(write_buffer_index, "write_buffer_index")))
 
     @primitive
     def unsafe_set_dtype(self, block: BlockRef, buffer_index: int, dtype: str) -> None:

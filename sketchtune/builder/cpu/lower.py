@@ -10,6 +10,7 @@ from sketchtune.builder.cpu.group_transposes import group_transposes
 from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
 from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
+from sketchtune.builder.cpu.roll_buffers import roll_buffers
 from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_diagonals import split_diagonals
 from sketchtune.builder.cpu.split_edges import split_edges
@@ -25,6 +26,7 @@ from sketchtune.builder.sink_allocations import sink_allocations
 PASSES = (
     note_alignments,
     clear_buffers,
+    roll_buffers,
     sink_allocations,
     open_blocks,
     select_dot_products,

@@ -1,7 +1,18 @@
 """The CPU's rule sets and post-processors."""
 
 from sketchtune.space import inline, intrinsics, postprocess
-from sketchtune.space.cpu import caches, chains, classic, intrinsic_tiles, lanes, location, loops, panels, registers
+from sketchtune.space.cpu import (
+    caches,
+    chains,
+    classic,
+    intrinsic_tiles,
+    lanes,
+    location,
+    loops,
+    panels,
+    pipelines,
+    registers,
+)
 from sketchtune.space.sketch import Rewrite, Rule
 
 _CLASSIC: list[Rule] = [
@@ -17,6 +28,7 @@ _HARDWARE: list[Rule] = [
     chains.fuse_rows,
     registers.register_tiles,
     lanes.vector_accumulators,
+    pipelines.fuse_pipeline,
     caches.cache_tiles,
     loops.annotate_root,
     location.place_producer,
@@ -26,6 +38,7 @@ REWRITES: list[Rewrite] = []
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
 
 POSTPROCS = [
+    pipelines.place_stages,
     panels.lay_out,
     lanes.split_accumulators,
     loops.vectorize,

@@ -8,6 +8,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import branch, pass_over
+from sketchtune.space.cpu.pipelines import PIPELINE
 from sketchtune.target import Target
 
 
@@ -15,8 +16,8 @@ def cache_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]
     """Tile a last stage in two levels, or leave it. Its producers can then be computed for each tile, with a halo."""
     at, results = sch.cursor(block), list[Schedule]()
     is_last = patterns.is_untouched(at) and not stage.is_reduction(at.definition) and not finding.consumers(at)
-    if not (is_last and _revisits_lines(at.definition)):
-        return pass_over(sch, "it is no last stage that transposes or reads several rows")
+    if PIPELINE in at.definition.attrs or not (is_last and _revisits_lines(at.definition)):
+        return pass_over(sch, "it ends a pipeline, or is no last stage that transposes or reads several rows")
     with branch(sch, results) as tiled:
         loops = [loop for loop in tiled.get_loops(block) if tiled.get(loop).extent > 1]
         tiles = [tiled.split(loop, tiled.sample_tile(loop, 2)) for loop in loops]

@@ -5,6 +5,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
 from sketchtune.space.cpu.classic import PLACE_PRODUCER
+from sketchtune.space.cpu.pipelines import PIPELINE
 from sketchtune.target import Target
 
 # A halo, or inlining into a few consumers, may repeat a stage this many times over.
@@ -26,7 +27,7 @@ def random_compute_location(sch: Schedule, block: BlockRV, target: Target) -> li
 
 
 def place_producer(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
-    if _is_free(sch, block):
+    if _is_free(sch, block) and PIPELINE not in sch.get(block).definition.attrs:
         place_thriftily(sch, block)
     return [sch]
 
