@@ -76,7 +76,7 @@ class _Function:
         self.module = module
         self.target = module.target
         self.code = Code(module.declarations, converts_float16=self.target.arch != "x86-64-v2")
-        self.exprs = Expressions(self.code, lambda key: self._argument(position(key), key))
+        self.exprs = Expressions(self.code, lambda key: self._argument(position(key), key), module.target)
         self.stack: dict[tuple[Block, Buffer], Value] = {}
         self.stack_bytes = 0
         self.top = 0  # the bytes of workspace that are in use at this point of the program

@@ -9,7 +9,7 @@ from itertools import count, cycle
 from typing import NamedTuple
 
 from sketchtune.builder.check_indices import STATUS
-from sketchtune.builder.cpu import memory
+from sketchtune.builder.cpu import gathers, memory
 from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, constants, type_of
 from sketchtune.builder.cpu.dot_products import dot_product
@@ -17,8 +17,9 @@ from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.tree import slack
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
-from sketchtune.ir.index import MEMORY, Digit, Index, Var
+from sketchtune.ir.index import MEMORY, Digit, Index, Opaque, Var
 from sketchtune.ir.stmt import Store
+from sketchtune.target import Target
 
 ALWAYS = constant(True, "bool")
 
@@ -47,8 +48,9 @@ class EmittedIndex(NamedTuple):
 
 
 class Expressions:
-    def __init__(self, code: Code, outer: Callable[[Var | Buffer], Value]) -> None:
+    def __init__(self, code: Code, outer: Callable[[Var | Buffer], Value], target: Target) -> None:
         self.code = code
+        self.target = target
         self.outer = outer  # finds what is defined outside this function
         self.values: dict[Var | Buffer, Value] = {}  # loop counters, and where buffers start
         self.fixed: dict[Var, Sequence[int]] = {}  # the value of an unrolled loop, or the values of a vector's lanes
@@ -179,10 +181,28 @@ class Expressions:
         column = self.column
         if column and memory.can_transpose(buffer.dtype) and (index - column.index).vars.isdisjoint((column, MEMORY)):
             address = address._replace(column=self.fixed[column][0] if mask.known else None)
+        if address.moving and (within or mask.known) and (value := self._load_nearby(buffer, address, index, mask)):
+            return cast(self.code, value, buffer.dtype)
         is_narrow = buffer.itemsize < 4
         if not within and mask.lanes > 1 and is_narrow and len(address.offsets) > 1 and address.moving is None:
             return cast(self.code, self._load_narrow(address, self.sum(index, mask), buffer, mask), buffer.dtype)
         return cast(self.code, memory.load(self.code, address, ALWAYS if within else mask), buffer.dtype)
+
+    def _load_nearby(self, buffer: Buffer, address: memory.Address, index: Index, mask: Value) -> Value | None:
+        """Gather from a window where a formula gives the index. One that is loaded may point anywhere."""
+        is_formula = MEMORY not in index.vars and any(isinstance(atom, Opaque) for atom, _ in index.terms)
+        if not is_formula or gathers.FEATURE not in self.target.features:
+            return None
+        flat, size = self.sum(index, mask), buffer.shape[0]
+        # Every lane is inside the buffer, so the sum is right in 32 bits even if a part of it wraps.
+        fits = max(map(abs, (size, *flat.offsets, *(coefficient for _, coefficient in flat.terms)))) < 2**30
+        row, in_lanes = ([term for term in flat.terms if (term[0].lanes > 1) == side] for side in (False, True))
+        if not fits or size < gathers.window_of(address.dtype) or in_lanes[0][0].lanes not in gathers.LANES:
+            return None
+        whole = memory.Address(address.dtype, self.lookup(buffer), (0,), None, address.epoch)
+        steps = [offset - flat.offsets[0] for offset in flat.offsets]
+        parts = EmittedIndex(flat.offsets[:1], row, 0, 0), EmittedIndex(steps, in_lanes, 0, 0)
+        return gathers.gather_nearby(self.code, whole, size, *(self.total(part, "int32") for part in parts))
 
     def _load_narrow(self, address: memory.Address, index: EmittedIndex, buffer: Buffer, mask: Value) -> Value:
         """Load 8- or 16-bit elements. Few processors can mask those, so the mask is used only at the buffer's ends."""

@@ -12,6 +12,7 @@ from sketchtune.space.cpu import (
     panels,
     pipelines,
     registers,
+    resampling,
 )
 from sketchtune.space.sketch import Rewrite, Rule
 
@@ -29,6 +30,7 @@ _HARDWARE: list[Rule] = [
     registers.register_tiles,
     lanes.vector_accumulators,
     pipelines.fuse_pipeline,
+    resampling.resample_in_vectors,
     caches.cache_tiles,
     loops.annotate_root,
     location.place_producer,
