@@ -7,6 +7,8 @@ import sketchtune
 from harness.formulas import SMALL, example
 from sketchtune import Error, ScheduleError, design_space, parse, te, workloads
 from sketchtune.ir.stmt import For, walk
+from sketchtune.space.cpu.caches import cache_tiles
+from sketchtune.space.cpu.location import place_producer
 from sketchtune.space.generate import MAX_SKETCHES
 from sketchtune.space.mutate import mutate
 from tests.fuzz.differential import check_round_trips
@@ -68,7 +70,7 @@ def test_a_stencil_gets_tiles_and_its_producer_a_halo():
     a = te.placeholder((66, 66), name="A")
     rows = te.compute((66, 64), lambda i, j: a[i, j] + a[i, j + 2], name="rows")
     func = te.create_prim_func([a, te.compute((64, 64), lambda i, j: rows[i, j] + rows[i + 2, j], name="B")])
-    sch = design_space(func)[0].apply([[8, 8], [2, 32], 1])
+    sch = design_space(func, rules=[cache_tiles, place_producer])[0].apply([[8, 8], [2, 32], 1])
     assert extents(sch, "rows") == [8, 2, 10, 32]
     assert_computes(sch, lambda a: a[:-2, :-2] + a[:-2, 2:] + a[2:, :-2] + a[2:, 2:])
 

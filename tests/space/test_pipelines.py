@@ -71,6 +71,15 @@ def test_by_default_every_time_step_slides_within_a_parallel_strip():
     check(sch)
 
 
+def test_a_step_prefetches_the_next_rows_of_arrays_that_the_cache_cannot_hold():
+    sketch = pipeline_of(time_steps(3, (64, 24, 128)))
+    sch = sketch.candidate(Random(0), likeliest(sketch))
+    small, large = (build(sch, Target("cpu", cores=2, l2_bytes=size)) for size in (1 << 16, 1 << 20))
+    assert "llvm.prefetch" in small.source and "llvm.prefetch" not in large.source
+    x = np.random.default_rng(0).random((64, 24, 128), "float32")
+    np.testing.assert_array_equal(small(x), large(x))
+
+
 def test_a_long_chain_is_cut_into_pipelines():
     sketch = design_space(time_steps(9), TARGET, rules=[fuse_pipeline])[0]
     sch = sketch.candidate(Random(0), likeliest(sketch))

@@ -10,6 +10,7 @@ from sketchtune.builder.cpu.group_transposes import group_transposes
 from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
 from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
+from sketchtune.builder.cpu.prefetch_steps import prefetch_steps
 from sketchtune.builder.cpu.roll_buffers import roll_buffers
 from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_diagonals import split_diagonals
@@ -47,6 +48,7 @@ PASSES = (
     split_diagonals,
     split_tails,
     split_edges,
+    prefetch_steps,
 )
 
 # All that a program without blocks needs in order to run as it is written, with no vectors and no threads.

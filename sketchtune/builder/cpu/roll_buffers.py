@@ -19,6 +19,8 @@ from sketchtune.ir.stmt import Body, For
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
+RINGS = "sketchtune.rings"  # on a loop: how many buffers slide along it
+
 
 def roll_buffers(func: PrimFunc, target: Target) -> PrimFunc:
     root, windows = func.root, rolled(func.root)
@@ -36,7 +38,8 @@ def roll_buffers(func: PrimFunc, target: Target) -> PrimFunc:
         for window in (each for each in windows.values() if each.rows is loop.var):
             first_new = ops.index(ops.op("min", window.loop.index, 1)) * window.overlap
             loop = replace(loop, body=branch([ops.op("ge", window.rows.index, first_new)], loop.body))
-        return scope((buffer for buffer, window in windows.items() if window.loop is loop.var), (loop,))
+        rings = [buffer for buffer, window in windows.items() if window.loop is loop.var]
+        return scope(rings, (replace(loop, attrs={**loop.attrs, RINGS: len(rings)}) if rings else loop,))
 
     body = map_loops(redirect(in_ring).body(root.body), roll)
     return replace(func, root=replace(root, body=body, allocs=tuple(b for b in root.allocs if b not in windows)))
