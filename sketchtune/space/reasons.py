@@ -21,7 +21,7 @@ class Reason(NamedTuple):
 def reasons_for(goal: Schedule, target: Target) -> list[Reason]:
     """Run the rules again, and wherever they offer alternatives follow the one that is nearest to `goal`.
 
-    Rules that come to a block after another has scheduled it are left out: that is all the reason that they have.
+    Rules that come to a block after another has scheduled or marked it are left out, as that is their reason.
     """
     wanted, found = _steps(goal), list[Reason]()
 
@@ -40,7 +40,8 @@ def reasons_for(goal: Schedule, target: Target) -> list[Reason]:
         for block in (blocks[0], *blocks[:0:-1]):
             if not sch.has(handle := BlockRV(block.definition.identity)):
                 continue
-            is_open = patterns.is_untouched(sch.cursor(handle))
+            at = sch.cursor(handle)
+            is_open = patterns.is_untouched(at) and at.definition.attrs == block.definition.attrs
             with noted_reasons() as reasons:
                 made = rule(branch := sch.copy(), branch.find(block), target)
             if is_open and all(_steps(one) == _steps(sch) for one in made):

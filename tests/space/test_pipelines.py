@@ -7,6 +7,7 @@ from sketchtune import Target, build, design_space, te, workloads
 from sketchtune.analysis.sliding import rolled
 from sketchtune.ir.stmt import definitions
 from sketchtune.space.cpu.pipelines import fuse_pipeline
+from sketchtune.space.reasons import reasons_for
 
 TARGET = Target("cpu", cores=2)
 SEEDS = 24
@@ -78,6 +79,12 @@ def test_a_step_prefetches_the_next_rows_of_arrays_that_the_cache_cannot_hold():
     assert "llvm.prefetch" in small.source and "llvm.prefetch" not in large.source
     x = np.random.default_rng(0).random((64, 24, 128), "float32")
     np.testing.assert_array_equal(small(x), large(x))
+
+
+def test_no_rule_is_said_to_pass_over_a_stage_once_a_pipeline_has_taken_it():
+    sketch = pipeline_of(workloads.get("STENCIL", h=37, w=50))
+    rules = {reason.rule for reason in reasons_for(sketch.sample(0), TARGET)}
+    assert "register_tiles" in rules and not {"fuse_pipeline", "cache_tiles"} & rules
 
 
 def test_a_long_chain_is_cut_into_pipelines():
