@@ -12,12 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from sketchtune.analysis.access import Access
-from sketchtune.ir.expr import Buffer
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Expr, Op
 from sketchtune.ir.index import Digit, Index, Var
+from sketchtune.ir.stmt import Body, Store, walk
 
 NO_AXIS = -1  # of a loop that repeats the same points
 SCATTER = 16  # the step that an index read from memory is taken to make
 MAX_UNROLLED = 128  # vector statements, as in lowering
+Operation = tuple[str, frozenset[Var]]  # its name, and the variables that its value depends on
 
 
 class Work:
@@ -27,7 +30,11 @@ class Work:
     """
 
     def __init__(
-        self, accesses: Sequence[Access], axes: Sequence[Var], operations: Sequence[str], parameters: Collection[Buffer]
+        self,
+        accesses: Sequence[Access],
+        axes: Sequence[Var],
+        operations: Sequence[Operation],
+        parameters: Collection[Buffer],
     ) -> None:
         groups: dict[object, dict[tuple[Index, ...], Access]] = {}
         written = {access.buffer for access in accesses if access.write}
@@ -35,11 +42,14 @@ class Work:
         for access in (a for a in accesses if a.buffer is accesses[0].buffer or a.buffer not in written):
             pattern = access.buffer, tuple(index - index.const for index in access.indices)
             groups.setdefault(pattern, {}).setdefault(access.indices, access)
-        self.operations = list(operations)
         self.operands = [next(iter(group.values())) for group in groups.values()]
         self.conditions = len({fact for access in accesses for fact in access.facts}.difference(accesses[0].facts))
         count, rank = len(groups), max(1, *(len(access.indices) for access in accesses))
         position = {var: number for number, var in enumerate(axes)}
+        # The operations, grouped by the axes along which they vary. Within a tile, each value is worked out once.
+        self.varying: dict[tuple[int, ...], list[str]] = {}
+        for name, used in operations:
+            self.varying.setdefault(tuple(sorted(position[var] for var in used if var in position)), []).append(name)
 
         # By operand: its item size, its accesses, and whether it is the caller's array, which may start anywhere.
         self.facts = np.array(
@@ -82,7 +92,21 @@ class Nest(NamedTuple):
     active: float = 1  # the share of the busiest thread's time that guards leave
     tests: int = 0  # the guards that are tested as the tile accumulates
     is_pairwise: bool = False  # whether the innermost loop's terms are added up as a tree
+    forks: bool = True  # whether it pays for starting the threads, as only one store of a nest does
     prefetch: int = 0  # how many iterations ahead the loop around the tile prefetches
+
+
+def operations_in(body: Body) -> list[Operation]:
+    """Those of its stores. One that several share counts once, and what works out an index does not count."""
+    parts = {part: None for stmt in walk(body) if isinstance(stmt, Store) for part in _parts(stmt.value)}
+    return [(part.name, ops.variables(part)) for part in parts]
+
+
+def _parts(expr: Expr) -> Iterator[Op]:
+    if isinstance(expr, Op) and expr.args[0].dtype != "index":
+        yield expr
+        for arg in expr.args:
+            yield from _parts(arg)
 
 
 def straight_loops(extents: Sequence[int], lanes: int, width: int, steps: int) -> int:

@@ -36,10 +36,14 @@ class Batch:
         _, rank, count, axes = np.max([work.motion.shape for work in self.works], axis=0)
         facts, sides = np.zeros((3, count, len(self.works))), np.ones((2, rank, count, len(self.works)))
         motion = np.zeros((3, rank, count, len(self.works), axes))
+        varies = np.zeros((max(1, *(len(work.varying) for work in self.works)), len(self.works), axes), bool)
         for number, work in enumerate(self.works):
+            for group, used in enumerate(work.varying):
+                varies[group, number, used] = True
             _, dims, operands, own = work.motion.shape
             facts[:, :operands, number], sides[:, :dims, :operands, number] = work.facts.T, work.sides
             motion[:, :dims, :operands, number, :own] = work.motion
+        self.varies = np.swapaxes(varies[:, self.owner, axis], 0, 1)  # by loop and group of operations
         itemsize, self.accesses, self.is_parameter = facts[..., self.owner]
         self.present, self.itemsize = itemsize > 0, np.maximum(itemsize, 1)
         self.home = np.array([[*nest.homes, *[0] * (count - len(nest.homes))] for nest in nests]).T

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sketchtune.analysis.nest import Nest, Work
+from sketchtune.analysis.nest import Nest
 from sketchtune.cost_model.batch import Batch
 from sketchtune.cost_model.feature import Feature
 from sketchtune.ir import ops
@@ -34,21 +34,22 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
     """The features, each with a value for every nest, and the estimate of each nest's seconds."""
     batch = Batch(nests)
     tile = _Tile(batch, nests, target)
-    tasks, shared_rows, active, prefetch = np.array([(n.tasks, n.shared_rows, n.active, n.prefetch) for n in nests]).T
+    given = np.array([(nest.tasks, nest.forks, nest.shared_rows, nest.active, nest.prefetch) for nest in nests])
+    tasks, forks, shared_rows, active, prefetch = given.T
     threads, tiles = tasks / np.ceil(tasks / target.cores), batch.iterations[-1] / tile.size
     caches = _Caches(batch, tile, active, threads, target)
 
     compute = active * tiles * (tile.cycles + RATES.resume_cycles * caches.resumes / tile.run_length)
     waits = active * caches.filled / np.array(RATES.bytes_per_cycle)[:, None]
     busy = np.maximum(compute + (waits * EXPOSED).sum(0), waits.sum(0) + compute / 4) / threads
-    sharing = (threads > 1) * (RATES.shared_row_cycles * shared_rows + RATES.fork_cycles)
-    cycles = busy + sharing + RATES.task_cycles * (tasks > 1) * tasks / threads
+    sharing = (threads > 1) * (RATES.shared_row_cycles * shared_rows + RATES.fork_cycles * forks)
+    cycles = busy + sharing + RATES.task_cycles * (tasks > 1) * forks * tasks / threads
 
     features: list[Feature] = [
         ("cycles", cycles, "The estimate."),
         ("width", np.full(len(nests), target.vector_bytes), "The bytes in one of the target's vectors."),
-        ("operations", tile.operations, "The operators in its value."),
-        ("math", tile.math, "The further operations that its divisions and functions such as exp take."),
+        ("operations", 4 * tile.work / tile.statements, "The instructions of arithmetic in four statements."),
+        ("math", 4 * tile.math / tile.statements, "Those of them that divisions and functions such as exp take."),
         ("conditions", tile.conditions, "The tests on indices that only its loads have."),
         ("tests", tile.tests, "The guards that are tested as the tile accumulates."),
         ("uneven", tile.uneven, "Its operands whose indices divide a loop of the tile."),
@@ -96,9 +97,7 @@ class _Tile:
     def __init__(self, batch: Batch, nests: Sequence[Nest], target: Target) -> None:
         given = np.array([(nest.tile, nest.lanes, nest.tests, nest.is_pairwise) for nest in nests])
         self.end, self.lanes, self.tests, self.is_pairwise = given.T
-        self.operations, self.math, arithmetic, self.conditions, results = np.array(list(map(_price, batch.works)))[
-            batch.owner
-        ].T
+        self.conditions, results = np.array([(work.conditions, work.results) for work in batch.works])[batch.owner].T
         self.width = target.vector_bytes // batch.itemsize[0]
         self.vectors, self.size = np.ceil(self.lanes / self.width), batch.at(batch.iterations, self.end)
         self.statements = self.size * self.vectors / self.lanes
@@ -112,7 +111,15 @@ class _Tile:
         fits = self.registers + OPERAND_REGISTERS <= target.vector_registers
         self.in_registers = fits & (self.run_length > 1)  # whether its results stay there for the whole run
         self.uneven = (batch.is_uneven & within[:, None]).any(0).sum(0)
-        self.work = arithmetic * self.statements
+        steps = np.where(
+            batch.levels[:-1] == 0, np.ceil(batch.extent / np.where(self.lanes > 1, self.width, 1)), batch.extent
+        )
+        values = np.where(batch.varies & within[:, None], steps[:, None], 1).prod(0)  # of each group of operations
+        prices = np.zeros((2, len(values), len(batch.works)))
+        for number, work in enumerate(batch.works):
+            for group, names in enumerate(work.varying.values()):
+                prices[:, group, number] = _price(names)
+        self.work, self.math = (prices[..., batch.owner] * values).sum(1)
         self.work += (EDGE_SHARE * self.conditions + 2 * self.uneven) * self.size / self.lanes
 
         rows = batch.moves & (within & (batch.levels[:-1] >= (self.lanes > 1)))[:, None]
@@ -191,17 +198,10 @@ class _Caches:
         self.resumes = tile.in_registers & (again & (batch.bytes[:-1, 0] > target.l1_bytes / 2)).any(0)
 
 
-def _price(work: Work) -> tuple[int, ...]:
-    """Its operators, the further ones of its functions, its instructions, its conditions and its results."""
-    names = work.operations
+def _price(names: Sequence[str]) -> tuple[int, int]:
+    """The instructions of some operations, and those of them that functions take."""
     math = sum(OPERATIONS.get(name, 0) for name in names)
-    return (
-        len(names),
-        math,
-        len(names) - min(names.count("mul"), names.count("add")) + math,
-        work.conditions,
-        work.results,
-    )
+    return len(names) - min(names.count("mul"), names.count("add")) + math, math
 
 
 def _operands(batch: Batch, tile: _Tile, caches: _Caches, compute: Array, target: Target) -> list[Feature]:

@@ -1,6 +1,7 @@
 """A candidate as the cost model sees it: one row of numbers, and one rough time, for each store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, chain, groupby, pairwise
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from sketchtune.analysis.constants import prepared
 from sketchtune.analysis.nest import Nest
+from sketchtune.analysis.sliding import steady_state
 from sketchtune.cost_model import cpu, cuda
 from sketchtune.cost_model.feature import Feature
 from sketchtune.cost_model.nests import nest_of
@@ -49,10 +51,13 @@ def describe(func: PrimFunc, target: Target, planned: bool = True) -> list[tuple
 
 def nests_of(func: PrimFunc, target: Target, planned: bool = True) -> list[tuple[PlacedStore, Nest]]:
     """Those of a program for a CPU, but for the work on constants that is done ahead."""
+    func = replace(func, root=steady_state(func.root))
     ahead = prepared(func)
     timed = [store for store in stores(func) if store.instances and store.nest not in ahead]
     timed = [s for s in timed if planned or not (isinstance(s.stmt, Block) and PLANNED in s.stmt.definition.attrs)]
-    return [(store, nest) for store in timed if (nest := nest_of(store, func.buffers, target))]
+    found = [(store, nest) for store in timed if (nest := nest_of(store, func.buffers, target))]
+    first = {store.nest: store for store, _ in reversed(found)}
+    return [(store, nest._replace(forks=first[store.nest] is store)) for store, nest in found]
 
 
 def extract(func: PrimFunc, target: Target, planned: bool = True) -> Features:

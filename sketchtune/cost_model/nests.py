@@ -7,12 +7,13 @@ from math import prod
 
 from sketchtune.analysis import guards
 from sketchtune.analysis.access import Access
-from sketchtune.analysis.nest import Loop, Nest, Work, straight_loops
+from sketchtune.analysis.nest import Loop, Nest, Operation, Work, operations_in, straight_loops
 from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir.annotations import INSTRUCTION, PAIRWISE, PREFETCH_DISTANCE
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Atom, Digit, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Block
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
@@ -33,7 +34,7 @@ def nest_of(store: PlacedStore, parameters: Collection[Buffer], target: Target) 
     if len(store.accesses) == 1 and 0 < own <= tile:
         return None
 
-    work = Work(store.accesses, store.vars, store.operations, parameters)
+    work = Work(store.accesses, store.vars, _operations(store), parameters)
     homes = {access.buffer: level for access, level in zip(store.accesses, store.allocated_at)}
     parallel = {loop.var for loop in loops if loop.kind == "parallel"}
     moving = frozenset().union(*(index.vars for index in written.indices))
@@ -72,6 +73,19 @@ def _as_multiply_add(store: PlacedStore) -> PlacedStore:
         allocated_at=[level - 1 for level in store.allocated_at],
         operations=["mul", "add"],
     )
+
+
+def _operations(store: PlacedStore) -> list[Operation]:
+    """Each with the loops that it depends on. Those of an intrinsic's block are taken to depend on all."""
+    loops = frozenset(store.vars)
+    if not isinstance(store.stmt, Block) or any(INSTRUCTION in loop.attrs for loop in store.loops):
+        return [(name, loops) for name in store.operations]
+    values = {var: value.vars for var, value in store.stmt.axis_values.items()}
+    is_direct = not values or any(used & loops for used in values.values())
+    return [
+        (name, frozenset().union(*(values.get(var, ()) for var in used)) if is_direct else loops)
+        for name, used in operations_in(store.stmt.definition.body)
+    ]
 
 
 def _active(store: PlacedStore, tile: int, parallel: AbstractSet[Var]) -> float:

@@ -56,15 +56,20 @@ class Queries(Traced):
         return [ExprRV(value) for value in candidates[self._decide(_options(candidates, probs), decision)]]
 
     @primitive
-    def sample_choice(self, name: str, options: Sequence[int | str], decision: int | str | None = None) -> ExprRV:
+    def sample_choice(
+        self, name: str, options: Sequence[int | str], usual: int | str | None = None, decision: int | str | None = None
+    ) -> ExprRV:
         """Draw one of the options at a site with a name. They are sizes in ascending order, or words.
 
         The decision is the option itself. Mutation moves it to a neighbour, and transfer looks it up by the name.
+        The `usual` option is tried first.
         """
         kinds = {type(option) for option in options} if isinstance(options, list) else set()
         if not isinstance(name, str) or kinds not in ({int}, {str}) or len(set(options)) < len(options):
             raise ScheduleError("give the site a name, and a list of different options: all whole numbers or all words")
-        return ExprRV(self._decide(Values(tuple(options)), decision))
+        if usual is not None and usual not in options:
+            raise ScheduleError(f"the usual decision {usual!r} is not among the options {options}")
+        return ExprRV(self._decide(Values(tuple(options), usual), decision))
 
     @primitive
     def sample_compute_location(

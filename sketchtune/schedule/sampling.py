@@ -15,6 +15,7 @@ INLINE, ROOT = -2, -1
 
 # An uneven tiling may cover this much more than its loop: enough to reach a smooth number from any prime.
 MAX_OVERHANG = 0.12
+RANDOM_SHARE = 0.6  # of the draws at a site that has a usual decision; with more, too few are of any use as parents
 
 
 @cache
@@ -141,6 +142,7 @@ class Values:
     """Sizes in ascending order, or words. The decision is the value itself, so it keeps its meaning at other sizes."""
 
     options: tuple[Any, ...]
+    usual: Any = None
 
     @property
     def size(self) -> int:
@@ -150,7 +152,7 @@ class Values:
         return type(value) in (int, str) and value in self.options
 
     def sample(self, rng: Random) -> Any:
-        return rng.choice(self.options)
+        return rng.choice(self.options) if self.usual is None or rng.random() < RANDOM_SHARE else self.usual
 
     def repairs(self, value: Any) -> Iterable[Any]:
         return [nearest(self.options, value)]

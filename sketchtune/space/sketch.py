@@ -15,7 +15,7 @@ from sketchtune.errors import ScheduleError
 from sketchtune.forks import cached_property
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives.cursor import child_blocks
-from sketchtune.schedule.sampling import Choices, Decider, Values, nearest
+from sketchtune.schedule.sampling import RANDOM_SHARE, Choices, Decider, Values, nearest
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import RV, BlockRV, Instruction, Trace, replay
 from sketchtune.space.patterns import PLANNED
@@ -31,7 +31,6 @@ Screen = Callable[[PrimFunc, Trace, Target, Random], Sequence[Any]]
 
 # On a GPU a few percent of random candidates can be launched; this many draws find one all but surely.
 MAX_DRAWS = 1000
-RANDOM_SHARE = 0.6  # of the decisions of a random plan; with more, too few draws are of any use as parents
 AFTERWARDS = "post"
 NAME_LENGTH = 51  # without the digest; tables have room for 60 characters
 KEPT_STATES = 96  # one before each site, for the dozen or so candidates of a sketch that have offspring at a time
@@ -126,6 +125,12 @@ class Sketch:
         return site_names(self.example)
 
     @cached_property
+    def usual(self) -> dict[str, Any]:
+        """The usual decisions of those sites of its trace that have one."""
+        named = [(site.name, site.choices) for site in sites_of(self.example) if isinstance(site.choices, Values)]
+        return {name: choices.usual for name, choices in named if choices.usual is not None}
+
+    @cached_property
     def planners(self) -> dict[str, Planner]:
         return planners_of(self._example, self.finish.planners, self.target)
 
@@ -201,7 +206,10 @@ class Sketch:
         return self._post_process(self._replay(decisions, rng, repair=True), self.finish.postprocs, rng)
 
     def _in_order(self, decisions: Mapping[str, Any]) -> list[Any]:
-        own = [decisions.get(site.name, site.decision) for site in self.sites[: len(self.own_sites)]]
+        own = [
+            decisions.get(site.name, self.usual.get(site.name, site.decision))
+            for site in self.sites[: len(self.own_sites)]
+        ]
         return own + [site.decision for site in self.plan(decisions)[1]]
 
     def _realise(self, sch: Schedule) -> Schedule:

@@ -67,6 +67,8 @@ class EvolutionarySearch:
         self._has_dropped = False
         self._tried: Counter[Hashable] = Counter()  # the sketches, fingerprints and traits of the measured candidates
         self._drawn: Counter[Sketch] = Counter()
+        self._with_usual = [sketch for sketch in sketches if sketch.planners or sketch.usual]
+        self._begun: set[Sketch] = set()
         self._repeats: Counter[Sketch] = Counter()  # draws that gave nothing new
         self._promise: dict[Sketch, float] = {}  # the best cost of all over the sketch's best
         self._work = self._idle_work = 0.0
@@ -183,7 +185,8 @@ class EvolutionarySearch:
             if (needs_tree := self.maker.needs_tree(recipe)) <= trees:
                 recipes.append(recipe)
                 trees -= needs_tree
-                self._drawn[recipe.sketch] += not recipe.decisions or recipe.at_random
+                self._drawn[recipe.sketch] += recipe.at_random
+                self._begun.add(recipe.sketch)
             if not (trees or has_plans):
                 break
         for recipe, child in zip(recipes, self.add(recipes, deadline)):
@@ -196,6 +199,8 @@ class EvolutionarySearch:
     def _vary(self) -> Recipe:
         rng = self.rng
         parents = rng.choice([self._elite, self.population[:ELITE]]) or self.population[:ELITE] or self._elite
+        if unseen := next((s for s in self._with_usual if s not in self._begun), None):
+            return Recipe(unseen, unseen.usual)
         if self._polishing and self.leader and self._misses < MAX_MISSES // 8:
             return self._mutation(self.leader, rng.choice([1, 1, 2]) if self.leader.plans else 1)
         is_early = self._drawn.total() < FIRST_DRAWS and not (self._elite or any(c.seeded for c in parents))
@@ -215,9 +220,7 @@ class EvolutionarySearch:
         return Recipe(parent.sketch, decisions, parent=parent if changes == 1 else None)
 
     def _draw(self) -> Recipe:
-        """Each sketch's usual candidate; then random ones, likelier of a sketch that does well and has more to give."""
-        if unseen := next((sketch for sketch in self.sketches if sketch.planners and not self._drawn[sketch]), None):
-            return Recipe(unseen, {})
+        """A random candidate, likelier of a sketch that does well and has more to give."""
 
         def weight(sketch: Sketch) -> float:
             drawn = self._drawn[sketch]  # if seldom, it may just have been unlucky

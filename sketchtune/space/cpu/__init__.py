@@ -12,7 +12,9 @@ from sketchtune.space.cpu import (
     location,
     loops,
     panels,
+    pipelines,
     registers,
+    resampling,
     winograd,
 )
 from sketchtune.space.planning import Planners
@@ -30,6 +32,8 @@ _HARDWARE: list[Rule] = [
     intrinsics.use_intrinsics(intrinsic_tiles.tile_around, shifts=True),
     chains.fuse_rows,
     registers.register_tiles,
+    pipelines.fuse_pipeline,
+    resampling.resample_in_vectors,
     caches.cache_tiles,
     loops.annotate_root,
     location.place_producer,
@@ -54,6 +58,7 @@ REWRITES: list[Rewrite] = [
 ]
 
 POSTPROCS = [
+    pipelines.place_stages,
     panels.lay_out,
     lanes.split_accumulators,
     loops.vectorize,

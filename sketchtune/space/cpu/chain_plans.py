@@ -111,7 +111,7 @@ class ChainPlanner:
             outer = [loop for loop in outer if loop.extent > 1]
             shared = nests.shared_loops(outer[:batch] if has_copies else outer, self._target) * plan.is_parallel
             found += own.nests(decided, outer, shared, dict.fromkeys(self._local, len(outer)), plan, batch)
-        return found
+        return [nest._replace(forks=number == 0) for number, nest in enumerate(found)]
 
     @property
     def _is_even(self) -> bool:

@@ -98,7 +98,13 @@ class Layouts:
             _access((b, m, words), types[0]),
             _access((b, words, n), types[1]),
         ]
-        self._stage = Stage(found, self._axes, ["mul", "sub" if adds_apart else "add"], (), target)
+        self._stage = Stage(
+            found,
+            self._axes,
+            [(name, frozenset(self._axes)) for name in ("mul", "sub" if adds_apart else "add")],
+            (),
+            target,
+        )
         self._copies = [
             self._copy(_access((b, m, n), pattern.c.dtype, True), product.c, "n", pattern.c.dtype),
             self._copy(_access((b, m, words * self._word), pattern.a.dtype), product.a, "k", fit.dtypes[0]),

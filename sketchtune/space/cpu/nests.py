@@ -9,12 +9,11 @@ from math import prod
 
 from sketchtune.analysis import guards
 from sketchtune.analysis.access import Access, own_accesses
-from sketchtune.analysis.flops import operations
-from sketchtune.analysis.nest import NO_AXIS, Loop, Nest, Work, straight_loops
+from sketchtune.analysis.nest import NO_AXIS, Loop, Nest, Operation, Work, operations_in, straight_loops
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import Var
-from sketchtune.ir.stmt import Definition, Store, walk
+from sketchtune.ir.index import MEMORY, Var
+from sketchtune.ir.stmt import Definition
 from sketchtune.space import patterns
 from sketchtune.space.cpu.classic import MAX_VECTOR, TASKS_PER_CORE
 from sketchtune.space.cpu.loops import MIN_PARALLEL_INSTANCES, TILE_ROWS
@@ -31,11 +30,11 @@ class Stage:
         self,
         accesses: Sequence[Access],
         axes: Sequence[Var],
-        names: Sequence[str],
+        operations: Sequence[Operation],
         parameters: Collection[Buffer],
         target: Target,
     ) -> None:
-        self.axes, self.target, self.work = list(axes), target, Work(accesses, axes, names, parameters)
+        self.axes, self.target, self.work = list(axes), target, Work(accesses, axes, operations, parameters)
         self.buffers = [access.buffer for access in self.work.operands]
         self.width = target.vector_bytes // self.buffers[0].itemsize
         # The guards on its store: the share of the points that they let through, and the axes that each tests.
@@ -55,13 +54,12 @@ class Stage:
     ) -> "Stage":
         """That of a block. The `wide` operands will have been converted to these types by the time that it runs."""
         found = sorted(own_accesses(replace(definition, init=())), key=lambda access: not access.write)
-        values = [stmt.value for stmt in walk(definition.body) if isinstance(stmt, Store)]
-        names = [name for value in values for name in operations(value)]
-        stage = cls(found, axes or [axis.var for axis in definition.axes], names, parameters, target)
+        wide, operations = wide or {}, operations_in(definition.body)
+        for used in (patterns.used_vars(access) | MEMORY.vars for access in found if access.buffer in wide):
+            operations = [operation for operation in operations if operation != ("cast", used)]
+        stage = cls(found, axes or [axis.var for axis in definition.axes], operations, parameters, target)
         for number, buffer in enumerate(stage.buffers):
-            if wide and buffer in wide and "cast" in stage.work.operations:
-                stage.work.facts[number, 0] = dtypes.itemsize(wide[buffer])
-                stage.work.operations.remove("cast")
+            stage.work.facts[number, 0] = dtypes.itemsize(wide.get(buffer, buffer.dtype))
         return stage
 
     @classmethod
@@ -126,7 +124,8 @@ class Stage:
         if not around and prod(box) >= MIN_PARALLEL_INSTANCES:
             shared = shared_loops(own[:-1], self.target)
             tile = min(tile or 0, len(own) - shared)
-        return self.nest([*around, *own], tile or 0, shared, depths, self.buffers[:1] if panels else ())
+        nest = self.nest([*around, *own], tile or 0, shared, depths, self.buffers[:1] if panels else ())
+        return nest._replace(forks=False) if around else nest
 
 
 class Follower:

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, writes
-from sketchtune.analysis.nest import Loop, Nest, straight_loops
+from sketchtune.analysis.nest import Loop, Nest, operations_in, straight_loops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Var
 from sketchtune.ir.rewrite import Rewrite
@@ -65,9 +65,19 @@ class PartialSums:
         indices = (self.row.index, lane.index) if self.row else (lane.index,)
         buffer = replace(output.buffer, shape=tuple(index.hi + 1 for index in indices))
         partial = output._replace(buffer=buffer, indices=indices)
-        self._parts = Stage([partial, *operands], [*axes, lane], whole.work.operations, parameters, target)
+        operations = [
+            (name, frozenset().union(*(values.get(var, var.index).vars for var in used if var in whole.axes)))
+            for name, used in operations_in(definition.body)
+        ]
+        self._parts = Stage([partial, *operands], [*axes, lane], operations, parameters, target)
         self._parts.work.results = whole.work.results
-        self._total = Stage([output, partial._replace(write=False)], [*axes, lane], ["add"], parameters, target)
+        self._total = Stage(
+            [output, partial._replace(write=False)],
+            [*axes, lane],
+            [("add", frozenset([*axes, lane]))],
+            parameters,
+            target,
+        )
 
     def choose(self, choose: Choose, most_rows: int) -> Partials:
         """For a stage among others, which have decided about threads."""
@@ -110,7 +120,7 @@ class PartialSums:
         outer, tile = [*around, *rows], [*[Loop(self._row, 1, plan.rows)] * (plan.rows > 1), Loop(len(box), 1, count)]
         depths = {**(depths or {}), self._parts.buffers[0]: len(outer)}
         straight = straight_loops([loop.extent for loop in terms[::-1]], count, self._width, unroll // plan.rows)
-        total = self._total.nest([*outer, *tile], 0, shared, depths)._replace(is_pairwise=True)
+        total = self._total.nest([*outer, *tile], 0, shared, depths)._replace(is_pairwise=True, forks=False)
         return [self._parts.nest([*outer, *terms, *tile], len(tile) + straight, shared, depths), total]
 
     def apply(self, sch: Schedule, block: BlockRV, plan: Partials) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import own_accesses, writes
-from sketchtune.analysis.nest import Loop, Nest
+from sketchtune.analysis.nest import Loop, Nest, operations_in
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE, UNROLL_PRAGMA
 from sketchtune.ir.expr import Buffer
@@ -27,6 +27,7 @@ from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
 
 KIND = "sum"
+MAX_LIGHT = 4  # operations in a term; with more, arithmetic hides the loads in any tile
 
 
 def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
@@ -54,9 +55,10 @@ def _vector_axes(definition: Definition, constants: set[Buffer], target: Target)
     # A condition that differs from lane to lane can only be a mask.
     untested = [var for var in axes if not patterns.is_tested(definition, var)]
     axes = untested if untested and not tilings.is_gathered(definition, untested[0], constants) else axes
-    # Vectors of terms load each operand for each term, which cannot compete if all are used many times.
+    # Vectors of terms load each operand for each term, which a product cannot afford if all are used many times.
     reuses = [patterns.reuse(definition, access) for access in patterns.inputs(definition)]
-    if not lanes.runs_along_memory(definition, target) or (axes and min(reuses) >= panels.MIN_REUSE):
+    is_light = sum(name != "cast" for name, _ in operations_in(definition.body)) <= MAX_LIGHT
+    if not lanes.runs_along_memory(definition, target) or (axes and is_light and min(reuses) >= panels.MIN_REUSE):
         return axes
     last = [axis.var for axis in definition.axes if axis.reduce][-1]
     axes = [var for var in axes if not tilings.is_gathered(definition, var, constants)]
