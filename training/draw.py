@@ -27,8 +27,8 @@ def axis(extent: int, name: str = "k"):
 class Draw:
     """Draws sizes and options, and keeps the inputs of the program that is being written."""
 
-    def __init__(self, rng: random.Random) -> None:
-        self.rng = rng
+    def __init__(self, rng: random.Random, scale: int = 1) -> None:
+        self.rng, self.scale = rng, scale
         self.dtype = self.weighted(DTYPES)
         self._inputs: list[te.Tensor] = []
         self._constants: list[int] = []
@@ -50,8 +50,8 @@ class Draw:
         return min(int(math.exp(self.rng.uniform(math.log(least), math.log(most + 1)))), most)
 
     def size(self, least: int, most: int) -> int:
-        """A `count` that is most often rounded to a multiple of a power of two."""
-        size, multiple = self.count(least, most), self.weighted(MULTIPLES)
+        """A `count` that is most often rounded to a multiple of a power of two, and may be `scale` times as large."""
+        size, multiple = self.count(least, most * self.scale), self.weighted(MULTIPLES)
         return size if size < multiple else round(size / multiple) * multiple
 
     def input(self, shape, name: str, dtype: str | None = None, constant: bool = False) -> te.Tensor:

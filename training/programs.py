@@ -13,10 +13,10 @@ from training.families import maps, products, reductions, windows
 
 # How many of every 50 consecutive seeds each family gets. Those with the most to decide get the most.
 FAMILIES = {
-    products.matmul: 7,
+    products.matmul: 6,
     products.thin_matmul: 3,
     products.batched_matmul: 2,
-    products.integer_matmul: 1,
+    products.integer_matmul: 2,
     products.semiring: 2,
     products.matvec: 2,
     products.contraction: 3,
@@ -40,24 +40,27 @@ _TURNS = random.Random(0).sample(list(FAMILIES), sum(FAMILIES.values()), counts=
 
 # What good kernels reach on two cores with AVX2. They are fixed, so that a seed means one program on every machine.
 FLOPS_PER_SECOND, BYTES_PER_SECOND = 120e9, 80e9
-SHORTEST, LONGEST = 20e-6, 800e-6  # seconds: well above the cost of a call, and quick to measure
-LARGEST_TENSOR = 4 << 20  # bytes
+# The least and most seconds of a call, and the most bytes of a tensor. Most are quick to measure, though well above
+# the cost of a call. Some are large, so that the model also knows the outer caches and the memory.
+SMALL, LARGE = (20e-6, 800e-6, 4 << 20), (800e-6, 20e-3, 48 << 20)
+LARGE_EVERY, LARGE_SCALE = 7, 3
 
 
 def program(seed: int) -> PrimFunc:
     """The program of a seed, named after its family. It has the sizes of no row of the benchmarks."""
     family = _TURNS[seed % len(_TURNS)]
     rng = random.Random(seed)
+    limits, scale = (SMALL, 1) if seed % LARGE_EVERY < LARGE_EVERY - 1 else (LARGE, LARGE_SCALE)
     while True:
-        func = family(Draw(rng))
-        if _is_quick_to_measure(func) and _sizes(func) not in _benchmarked():
+        func = family(Draw(rng, scale))
+        if _is_within(func, *limits) and _sizes(func) not in _benchmarked():
             return func
 
 
-def _is_quick_to_measure(func: PrimFunc) -> bool:
+def _is_within(func: PrimFunc, shortest: float, longest: float, most_bytes: int) -> bool:
     seconds = flops(func) / FLOPS_PER_SECOND + func.nbytes / BYTES_PER_SECOND
     largest = max(buffer.nbytes for buffer in (*func.buffers, *func.root.allocs))
-    return SHORTEST <= seconds <= LONGEST and largest <= LARGEST_TENSOR
+    return shortest <= seconds <= longest and largest <= most_bytes
 
 
 def _sizes(func: PrimFunc) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from sketchtune.cost_model.feature import Feature
 from sketchtune.cost_model.nests import nest_of
 from sketchtune.cost_model.stores import PlacedStore, stores
 from sketchtune.ir.dtypes import Array
-from sketchtune.ir.stmt import Block
+from sketchtune.ir.stmt import definitions
 from sketchtune.language.func import PrimFunc
 from sketchtune.space.patterns import PLANNED
 from sketchtune.target import Target
@@ -52,9 +52,10 @@ def describe(func: PrimFunc, target: Target, planned: bool = True) -> list[tuple
 def nests_of(func: PrimFunc, target: Target, planned: bool = True) -> list[tuple[PlacedStore, Nest]]:
     """Those of a program for a CPU, but for the work on constants that is done ahead."""
     func = replace(func, root=steady_state(func.root))
-    ahead = prepared(func)
-    timed = [store for store in stores(func) if store.instances and store.nest not in ahead]
-    timed = [s for s in timed if planned or not (isinstance(s.stmt, Block) and PLANNED in s.stmt.definition.attrs)]
+    left_out = set(prepared(func))
+    if not planned:
+        left_out |= {nest for nest in func.root.body if any(PLANNED in own.attrs for own in definitions((nest,)))}
+    timed = [store for store in stores(func) if store.instances and store.nest not in left_out]
     found = [(store, nest) for store in timed if (nest := nest_of(store, func.buffers, target))]
     first = {store.nest: store for store, _ in reversed(found)}
     return [(store, nest._replace(forks=first[store.nest] is store)) for store, nest in found]

@@ -5,14 +5,19 @@ from math import prod
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.dataflow import dataflow
+from sketchtune.analysis.flops import operations
+from sketchtune.ir import ops
 from sketchtune.ir.expr import Load
 from sketchtune.ir.index import Var
+from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import Cursor
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
 from sketchtune.target import Target
+
+MAX_REPEATED = 3  # operations; about what a core does in the time that a vector takes to come from beyond L2
 
 
 def inline_if_cheap(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
@@ -25,14 +30,25 @@ def inline_if_cheap(sch: Schedule, block: BlockRV, target: Target) -> list[Sched
 
 
 def inline_if_free(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
-    """Inline where that adds no work: a stage whose elements are used once, or that only renames another's."""
+    """Inline where that adds no time: a stage whose elements are used once, renamed, or cheaper than a load."""
     at = sch.cursor(block)
     if (store := stage.sole_store(at.definition)) and not patterns.is_root(at):
         value = store.value
         renames = isinstance(value, Load) and all(isinstance(a, Var) for i in value.indices for a, _ in i.terms)
-        if renames or uses(at) <= patterns.size(at.definition):
+        if renames or uses(at) <= patterns.size(at.definition) or _is_cheaper_than_storing(at):
             try_inline(sch, block)
     return [sch]
+
+
+def _is_cheaper_than_storing(at: Cursor) -> bool:
+    """Whether it is a few plain operations on one full-sized operand, and each consumer reads it once."""
+    definition, store = at.definition, stage.sole_store(at.definition)
+    if not store or stage.is_reduction(definition) or not patterns.reads_in_order(definition):
+        return False
+    names, size = operations(store.value), patterns.size(definition)
+    is_light = len(names) <= MAX_REPEATED and not {"div", *ops.CHOICES, *ops.MATH}.intersection(names)
+    streams = {access.buffer for access in patterns.inputs(definition) if patterns.reuse(definition, access) == 1}
+    return is_light and len(streams) <= 1 and uses(at) <= size * len(finding.consumers(at))
 
 
 def inline_either_way(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:

@@ -32,7 +32,7 @@ from sketchtune.target import Target
 
 PREFETCH = "sketchtune.prefetch"  # on a loop: the buffers and the offsets in bytes that each iteration asks for
 MAX_STREAM_LINES = 32  # in an iteration; a core can wait for no more at once
-MAX_LINES = 4  # in an iteration; a block that needs more is used too few times to hide its successor
+MAX_LINES = 8  # in an iteration; a block that needs more is used too few times to hide its successor
 
 
 class _Step(NamedTuple):

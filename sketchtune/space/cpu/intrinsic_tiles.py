@@ -144,7 +144,7 @@ def _sum_in_vectors(sch: Schedule, block: BlockRV, target: Target) -> None:
     definition, loops = sch.get(block).definition, sch.get_loops(block)
     spatial, reducing = (patterns.with_role(sch, loops, role) for role in ("spatial", "reduce"))
     if lanes.runs_along_memory(definition, target):
-        sch.annotate(block, lanes.LANES, [usual_count(definition, target), 1])
+        sch.annotate(block, lanes.LANES, [usual_count(definition, target), 1, 0])
     elif spatial:
         width = min(SUMMED_VECTORS * microkernels.lanes(definition, target), sch.get(spatial[-1]).extent)
         outer, inner = sch.split(spatial[-1], [None, width])

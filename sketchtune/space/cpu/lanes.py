@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import accesses
-from sketchtune.ir.annotations import PAIRWISE
+from sketchtune.ir.annotations import PAIRWISE, PREFETCH_DISTANCE
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
@@ -16,7 +16,7 @@ from sketchtune.space.normal_form import TINY
 from sketchtune.space.postprocess import blocks
 from sketchtune.target import Target
 
-LANES = "sketchtune.lanes"  # on a reduction: how many partial results to keep for a row, and how many rows at once
+LANES = "sketchtune.lanes"  # on a reduction: the partial results of a row, the rows at once, the prefetch distance
 
 
 def runs_along_memory(definition: Definition, target: Target) -> bool:
@@ -31,13 +31,13 @@ def runs_along_memory(definition: Definition, target: Target) -> bool:
 
 def split_accumulators(sch: Schedule, target: Target) -> None:
     for block in blocks(sch, lambda definition: LANES in definition.attrs):
-        count, rows = sch.get(block).definition.attrs[LANES]
+        count, rows, prefetch = sch.get(block).definition.attrs[LANES]
         sch.unannotate(block, LANES)
         with attempt(sch):
-            _keep_partials(sch, block, count, rows)
+            _keep_partials(sch, block, count, rows, prefetch)
 
 
-def _keep_partials(sch: Schedule, block: BlockRV, count: int, rows: int) -> None:
+def _keep_partials(sch: Schedule, block: BlockRV, count: int, rows: int, prefetch: int) -> None:
     own = patterns.own_loops(sch, block)
     reducing = patterns.with_role(sch, own, "reduce")
     spatial = [loop for loop in own if loop not in reducing]
@@ -67,6 +67,9 @@ def _keep_partials(sch: Schedule, block: BlockRV, count: int, rows: int) -> None
         for short in patterns.with_role(sch, patterns.own_loops(sch, partial), "reduce")[1:]:
             if sch.get(short).extent <= TINY:
                 sch.unroll(short)
+        serial = patterns.with_role(sch, patterns.own_loops(sch, partial), "reduce")
+        for inner in [each for each in serial if sch.get(each).kind == "serial"][-1:] if prefetch else ():
+            sch.annotate(inner, PREFETCH_DISTANCE, prefetch)
         with attempt(sch):
             sch.vectorize(sch.get_loops(partial)[-1])
     sch.annotate(sch.get_loops(block)[-1], PAIRWISE, 1)

@@ -29,11 +29,12 @@ MIN_TERMS_PER_THREAD = 4096  # about a microsecond of work, the cost of waking a
 class Partials(NamedTuple):
     lanes: int  # the partial results of each row
     rows: int  # that are summed at once, and share the loads of an operand
+    prefetch: int
     threads: str = "rows"  # what they share out: "rows" or "terms"; or "one"
 
     @property
     def family(self) -> Hashable:
-        return self
+        return self.lanes, self.rows
 
 
 def usual_count(definition: Definition, target: Target, rows: int = 1) -> int:
@@ -51,6 +52,9 @@ class PartialSums:
         self._room = max(int(ACCUMULATORS * target.vector_registers) // len(writes(definition)), 1)
         reducing = [axis.var for axis in definition.axes if axis.reduce]
         self._reducing = [whole.axes.index(var) for var in reducing]
+        self._streams = any(
+            a.buffer in parameters and a.buffer.nbytes > target.l2_bytes for a in whole.work.operands[1:]
+        )
         self._row = whole.axes.index(self.row) if self.row else -1
 
         # Axes that step through memory as one are fused into the last, and a further axis counts the lanes.
@@ -83,7 +87,8 @@ class PartialSums:
         """For a stage among others, which have decided about threads."""
         rows = choose("together", [n for n in ROWS if n <= min(most_rows, self._room)], USUAL_ROWS)
         counts = [self._width * n for n in VECTORS if n * rows <= self._room and n * n * self._width <= 4 * self._terms]
-        return Partials(choose("partials", counts, usual_count(self._definition, self._target, rows)), rows)
+        count = choose("partials", counts, usual_count(self._definition, self._target, rows))
+        return Partials(count, rows, choose("prefetch", nests.PREFETCH_DISTANCES, 0) if self._streams else 0)
 
     def choose_alone(self, choose: Choose) -> Partials:
         outputs, cores = patterns.size(self._definition, False), self._target.cores
@@ -121,7 +126,8 @@ class PartialSums:
         depths = {**(depths or {}), self._parts.buffers[0]: len(outer)}
         straight = straight_loops([loop.extent for loop in terms[::-1]], count, self._width, unroll // plan.rows)
         total = self._total.nest([*outer, *tile], 0, shared, depths)._replace(is_pairwise=True, forks=False)
-        return [self._parts.nest([*outer, *terms, *tile], len(tile) + straight, shared, depths), total]
+        parts = self._parts.nest([*outer, *terms, *tile], len(tile) + straight, shared, depths)
+        return [parts._replace(prefetch=plan.prefetch), total]
 
     def apply(self, sch: Schedule, block: BlockRV, plan: Partials) -> None:
         """Post-processing does the rest, once the stage has its place."""
@@ -130,7 +136,7 @@ class PartialSums:
             longest = max(reducing, key=lambda loop: loop.value.extent)
             outermost = tiling.fuse_reduction(sch, block) if lanes.is_dense(self._definition) else longest
             block = sch.rfactor(sch.split(outermost, [self._target.cores, None])[0], -1)
-        sch.annotate(block, lanes.LANES, [plan.lanes, plan.rows])
+        sch.annotate(block, lanes.LANES, [plan.lanes, plan.rows, plan.prefetch])
         if plan.threads == "one":
             keep_serial(sch, block)
 

@@ -32,7 +32,6 @@ from sketchtune.target.cpu import RATES
 
 MAX_UNROLL, USUAL_UNROLL = 8, 4  # steps of the inner loop; past four, its own instructions hardly show
 MIN_TERMS = 16  # in a block; with fewer, the sums are moved more than the operands
-PREFETCH_DISTANCES = (0, 2, 8)  # in iterations of the inner loop, each of which takes some tens of cycles
 WELL_FILLED = 0.85  # of the lanes: an axis that fills so many is as good as any
 
 
@@ -117,6 +116,9 @@ class Tilings:
         self._cuts = cache(self._find_cuts)
         # The operands that L2 cannot hold, and through which the inner loop leaps, where hardware may not follow.
         self._streams = {access.buffer for access in self._operands if self._leaps(access)}
+        self._weights = any(
+            b.nbytes > target.l2_bytes and vector in self._used[b] for b in {*self._used} & {*reduction.constants}
+        )
 
     def choose(self, choose: Choose) -> Tiling:
         tile = self._tiles.choose(choose)
@@ -156,7 +158,9 @@ class Tilings:
             shared and is_short and choose("threads", ("all", "one"), None) == "one"
         ):
             shared = 0
-        prefetch = choose("prefetch", PREFETCH_DISTANCES, 0) if self._streams.difference(places) else 0
+        prefetch = (
+            choose("prefetch", nests.PREFETCH_DISTANCES, 0) if self._streams.difference(places) or self._weights else 0
+        )
         return Tiling(tuple(loops), len(tile), shared, done, copies, prefetch, family)
 
     def _choose_places(
