@@ -18,17 +18,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sketchtune import Database, Error, Target, design_space
+from sketchtune import Error, Target, design_space
 from sketchtune.analysis.nest import Nest
 from sketchtune.cost_model.features import nests_of
-from sketchtune.deadlines import NEVER
+from sketchtune.deadlines import in_seconds, is_past
 from sketchtune.runner.opening import open_runner
 from sketchtune.runner.pool import warm_root
 from sketchtune.space.planning import is_planned
 from sketchtune.target.cpu import included_archs
-from sketchtune.tuner.budget import Budget
-from sketchtune.tuner.history import History
-from sketchtune.tuner.loop import Run
+from sketchtune.tuner.loop import BATCH
 from sketchtune.tuner.ranking import BuiltInRanker
 from sketchtune.tuner.search import EvolutionarySearch
 from training.programs import program
@@ -36,8 +34,8 @@ from training.programs import program
 ARCH_WEIGHTS = (1, 3, 4)  # of the last three that the machine runs; the newest are the most used
 ONE_CORE_SHARE = 0.1  # of the programs, so that the model sees other numbers of cores than this machine's
 NOISE = (0.05, 0.12, 0.3)  # the spread of the model's errors, on a log scale; a program has one of these
-RETIMED, ROUNDS = 1.6, 3  # candidates within this factor of the best are timed so often again, in turns
-MOST_SECONDS = 8  # for one program
+RETIMED, ROUNDS = 2.5, 2  # candidates within this factor of the best are timed so often again, in turns
+MOST_SECONDS, SEARCH_SECONDS = 4, 0.15  # for one program, and for choosing one batch
 
 
 class Measured(NamedTuple):
@@ -49,15 +47,9 @@ class Measured(NamedTuple):
 
 
 class Erring(BuiltInRanker):
-    """It also keeps the candidates that were measured."""
-
     def __init__(self, target, rng):
         super().__init__(target)
-        self.measured, self._rng, self._noise, self._errors = [], rng, rng.choice(NOISE), {}
-
-    def learn(self, candidates):
-        super().learn(candidates)
-        self.measured += [candidate for candidate in candidates if candidate.latency]
+        self._rng, self._noise, self._errors = rng, rng.choice(NOISE), {}
 
     def predict(self, candidates):
         errors = [self._errors.setdefault(c.identity, self._rng.gauss(0, self._noise)) for c in candidates]
@@ -74,25 +66,32 @@ def target_of(rng):
 
 
 def measure(seed, trials):
-    func, rng = program(seed), Random(seed)
-    target = target_of(rng)
-    with Database(None) as database, open_runner(func, target) as runner:
-        search = EvolutionarySearch(design_space(func, target), rng, ranker := Erring(target, rng))
-        history = History(func, func.name, database, runner, lambda _: None)
-        run = Run(search, runner, history, Budget(trials, MOST_SECONDS), NEVER)
-        while run.step():
-            pass
-        latencies = steadied(runner, ranker.measured)
-    return Measured(seed, func.name, target, list(map(all_nests, ranker.measured)), latencies)
+    func, rng, measured = program(seed), Random(seed), []
+    target, deadline = target_of(rng), in_seconds(MOST_SECONDS)
+    with open_runner(func, target) as runner:
+        search, best = EvolutionarySearch(design_space(func, target), rng, Erring(target, rng)), None
+        for _ in range(trials // BATCH):
+            if is_past(deadline) or not (batch := search.propose(BATCH, in_seconds(SEARCH_SECONDS), 0)):
+                break
+            for position, result in runner.measure([c.to_build for c in batch], best=best and best.latency):
+                batch[position].adopt_trace(result)
+                batch[position].latency = result.latency
+            measured += [candidate for candidate in batch if candidate.latency]
+            search.learn(batch, best := min(measured, key=lambda candidate: candidate.latency, default=None))
+        latencies = steadied(runner, measured, rng)
+    return Measured(seed, func.name, target, list(map(all_nests, measured)), latencies)
 
 
-def steadied(runner, candidates):
-    """Their latencies. Those near the best, whose order matters most, are the least of several timings."""
+def steadied(runner, candidates, rng):
+    """Their latencies. A machine's pace changes, so each is the median of several rounds at one pace."""
     latencies = np.array([candidate.latency for candidate in candidates])
-    near = np.flatnonzero(latencies <= RETIMED * latencies.min(initial=np.inf))
-    rounds = [runner.compare([candidates[n].trace for n in near]) for _ in range(ROUNDS)]
-    for position, number in enumerate(near):
-        latencies[number] = min(each[position].latency or np.inf for each in rounds)
+    near = list(np.flatnonzero(latencies <= RETIMED * latencies.min(initial=np.inf)))
+    rounds = [latencies[near]]
+    for _ in range(ROUNDS if near else 0):
+        order = rng.sample(near, len(near))
+        results = {order[at]: each for at, each in runner.compare([candidates[n].trace for n in order]).items()}
+        rounds.append(np.array([results[n].latency or np.nan for n in near]))
+    latencies[near] = np.median([each / np.nanmedian(each / rounds[0]) for each in rounds], axis=0)
     return latencies.tolist()
 
 
@@ -121,7 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 1000), metavar=("FIRST", "END"))
-    parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--trials", type=int, default=16)
     parser.add_argument("--minutes", type=float, default=60)
     args, start = parser.parse_args(), time.monotonic()
     args.folder.mkdir(parents=True, exist_ok=True)

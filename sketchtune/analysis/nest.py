@@ -91,6 +91,7 @@ class Nest(NamedTuple):
     shared_rows: float = 0  # the stretches into which the threads cut what each of them writes
     active: float = 1  # the share of the busiest thread's time that guards leave
     tests: int = 0  # the guards that are tested as the tile accumulates
+    edges: float = 0  # the share of the tiles in which one of those may fail
     is_pairwise: bool = False  # whether the innermost loop's terms are added up as a tree
     forks: bool = True  # whether it pays for starting the threads, as only one store of a nest does
     prefetch: int = 0  # how many iterations ahead the loop around the tile prefetches

@@ -72,8 +72,8 @@ class Batch:
         self.rows = np.maximum(np.floor(self.elements / self.run), 1)
         row_bytes = np.ceil(self.run * self.itemsize / RATES.line_bytes) * RATES.line_bytes * self.present
         self.bytes = self.rows * row_bytes  # in whole cache lines
-        crowding = np.minimum(pitch & -pitch, PAGE_BYTES) * (self.rows > 1)
-        self.claimed = self.rows * np.maximum(row_bytes, crowding)  # the size of a cache that could hold them
+        self.alignment = np.minimum(pitch & -pitch, PAGE_BYTES) * (self.rows > 1)  # of the distance between rows
+        self.claimed = self.rows * np.maximum(row_bytes, self.alignment)  # the size of a cache that could hold them
         # The last level whose rows a prefetcher can follow as they grow longer.
         self.followed = self.first((self.rows > RATES.prefetched_streams) & (2 * pitch >= PAGE_BYTES))
 

@@ -34,8 +34,10 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
     """The features, each with a value for every nest, and the estimate of each nest's seconds."""
     batch = Batch(nests)
     tile = _Tile(batch, nests, target)
-    given = np.array([(nest.tasks, nest.forks, nest.shared_rows, nest.active, nest.prefetch) for nest in nests])
-    tasks, forks, shared_rows, active, prefetch = given.T
+    given = np.array(
+        [(nest.tasks, nest.forks, nest.shared_rows, nest.active, nest.edges, nest.prefetch) for nest in nests]
+    )
+    tasks, forks, shared_rows, active, edges, prefetch = given.T
     threads, tiles = tasks / np.ceil(tasks / target.cores), batch.iterations[-1] / tile.size
     caches = _Caches(batch, tile, active, threads, target)
 
@@ -52,6 +54,7 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
         ("math", 4 * tile.math / tile.statements, "Those of them that divisions and functions such as exp take."),
         ("conditions", tile.conditions, "The tests on indices that only its loads have."),
         ("tests", tile.tests, "The guards that are tested as the tile accumulates."),
+        ("edges", 64 * edges, "The 64ths of its tiles in which one of those may fail."),
         ("uneven", tile.uneven, "Its operands whose indices divide a loop of the tile."),
         ("operands", batch.present.sum(0), "Its distinct operands."),
         ("depth", batch.depth - tile.end, "The loops around the tile, which is straight-line code."),
@@ -220,6 +223,7 @@ def _operands(batch: Batch, tile: _Tile, caches: _Caches, compute: Array, target
         ("moves", 64 * tile.moves / tile.statements, "Its loads or stores in 64 statements."),
         ("row", batch.at(batch.run, run) * itemsize, "The bytes that it touches side by side as a tile accumulates."),
         ("rows", batch.at(batch.rows, run), "How many such rows it touches."),
+        ("alignment", batch.at(batch.alignment, run + 1), "The largest power of two in the bytes between its rows."),
         ("run_room", 64 * batch.at(batch.claimed, run) / target.l1_bytes, "The 64ths of L1 that they need."),
         ("bytes", 64 * batch.bytes[-1] / target.l2_bytes, "All that it touches, in 64ths of L2."),
         ("reuse_distance", 64 * batch.at(batch.bytes, reused) / target.l1_bytes, "The 64ths of L1 between two uses."),

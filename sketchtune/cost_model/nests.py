@@ -39,6 +39,7 @@ def nest_of(store: PlacedStore, parameters: Collection[Buffer], target: Target) 
     parallel = {loop.var for loop in loops if loop.kind == "parallel"}
     moving = frozenset().union(*(index.vars for index in written.indices))
     run = next((n for n in range(tile, len(loops)) if loops[n].var in moving), len(loops))
+    tested = [fact for fact in written.facts if not fact.vars.isdisjoint(store.vars[tile:run])]
     return Nest(
         work,
         [Loop(number, 1, loop.extent) for number, loop in enumerate(loops)],
@@ -49,7 +50,8 @@ def nest_of(store: PlacedStore, parameters: Collection[Buffer], target: Target) 
         tasks=prod(var.extent for var in parallel),
         shared_rows=_shared_rows(written, parallel) if store.allocated_at[0] == len(loops) else 0,
         active=_active(store, tile, parallel),
-        tests=sum(not fact.vars.isdisjoint(store.vars[tile:run]) for fact in written.facts),
+        tests=len(tested),
+        edges=1 - prod(1 - 1 / prod(var.extent for var in fact.vars & moving & {*store.vars[run:]}) for fact in tested),
         is_pairwise=bool(loops) and PAIRWISE in loops[0].attrs,
         prefetch=loops[tile].attrs.get(PREFETCH_DISTANCE, 0) if tile < len(loops) else 0,
     )

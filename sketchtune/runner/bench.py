@@ -38,7 +38,7 @@ AMPLE_SECONDS = 0.01  # of running, which average the noise even in fewer sample
 # Cold caches and sleeping threads add little to a call of this length, so the one that was checked counts as a sample.
 WARM_CALL = 0.005
 # A shorter first call rules a candidate out only if it is this many times the best, and no fluke of the start.
-HOPELESS_AT_FIRST, FLUKE_SECONDS = 3.0, 0.002
+HOPELESS_AT_FIRST, FLUKE_SECONDS = 3.0, 0.02
 CONTENDER = 0.1  # within this share of the best, a candidate is timed in full: machines drift by about as much
 
 KEPT_FINALISTS = 8  # stay loaded, each with its workspace

@@ -100,8 +100,10 @@ class Stage:
             if axis == NO_AXIS or self._steps[axis]:
                 break
             run.add(axis)
-        tests = sum(not run.isdisjoint(axes) for axes in self._guards)
-        return Nest(self.work, loops[::-1], lanes, tile, homes, in_order, tasks, rows, active, tests)
+        tested, inside = [axes for axes in self._guards if not run.isdisjoint(axes)], 1.0
+        for axes in tested:
+            inside *= 1 - 1 / prod(n for axis, _, n in loops[: count - tile] if axis in axes and self._steps[axis])
+        return Nest(self.work, loops[::-1], lanes, tile, homes, in_order, tasks, rows, active, len(tested), 1 - inside)
 
     def over(
         self,

@@ -31,6 +31,7 @@ from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
 MAX_UNROLL, USUAL_UNROLL = 8, 4  # steps of the inner loop; past four, its own instructions hardly show
+MAX_STATEMENTS = 64  # in a loop that is unrolled further than usual; more would only take longer to build
 MIN_TERMS = 16  # in a block; with fewer, the sums are moved more than the operands
 WELL_FILLED = 0.85  # of the lanes: an axis that fills so many is as good as any
 
@@ -113,6 +114,7 @@ class Tilings:
         self._may_cut_terms = bool(self._terms) and not patterns.is_tested(definition, self._terms[-1])
         self._packable = panels.packable(definition, vector, reduction.constants)
         self._names = {buffer: number for number, buffer in enumerate(self._used)}
+        self._width = microkernels.lanes(definition, target)
         self._cuts = cache(self._find_cuts)
         # The operands that L2 cannot hold, and through which the inner loop leaps, where hardware may not follow.
         self._streams = {access.buffer for access in self._operands if self._leaps(access)}
@@ -123,7 +125,9 @@ class Tilings:
     def choose(self, choose: Choose) -> Tiling:
         tile = self._tiles.choose(choose)
         family = tuple([(self._position[var], side) for var, side in tile.items()])
-        if (steps := choose("unroll", self._unrolls, self._usual_unroll)) > 1:
+        vectors = prod(tile.values()) // tile[self._vector] * -(-tile[self._vector] // self._width)
+        unrolls = [steps for steps in self._unrolls if steps <= USUAL_UNROLL or steps * vectors <= MAX_STATEMENTS]
+        if (steps := choose("unroll", unrolls, self._usual_unroll)) > 1:
             tile = {self._terms[-1]: steps} | tile
         has_rows = bool(self._groups["rows"])
         order = choose("order", ("rows", "columns")[: 1 + has_rows], None)
