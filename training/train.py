@@ -15,16 +15,16 @@ from sketchtune.cost_model.model import PRETRAINED, Sample, fit, total_seconds
 from training.gather import load
 
 # These were the best of a few by `--judge`. More or deeper trees gain little, and slow each prediction.
-ROUNDS = 400
+ROUNDS = 600
 PARAMETERS = {
-    "max_depth": 7,
+    "max_depth": 5,
     "eta": 0.05,
     "lambda": 3,
-    "min_child_weight": 2,
-    "colsample_bytree": 0.4,
+    "min_child_weight": 8,
+    "colsample_bytree": 0.25,
     "subsample": 0.8,
 }
-ANCHORING = 0.1  # enough for predictions to be times, and not only an order
+ANCHORING = 0.03  # enough for predictions to be times, and not only an order
 FOLDS = 5
 TOP = 5
 

@@ -54,6 +54,8 @@ class Batch:
         self.levels = np.arange(depth + 1)[:, None]
         extent, step, period = self.extent[:, None], step[:, None], np.maximum(period, 1)
         span = np.minimum(mean * period * np.floor(step * (extent - 1) / period), reach)
+        # By loop: the points along its axis. Where each loop is an axis of its own, they are just its iterations.
+        self.length = np.rint(np.divide(reach, mean, out=np.zeros_like(reach), where=mean >= 1).max((0, 2))) + 1
         span *= self.levels[:-1, None] < self.home
         box = np.minimum(halo + _running(np.add, span, axis=1), shape)
         self.elements = np.minimum(halo * _running(np.multiply, np.minimum(extent, span + 1), axis=1), box).prod(0)

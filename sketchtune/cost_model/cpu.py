@@ -48,7 +48,7 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
     cycles = busy + sharing + RATES.task_cycles * (tasks > 1) * forks * tasks / threads
 
     features: list[Feature] = [
-        ("cycles", cycles, "The estimate."),
+        ("instances", batch.iterations[-1] * active, "How often the store runs."),
         ("width", np.full(len(nests), target.vector_bytes), "The bytes in one of the target's vectors."),
         ("operations", 4 * tile.work / tile.statements, "The instructions of arithmetic in four statements."),
         ("math", 4 * tile.math / tile.statements, "Those of them that divisions and functions such as exp take."),
@@ -60,6 +60,9 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
         ("depth", batch.depth - tile.end, "The loops around the tile, which is straight-line code."),
         ("vectors", tile.vectors, "The vectors that its vector loop takes."),
         ("lanes_filled", 64 * tile.lanes / (tile.vectors * tile.width), "The 64ths of those that it uses."),
+        ("tails", tile.tails.sum(0), "The loops of the tile that do not divide their axes."),
+        ("tail_share", 64 * (tile.tails * tile.shares).sum(0), "The 64ths of the tiles that those cut short."),
+        ("masked_share", 64 * tile.masked * tile.shares[0], "The 64ths of them that end in a part of a vector."),
         ("statements", tile.statements, "How often the store is written out in the tile."),
         ("terms", tile.terms, "The terms that the tile adds to each result."),
         ("registers", 32 * tile.registers / target.vector_registers, "The 32nds of the registers that results fill."),
@@ -106,6 +109,11 @@ class _Tile:
         self.statements = self.size * self.vectors / self.lanes
 
         within = batch.levels[:-1] < self.end
+        left, self.shares = batch.length % batch.extent, 1 / np.ceil(batch.length / batch.extent)
+        self.tails = within & (left > 0) & (batch.length > batch.extent)
+        self.masked = (self.lanes > 1) * np.where(
+            self.lanes % self.width, 1 / self.shares[0], self.tails[0] & (left[0] % self.width > 0)
+        )
         self.run_end = batch.first(batch.moves[:, 0] & ~within)
         self.run_length = batch.at(batch.iterations, self.run_end) / self.size
         self.elements = batch.at(batch.elements, self.end)

@@ -23,7 +23,7 @@ MAX_SAMPLES = 256  # the fastest half of these and the latest; it keeps a round'
 REGROW = 1 / 8  # the trees are grown again once their samples have grown by this share
 FAILURE_FACTOR = 2  # a failed candidate counts as this much slower than the slowest that ran
 HINT_WEIGHT = 0.3  # of a sample from another workload
-MIN_WEIGHT = 0.1  # telling good from very good matters; telling bad from very bad does not
+OUTLIER = 0.15  # a larger error, on a log scale, pulls no harder: it may be the machine's doing
 # Each tree sees few features, so that with few samples all that could explain a difference get a part of it.
 ROUNDS = 24
 PARAMETERS = {"max_depth": 4, "eta": 0.2, "lambda": 1, "min_child_weight": 0.1, "colsample_bytree": 0.25, "max_bin": 32}
@@ -87,19 +87,18 @@ def fit(
     source_weights: Mapping[Hashable, float] | None = None,
     anchoring: float = 0,
 ) -> tuple[Trees, dict[Hashable, float]]:
-    """Trees for the squared error of the logarithm of each sample's time, and the scale of each source's times.
+    """Trees for Huber's loss on the logarithm of each sample's time, and the scale of each source's times.
 
     What all of a source's samples are off by does not change their order, so only a share of it counts: `anchoring`.
     """
     ran: dict[Hashable, list[float]] = {}
     for sample in (sample for sample in samples if sample.latency):
         ran.setdefault(sample.source, []).append(sample.latency or 0)
-    limits = {source: (number, min(times), max(times)) for number, (source, times) in enumerate(ran.items())}
+    limits = {source: (number, max(times)) for number, (source, times) in enumerate(ran.items())}
     samples = [sample for sample in samples if sample.source in ran]
-    source, fastest, slowest = map(np.array, zip(*(limits[sample.source] for sample in samples)))
+    source, slowest = map(np.array, zip(*(limits[sample.source] for sample in samples)))
     latencies = np.array([sample.latency or FAILURE_FACTOR * worst for sample, worst in zip(samples, slowest)])
-    weights = np.maximum(fastest / latencies, MIN_WEIGHT) ** 2
-    weights *= [source_weights[sample.source] if source_weights else 1 for sample in samples]
+    weights = np.array([source_weights[sample.source] if source_weights else 1 for sample in samples], np.float64)
     rows, seconds, owner = _stack([sample.features for sample in samples])
     offsets = np.zeros(len(ran))
 
@@ -108,8 +107,10 @@ def fit(
         times = seconds * np.exp(correction)
         totals = np.bincount(owner, times, len(samples)) + CALL_SECONDS
         errors = np.log(totals / latencies)
-        offsets[:] = np.bincount(source, weights * errors) / np.bincount(source, weights)
-        blame = weights[owner] * times / totals[owner]
+        for _ in range(2):
+            trust = weights * OUTLIER / np.maximum(np.abs(errors - offsets[source]), OUTLIER)
+            offsets[:] = np.bincount(source, trust * errors) / np.bincount(source, trust)
+        blame = trust[owner] * times / totals[owner]
         return blame * (errors - (1 - anchoring) * offsets[source])[owner], blame + 1e-6
 
     return Trees.grow(rows, gradients, parameters, rounds), dict(zip(ran, np.exp(-offsets).tolist()))
