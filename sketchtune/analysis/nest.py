@@ -45,7 +45,7 @@ class Work:
         self.operands = [next(iter(group.values())) for group in groups.values()]
         self.conditions = len({fact for access in accesses for fact in access.facts}.difference(accesses[0].facts))
         count, rank = len(groups), max(1, *(len(access.indices) for access in accesses))
-        position = {var: number for number, var in enumerate(axes)}
+        position = {var: number for number, var in enumerate(axes) if var.extent > 1}
         # The operations, grouped by the axes along which they vary. Within a tile, each value is worked out once.
         self.varying: dict[tuple[int, ...], list[str]] = {}
         for name, used in operations:

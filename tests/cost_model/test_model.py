@@ -73,6 +73,12 @@ def test_a_plan_is_estimated_as_the_schedule_that_it_gives(name):
     assert np.median(np.abs(np.log(ratios))) < 0.15
 
 
+def test_a_multiplication_and_its_addition_are_one_instruction_whatever_axes_of_one_point_there_are():
+    (sketch,) = design_space(workloads.get("TBG"), TARGET)
+    (planner,), (plan,) = sketch.planners.values(), sketch.plan({})[0]
+    assert [sorted(names) for names in planner.nests(plan)[0].work.varying.values()] == [["add", "mul"]]
+
+
 def test_a_nest_has_the_same_features_in_any_batch():
     nests = [nest for name in ("GMM", "C3D", "STENCIL") for _, nest in nests_of(workloads.get(name), TARGET)]
     for nest, together in zip(nests, extract_all([[nest] for nest in nests], TARGET)):
