@@ -1,197 +1,151 @@
-"""How well the search works: an ablation, the cost model on records that it has not seen, and the cost of a round.
+"""How well the search works, on generated programs that the cost model was not trained on. Prints Markdown tables.
 
-Prints three Markdown tables. The defaults take about ten minutes on two cores.
+    python -m benchmarks.search [ablation | picks | rate]... [--programs N] [--seeds N] [--trials N]
+
+The ablation takes about a minute for each program, and the picks a few seconds.
 """
 
 import argparse
 import statistics
 import time
-from collections import Counter
-from functools import partial
-from itertools import cycle, islice
+from itertools import count, islice
 from random import Random
 
 import numpy as np
-from scipy.stats import spearmanr
 
 from benchmarks.table import print_head, print_row
-from sketchtune import Database, Target, design_space, workloads
-from sketchtune.cost_model import CostModel, extract
-from sketchtune.database.record import Trial
+from sketchtune import Database, Target, design_space
+from sketchtune.cost_model import CostModel
 from sketchtune.deadlines import NEVER
 from sketchtune.report.text import duration
 from sketchtune.runner.opening import open_runner
+from sketchtune.runner.pool import warm_root
 from sketchtune.tuner.budget import Budget
-from sketchtune.tuner.candidate import Candidate
+from sketchtune.tuner.candidate import Recipe
 from sketchtune.tuner.history import History
 from sketchtune.tuner.loop import Run
-from sketchtune.tuner.neighbours import hints
+from sketchtune.tuner.makers import Maker
 from sketchtune.tuner.ranking import BuiltInRanker
-from sketchtune.tuner.resume import experience
 from sketchtune.tuner.search import EvolutionarySearch
+from training.programs import LARGE_EVERY, program
+from training.train import TOP, picks
 
-# Each with the sizes of the neighbour that transfer starts from.
-WORKLOADS = {
-    "GMM512": ("GMM", {"m": 512, "n": 512, "k": 512}, {"m": 384, "n": 768, "k": 384}),
-    "DEP": ("DEP", {}, {"h": 80, "w": 80}),
-    "C2D": ("C2D", {}, {"h": 160, "w": 160}),
-    "SFM": ("SFM", {}, {"m": 384}),
-}
-RACE_ROUNDS = 15
-TOP = 10
-FOLDS = 4
-ROUNDS = 5
+FIRST_SEED = 100_000  # training keeps below it
+RACE_ROUNDS = 9
+SET_SIZE = 32
+RATE_CANDIDATES = 2000
 
 
-class RandomSearch:
-    """A `SearchStrategy` that proposes distinct candidates, drawn by the rules' own probabilities."""
+class RandomRanker:
+    """Each candidate keeps the cost that it first drew."""
 
-    def __init__(self, sketches, rng):
-        self.sketches, self.rng, self.rejections, self.seen = sketches, rng, Counter(), {}
-
-    def resume(self, experience, deadline):
-        pass
-
-    def propose(self, count, deadline, used):
-        start = len(self.seen)
-        for sketch in self.rng.choices(self.sketches, [sketch.weight for sketch in self.sketches], k=100 * count):
-            if len(self.seen) < start + count:
-                candidate = Candidate.of(sketch, sketch.sample(self.rng.getrandbits(32)))
-                self.seen.setdefault(candidate.key, candidate)
-        return list(self.seen.values())[start:]
-
-    def work(self):
-        return False
-
-    def learn(self, measured, leader):
-        pass
-
-
-class LearnedOnly(BuiltInRanker):
-    """The same features and learners, but every store is estimated to take the same time."""
+    def __init__(self, rng):
+        self._rng, self._costs = rng, {}
 
     def learn(self, candidates):
-        for candidate in candidates:
-            self.model.learn(without_estimate(candidate.features), candidate.latency)
+        pass
 
     def predict(self, candidates):
-        return self.model.predict([without_estimate(candidate.features) for candidate in candidates])
+        return np.array([self._costs.setdefault(c.identity, 1 + self._rng.random()) for c in candidates])
+
+    def transfer(self, hint):
+        pass
 
 
-def without_estimate(features):
-    return features._replace(seconds=np.full_like(features.seconds, 1 / len(features.seconds)))
+RANKERS = {"Guided": lambda target, rng: BuiltInRanker(target), "At random": lambda target, rng: RandomRanker(rng)}
 
 
-RANDOM, LEARNED, ESTIMATE, TRANSFER = VARIANTS = "Random", "Evolution, learned", "+ estimate", "+ transfer"
+def programs(number, least_size=0):
+    """The first small ones that have so many candidates, each with its sketches."""
+    funcs = (program(seed) for seed in count(FIRST_SEED) if seed % LARGE_EVERY < LARGE_EVERY - 1)
+    spaces = ((func, design_space(func)) for func in funcs)
+    return islice((pair for pair in spaces if sum(sketch.size for sketch in pair[1]) >= least_size), number)
 
 
-def start(func, runner, database, trials, rules, strategy, hints=()):
-    search = strategy(design_space(func, runner.target, rules))
-    search.resume(experience(database, func, runner.target, runner.timing)._replace(hints=hints), NEVER)
-    return Run(search, runner, History(func, func.name, database, runner, lambda _: None), Budget(trials, None), NEVER)
+def raced(runner, traces):
+    """The median latency of each, from rounds that are brought to one pace."""
+    rounds = np.array([[each.latency for each in runner.compare(traces).values()] for _ in range(RACE_ROUNDS)])
+    paces = np.median(rounds / np.median(rounds, axis=0), axis=1, keepdims=True)
+    return np.median(rounds / paces, axis=0)
 
 
-def tune(func, database, variant, trials, rules, seed, hints=()):
-    """The best record. Each run has a runner of its own, which remembers no other's times."""
-    ranker = LearnedOnly() if variant == LEARNED else BuiltInRanker()
-    ranker.model.grows_trees = True
-    strategy = partial(
-        RandomSearch if variant == RANDOM else partial(EvolutionarySearch, ranker=ranker), rng=Random(seed)
-    )
-    with open_runner(func, "cpu") as runner:
-        run = start(func, runner, database, trials, rules, strategy, hints if variant == TRANSFER else ())
+def tuned(func, sketches, ranker, trials, seed):
+    """The best trace. Each run has a runner of its own, which remembers no other's times."""
+    with Database(None) as database, open_runner(func, "cpu") as runner:
+        search = EvolutionarySearch(sketches, Random(seed), ranker(runner.target, Random(seed)))
+        history = History(func, func.name, database, runner, lambda _: None)
+        run = Run(search, runner, history, Budget(trials, None), NEVER)
         while run.step():
             pass
         run.finish()
-        return run.history.best()
+        return history.best().trace
 
 
-def ablate(title, trials, rules, seeds):
-    """Print a row, and return the distinct records that were made for it."""
-    name, sizes, near = WORKLOADS[title]
-    func, winners, records = workloads.get(name, **sizes), [], {}
-    with Database(None) as database:
-        neighbour = tune(workloads.get(name, **sizes | near), database, ESTIMATE, 2 * trials, rules, seeds)
-        known = hints(database, func, neighbour.target)
-    for seed in range(seeds):
-        for variant in VARIANTS:
-            with Database(None) as database:
-                winners.append(tune(func, database, variant, trials, rules, seed, known).trace)
-                records |= {(r.sketch, str(r.decisions)): r for r in database.records(func, failed=False)}
-    with open_runner(func, "cpu") as runner:
-        times = np.reshape(
-            np.median(
-                [[each.latency for each in runner.compare(winners).values()] for _ in range(RACE_ROUNDS)], axis=0
-            ),
-            (seeds, len(VARIANTS)),
-        )
-    speeds = [f"{np.median(own):.2f} ({own.min():.2f} to {own.max():.2f})" for own in (times.min() / times).T]
-    print_row([title, duration(times.min()), *speeds])
-    return list(records.values())
+def ablation(options):
+    print(f"After {options.trials} trials: the geometric mean of {options.seeds} seeds, all timed in turns.\n")
+    print_head(["Program", "Candidates", *RANKERS, "Gain"])
+    gains = []
+    for func, sketches in programs(options.programs or 8, least_size=2 * options.trials):
+        runs = [(ranker, seed) for ranker in RANKERS.values() for seed in range(options.seeds)]
+        traces = [tuned(func, sketches, ranker, options.trials, seed) for ranker, seed in runs]
+        with open_runner(func, "cpu") as runner:
+            guided, at_random = map(statistics.geometric_mean, raced(runner, traces).reshape(len(RANKERS), -1))
+        gains.append(at_random / guided)
+        size = sum(sketch.size for sketch in sketches)
+        print_row([func.name, f"{size:,}", duration(guided), duration(at_random), f"{gains[-1]:.2f}"])
+    print_row(["Geometric mean", "", "", "", f"{statistics.geometric_mean(gains):.2f}"])
 
 
-def judge(title, records):
-    """Each record is predicted by a model that learnt from the other folds."""
-    features = [extract(record.schedule.func, record.target) for record in records]
-    latencies, folds = np.array([record.latency for record in records]), np.arange(len(records)) % FOLDS
-    cells = []
-    for learns, grows_trees in ((False, False), (True, False), (True, True)):
-        predicted = np.zeros(len(records))
-        for fold in range(FOLDS):
-            model = CostModel(grows_trees)
-            for number in np.flatnonzero(folds != fold) if learns else ():
-                model.learn(features[number], latencies[number])
-            predicted[folds == fold] = model.predict([features[number] for number in np.flatnonzero(folds == fold)])
-        found = len(np.intersect1d(np.argsort(predicted)[:TOP], np.argsort(latencies)[:TOP]))
-        cells.append(f"{spearmanr(predicted, latencies).statistic:.2f}, {found / min(TOP, len(records)):.1f}")
-    print_row([title, len(records), *cells])
+def first_picks(options):
+    """The sets are drawn at random, so that no model has had a say in what is in them."""
+    print(f"Speed over the best of {SET_SIZE} random candidates: of the first pick, and of the best of {TOP}.\n")
+    print_head(["Program", "At random", "Estimate", "Model"])
+    rows = []
+    for func, sketches in programs(options.programs or 24, least_size=SET_SIZE):
+        rng, target = Random(0), sketches[0].target
+        recipes = [Recipe(rng.choice(sketches), {}, at_random=True) for _ in range(2 * SET_SIZE)]
+        candidates = list(filter(None, Maker().make(recipes, rng)))[:SET_SIZE]
+        with open_runner(func, target) as runner:
+            first = dict(runner.measure([candidate.trace for candidate in candidates]))
+            candidates, times = zip(*((c, first[n].latency) for n, c in enumerate(candidates) if first[n].latency))
+            latencies = np.array(times)
+            near = np.flatnonzero(latencies < 2 * latencies.min())
+            latencies[near] = raced(runner, [candidates[n].trace for n in near])
+        features = [candidate.features for candidate in candidates]
+        by_chance = np.mean([picks(latencies, rng.sample(times, len(times))) for _ in range(100)], axis=0)
+        rows.append([by_chance, *(picks(latencies, CostModel(target, own).predict(features)) for own in (False, True))])
+        print_row([func.name, *(f"{one:.2f}, {few:.2f}" for one, few in rows[-1])])
+    print_row(["Mean", *(f"{one:.3f}, {few:.3f}" for one, few in np.mean(rows, axis=0))])
 
 
-def time_rounds(records, size):
-    """Seconds to resume, and the median for a round, with so many records in the database and in the model.
+def rate(options):
+    """Of new candidates that are planned, described, predicted and sorted, in processor time."""
+    print_head(["Program", "Candidates ranked a second"])
+    for func, sketches in programs(options.programs or 8, least_size=10 * RATE_CANDIDATES):
+        search, made = EvolutionarySearch(sketches, Random(0)), 0
+        search.evolve(1, 1, NEVER)
+        start = time.process_time()
+        for _ in range(RATE_CANDIDATES // 128):
+            recipes = [Recipe(search.rng.choice(sketches), {}, at_random=True) for _ in range(128)]
+            made += sum(map(bool, search.add([search.maker.completed(recipe, search.rng) for recipe in recipes])))
+        print_row([func.name, f"{made / (time.process_time() - start):,.0f}"])
 
-    They are copies of real ones, filed under made-up decisions.
-    """
-    func, target = records[0].workload.func, records[0].target
-    features = [(extract(record.schedule.func, target), record.latency) for record in records]
-    copies = (Trial(r.trace, r.latency, None, r.sketch, [n]) for n, r in zip(range(size), cycle(records)))
-    with Database(None) as database, open_runner(func, target) as runner:
-        database.add(func, target, copies)
-        began = time.perf_counter()
-        run = start(func, runner, database, 10**6, "default", partial(EvolutionarySearch, rng=Random(0)))
-        times = [time.perf_counter() - began]
-        run.strategy.ranker.model.grows_trees = True
-        for sample in islice(cycle(features), size):
-            run.strategy.ranker.model.learn(*sample)
-        for _ in range(1 + ROUNDS):
-            began = time.perf_counter()
-            run.step()
-            times.append(time.perf_counter() - began)
-    return times[0], statistics.median(times[2:])
+
+PARTS = {"ablation": ablation, "picks": first_picks, "rate": rate}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["GMM512", "C2D", "DEP"], help=", ".join(WORKLOADS))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--programs", type=int)
     parser.add_argument("--trials", type=int, default=64)
-    parser.add_argument("--rules", default="default")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--records", type=int, nargs="*", default=[500, 5000])
+    parser.add_argument("--seeds", type=int, default=5)
     options, target = parser.parse_args(), Target("cpu")
-    print(f"{target.model}, {target.arch}, {target.cores} cores; {options.rules} rules.\n")
-    print(f"Speed after {options.trials} trials, over the row's best: the median of {options.seeds} seeds (range).\n")
-    print_head(["Workload", "Best", *VARIANTS])
-    records = {title: ablate(title, options.trials, options.rules, options.seeds) for title in options.workloads}
-
-    print(f"\nRank correlation and top-{TOP} recall on records that the model has not seen, in {FOLDS} folds.\n")
-    print_head(["Workload", "Records", "Estimate", "+ Gaussian process", "+ XGBoost"])
-    for title, own in records.items():
-        judge(title, own)
-
-    print(f"\nA round of {options.workloads[0]}: searching, building, timing and storing a batch.\n")
-    print_head(["Records", "Resuming", "A round"])
-    for size in options.records:
-        print_row([size, *map(duration, time_rounds(records[options.workloads[0]], size))])
+    print(f"{target.model}, {target.arch}, {target.cores} cores.")
+    with warm_root():
+        for part in options.parts:
+            print()
+            PARTS[part](options)
 
 
 if __name__ == "__main__":

@@ -252,6 +252,7 @@ def best_code(
     database: DatabaseLike,
     strict: bool,
     inputs: Mapping[PrimFunc, Mapping[str, Any]],
+    cold: ColdWeights | None = None,
 ) -> list[Built]:
     """What `compile` makes its kernel of, for several programs and with one warning. That names its caller's caller."""
     for func in funcs:
@@ -267,7 +268,7 @@ def best_code(
 
             if strict:
                 raise Error("\n".join(guess.what_is_missing(db, func, target) for func in missing))
-            guesses = dict(zip(missing, guess.guess_all(db, missing, target, inputs)))
+            guesses = dict(zip(missing, guess.guess_all(db, missing, target, inputs, cold)))
             built |= {func: Built(*found[:3]) for func, found in guesses.items()}
             warnings.warn(guess.notice(db, guesses, target), stacklevel=3)
     return [built[func] for func in funcs]

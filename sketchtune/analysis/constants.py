@@ -56,6 +56,11 @@ def prepared(func: Function) -> Body:
         once = kept
 
 
+def constant_buffers(func: Function) -> set[Buffer]:
+    """The layout-free parameters, and what is computed from them alone. Packing those is free."""
+    return {*layout_free(func), *(access.buffer for access in accesses(prepared(func)) if access.write)}
+
+
 class Phases(NamedTuple, Generic[F]):
     """The part of a program that runs once, and the rest. Both take its parameters, then the packed buffers."""
 

@@ -124,5 +124,5 @@ def _stack(candidates: Sequence[Features]) -> tuple[Array, Array, Array]:
 
 
 @cache
-def _pretrained() -> Trees | None:
-    return Trees.from_bytes(gzip.decompress(PRETRAINED.read_bytes())) if PRETRAINED.exists() else None
+def _pretrained() -> Trees:
+    return Trees.from_bytes(gzip.decompress(PRETRAINED.read_bytes()))

@@ -81,8 +81,7 @@ class Model:
         if isinstance(examples := options.get("inputs"), Mapping):
             options["inputs"] = list(workload_inputs(program, self.inputs, examples).values())
         if _kind_of(target) == "cpu" and not (options.get("runner") or options.get("cold_cache")):
-            weights = (buffer for call in program.calls for buffer in layout_free(call.func))
-            options["cold_cache"] = ColdWeights(sum(buffer.nbytes for buffer in weights))
+            options["cold_cache"] = _cold_weights(program)
         counts = Counter(call.func for call in program.calls)
         options |= {"names": [func.name for func in counts], "time_limit": time_limit, "database": database}
         try:
@@ -112,7 +111,10 @@ class Model:
             program = self._program(target)
             funcs = list(dict.fromkeys(call.func for call in program.calls))
             given = {} if inputs is None else workload_inputs(program, self.inputs, inputs)
-            return self._assembled(target, dict(zip(funcs, api.best_code(funcs, target, database, strict, given))))
+            cold = _cold_weights(program) if target.kind == "cpu" else None
+            return self._assembled(
+                target, dict(zip(funcs, api.best_code(funcs, target, database, strict, given, cold)))
+            )
 
     def _program(self, target: Target | str) -> Program:
         """Return the graph lowered for a target's kind.
@@ -170,3 +172,7 @@ def _sequence_for(target: Target) -> Any:
 
     require_device(target)
     return DeviceSequence
+
+
+def _cold_weights(program: Program) -> ColdWeights:
+    return ColdWeights(sum(buffer.nbytes for call in program.calls for buffer in layout_free(call.func)))

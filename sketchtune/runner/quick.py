@@ -11,6 +11,7 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.runner.bench import Bench, require_runnable
 from sketchtune.runner.interface import Measurement
 from sketchtune.runner.memory import require_memory
+from sketchtune.runner.options import ColdWeights
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target, host_runs
 from sketchtune.verify.inputs import checked_inputs
@@ -25,9 +26,13 @@ class QuickCheck:
     It is an `Error` if this machine cannot run the target, or if the program needs inputs from the user.
     """
 
-    def __init__(self, func: PrimFunc, target: Target, inputs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, func: PrimFunc, target: Target, inputs: Mapping[str, Any] | None = None, cold: ColdWeights | None = None
+    ) -> None:
         require_memory(func)
-        self._bench = Bench(func, target, checked_inputs(func, inputs), gpu=require_runnable(func, target))
+        self._bench = Bench(
+            func, target, checked_inputs(func, inputs), cold_cache=cold or False, gpu=require_runnable(func, target)
+        )
         self._best: float | None = None
         self._is_spoilt = False
         self._bench.prepare(effort=EFFORT)

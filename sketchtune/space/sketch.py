@@ -11,6 +11,8 @@ from random import Random
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from sketchtune.analysis import constants
+from sketchtune.analysis.access import accesses
 from sketchtune.errors import ScheduleError
 from sketchtune.forks import cached_property
 from sketchtune.language.func import PrimFunc
@@ -118,6 +120,16 @@ class Sketch:
     def pickled(self) -> bytes:
         """For `portable`."""
         return pickle.dumps((self.func, self.example, self.target))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """The size of the constants that each call reads, which an algorithm may have made larger."""
+        func = self._example.func
+        each_call = [nest for nest in func.root.body if nest not in constants.prepared(func)]
+        return sum(
+            buffer.nbytes
+            for buffer in {a.buffer for a in accesses(tuple(each_call))} & constants.constant_buffers(func)
+        )
 
     @cached_property
     def own_sites(self) -> list[str]:

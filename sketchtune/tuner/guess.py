@@ -18,6 +18,7 @@ from sketchtune.ir.stmt import Block, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner import locks
 from sketchtune.runner.interface import Measurement
+from sketchtune.runner.options import ColdWeights
 from sketchtune.runner.pool import Forks, Pool, warm_root
 from sketchtune.runner.processes import Died
 from sketchtune.runner.quick import QuickCheck, checkable_as
@@ -30,11 +31,12 @@ from sketchtune.tuner.adapt import adapt
 from sketchtune.tuner.candidate import Candidate
 from sketchtune.tuner.neighbours import nearest
 from sketchtune.tuner.race import Race
+from sketchtune.tuner.ranking import BuiltInRanker
 from sketchtune.tuner.search import EvolutionarySearch, best_by_model
 
 NEIGHBOURS = 3
 # Seconds for each stage, after which it begins nothing new. With the imports, a fresh process then needs under two.
-ADAPTING, ESTIMATING, BUILDING, RACING = 0.1, 0.35, 0.2, 0.2
+ADAPTING, ESTIMATING, BUILDING, RACING = 0.1, 0.3, 0.3, 0.2
 SKETCHING = 3.0  # only a program of very many stages meets this, and a sketch that is cut short is slow
 MAX_ENTRANTS = 8
 
@@ -54,14 +56,18 @@ class Guess(NamedTuple):
 
 
 def guess_all(
-    database: Database, funcs: Sequence[PrimFunc], target: Target, inputs: Mapping[PrimFunc, Inputs]
+    database: Database,
+    funcs: Sequence[PrimFunc],
+    target: Target,
+    inputs: Mapping[PrimFunc, Inputs],
+    cold: ColdWeights | None = None,
 ) -> list[Guess]:
     """Several are guessed side by side in workers, which also keeps the memory of their checks out of this process."""
 
     def call_of(func: PrimFunc) -> Callable[[], Guess]:
         # A copy of a record is without its replayed schedule, which cannot be pickled.
         records = [replace(record) for record in islice(nearest(database, func, target), NEIGHBOURS)]
-        return partial(_guess, func, target, records, inputs.get(func), in_worker=True)
+        return partial(_guess, func, target, records, inputs.get(func), cold, in_worker=True)
 
     found: dict[PrimFunc, Guess | Exception] = {}
     # A rule that the user has registered is known to this process alone.
@@ -72,7 +78,9 @@ def guess_all(
     guesses = []
     for func in funcs:
         try:
-            guess = found.get(func) or _guess(func, target, nearest(database, func, target), inputs.get(func), False)
+            guess = found.get(func) or _guess(
+                func, target, nearest(database, func, target), inputs.get(func), cold, False
+            )
             if isinstance(guess, Exception):
                 raise Error(f"a guess crashed: {guess}") if isinstance(guess, Died) else guess
         except Error as error:
@@ -106,10 +114,14 @@ def _no_record(database: Database, func: PrimFunc, target: Target) -> str:
     return f"{database} has no working record of {func.name} for {target.key}"
 
 
-def _entrants(records: Iterable[Record], func: PrimFunc, target: Target) -> tuple[Iterator[Schedule], list[Record]]:
+def _entrants(
+    records: Iterable[Record], func: PrimFunc, target: Target, cold: ColdWeights | None
+) -> tuple[Iterator[Schedule], list[Record]]:
     """Each neighbour's best in turns with the model's; and the neighbours whose traces could be adapted."""
     rng = Random(0)
-    search = EvolutionarySearch(sketches_within(func, target, "default", in_seconds(SKETCHING)), rng)
+    search = EvolutionarySearch(
+        sketches_within(func, target, "default", in_seconds(SKETCHING)), rng, BuiltInRanker(target, cold_cache=cold)
+    )
     faithful, neighbours, deadline = list[Candidate](), [], NEVER
     for record in islice(records, NEIGHBOURS):
         deadline = min(deadline, in_seconds(ADAPTING))
@@ -123,12 +135,19 @@ def _entrants(records: Iterable[Record], func: PrimFunc, target: Target) -> tupl
     return (candidate.schedule for candidate in in_turns if search.maker.is_valid(candidate)), neighbours
 
 
-def _guess(func: PrimFunc, target: Target, records: Iterable[Record], inputs: Inputs | None, in_worker: bool) -> Guess:
+def _guess(
+    func: PrimFunc,
+    target: Target,
+    records: Iterable[Record],
+    inputs: Inputs | None,
+    cold: ColdWeights | None,
+    in_worker: bool,
+) -> Guess:
     """The fastest entrant that there is time to try. Where times would mean nothing, the first that passes."""
     check_target, errors = checkable_as(target), list[str]()
     with locks.working() if in_worker else nullcontext():
-        entrants, neighbours = _entrants(records, func, target)
-        check = QuickCheck(func, check_target, inputs) if check_target else None
+        entrants, neighbours = _entrants(records, func, target, cold)
+        check = QuickCheck(func, check_target, inputs, cold) if check_target else None
         builds, deadline = _builds(entrants, target, check_target or target, errors), in_seconds(BUILDING)
         field = list(islice(builds, 1))
         while check_target == target and not is_past(deadline) and (build := next(builds, None)):

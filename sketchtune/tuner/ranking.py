@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from math import hypot
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 from sketchtune.cost_model import CostModel, extract
 from sketchtune.database import Record
 from sketchtune.errors import Error, ScheduleError
+from sketchtune.runner.options import ColdWeights
 from sketchtune.space import Sketch
 from sketchtune.target import Target
+from sketchtune.target.cpu import RATES
 from sketchtune.tuner.candidate import Candidate
 
 # The more a tree's sites decide, the better evolution finds the estimate's blind spots: the best-looking classic
@@ -31,9 +34,12 @@ class Ranker(Protocol):
 
 
 class BuiltInRanker:
-    def __init__(self, target: Target, pretrained: bool = True) -> None:
+    def __init__(self, target: Target, pretrained: bool = True, cold_cache: object = False) -> None:
         self.model = CostModel(target, pretrained)
         self._measured: set[Sketch] = set()
+        # The model knows warm caches. Until a sketch is measured, its weights' way from memory is priced apart.
+        is_cold = isinstance(cold_cache, ColdWeights) and cold_cache.model_bytes > RATES.usable[2] * target.l3_bytes
+        self._seconds_per_byte = is_cold / (RATES.memory_bytes_per_cycle * RATES.hertz * target.cores)
 
     def learn(self, candidates: Sequence[Candidate]) -> None:
         for candidate in candidates:
@@ -41,11 +47,13 @@ class BuiltInRanker:
             self._measured.add(candidate.sketch)
 
     def predict(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
-        doubts = [
-            1 if c.plans or c.sketch in self._measured else 1 + PRIOR_PENALTY * sum(c.traits.values())
-            for c in candidates
-        ]
-        return self.model.predict([candidate.features for candidate in candidates]) * np.array(doubts, np.float64)
+        seconds = self.model.predict([candidate.features for candidate in candidates])
+        for number, candidate in enumerate(candidates):
+            if candidate.sketch not in self._measured:
+                doubt = 0 if candidate.plans else PRIOR_PENALTY * sum(candidate.traits.values())
+                waiting = self._seconds_per_byte and self._seconds_per_byte * candidate.sketch.weight_bytes
+                seconds[number] = hypot(seconds[number], waiting) * (1 + doubt)
+        return seconds
 
     def transfer(self, hint: Record) -> None:
         with suppress(ScheduleError):

@@ -39,6 +39,7 @@ CROWDING = 0.03  # so the tenth best of a family ties with the best of one that 
 GREED = 3  # a sketch whose best looks twice as slow as the best of all is drawn 2^-3 as often
 CURIOSITY = 0.3  # a candidate with none but untried decisions is picked as if it took this much less time
 NEIGHBOUR_FACTOR = 1.3  # where the leader's neighbours are favoured, as if they were this much faster
+SKETCH_FACTOR = 1.15  # and one whose sketch has a place in the batch, this much slower: the model errs most across them
 TWIN_FACTOR = 1.4  # one that looks just like a measured one, as if it took this much longer
 
 
@@ -153,14 +154,18 @@ class EvolutionarySearch:
                 cost /= NEIGHBOUR_FACTOR if candidate in neighbours else 1
             elif len(batch) == count - 1:
                 cost *= sqrt(1 + tried[candidate.sketch])
-            return cost * (1 + CROWDING * families[candidate.family])
+            return (
+                cost
+                * (1 + CROWDING * families[candidate.family])
+                * (SKETCH_FACTOR if families[candidate.sketch] else 1)
+            )
 
         for _ in range(min(count, len(self.population))):
             batch.append(best := min(self.population, key=score))
             self.population.remove(best)
             self._spent |= {best.key, best.identity}
             tried.update(_marks(best))
-            families[best.family] += 1
+            families.update([best.family, best.sketch])
         return batch
 
     def _learn(self, candidates: Sequence[Candidate]) -> None:

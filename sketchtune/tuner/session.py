@@ -24,7 +24,7 @@ from sketchtune.tuner.loop import Run
 from sketchtune.tuner.makers import Maker, open_maker
 from sketchtune.tuner.mutators import mutators_of
 from sketchtune.tuner.progress import Overview
-from sketchtune.tuner.ranking import UsersRanker
+from sketchtune.tuner.ranking import BuiltInRanker, Ranker, UsersRanker
 from sketchtune.tuner.resume import as_candidate, experience
 from sketchtune.tuner.search import EvolutionarySearch
 from sketchtune.tuner.strategy import SearchOptions, SearchStrategy, UsersStrategy
@@ -134,7 +134,8 @@ class Session:
             if options.cost_model is not None or options.mutators != "default":
                 raise Error("cost_model and mutators are parts of the built-in search; give them to your strategy")
             return UsersStrategy(options.strategy, sketches, rng, maker)
-        ranker = None if options.cost_model is None else UsersRanker(options.cost_model)
+        ranker: Ranker = BuiltInRanker(sketches[0].target, cold_cache=self.runner_options["cold_cache"])
+        ranker = ranker if options.cost_model is None else UsersRanker(options.cost_model)
         deadline = self.budget.deadline(1 - FINAL_SHARE)
         return EvolutionarySearch(sketches, rng, ranker, deadline, maker, mutators_of(options.mutators))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Loop, Nest
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
@@ -197,7 +198,7 @@ class _Product:
         facts = [fact for access in patterns.inputs(definition) for fact in access.facts]
         starts_late = any(fact.coefficient(var) > 0 for fact in facts for var in self._terms)
         self._depths = [*(n for n in TERMS if n < self._terms[-1].extent and not starts_late), self._terms[-1].extent]
-        self._constants, self._shared = panels.constant_buffers(sch.func), {}
+        self._constants, self._shared = constant_buffers(sch.func), {}
         for access in patterns.inputs(definition):
             dim = panels.panel_dim(definition, access, column, self._constants)
             if dim is not None and row not in patterns.used_vars(access):

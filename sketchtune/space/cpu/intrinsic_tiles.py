@@ -5,6 +5,7 @@ from math import lcm
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Nest
 from sketchtune.ir import dtypes
 from sketchtune.ir.index import Digit, Var
@@ -34,7 +35,7 @@ SUMMED_VECTORS = 4  # of a shifted factor's correction
 
 def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
     """A sketch for each way to fit. The block is also left to the other rules, unless an instruction suits it well."""
-    definition, constants = sch.get(block).definition, panels.constant_buffers(sch.func)
+    definition, constants = sch.get(block).definition, constant_buffers(sch.func)
     copied = [access for access in patterns.inputs(definition) if access.buffer not in constants]
     reuse = min((patterns.reuse(definition, access) for access in copied), default=panels.MIN_REUSE)
     results, suits = list[Schedule](), False
@@ -53,7 +54,7 @@ class IntrinsicPlanner:
         ((self._block, role),) = (member for member in members if isinstance(member.role, list))
         self._members, definition = members, self._block.definition
         fit = next(fit for fit in intrinsics.fits(definition, target) if [fit.name, fit.swapped] == role)
-        self._product = Product(definition, fit, panels.constant_buffers(sch.func), target)
+        self._product = Product(definition, fit, constant_buffers(sch.func), target)
         self._layouts, self.is_portable = Layouts(self._product), fit.name in INSTRUCTIONS
         pads = [Stage.of(block.definition, sch.func.buffers, target) for block, role in members if role == "pad"]
         self._pads = [pad.over([var.extent for var in pad.axes], (), 0, {}) for pad in pads]

@@ -2,6 +2,7 @@
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.stmt import Block
 from sketchtune.schedule.primitives import finding
@@ -9,12 +10,12 @@ from sketchtune.schedule.primitives.cursor import Cursor, refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns
-from sketchtune.space.cpu import microkernels, panels
+from sketchtune.space.cpu import microkernels
 
 
 def roles(sch: Schedule, block: BlockRV) -> dict[BlockRV, str]:
     at = sch.cursor(block)
-    found = dict.fromkeys(_producers(at, panels.constant_buffers(sch.func)), "producer")
+    found = dict.fromkeys(_producers(at, constant_buffers(sch.func)), "producer")
     return {sch.find(other): role for other, role in (found | dict.fromkeys(_epilogue(at), "epilogue")).items()}
 
 

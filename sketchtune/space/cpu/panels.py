@@ -3,13 +3,11 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from sketchtune.analysis import constants
-from sketchtune.analysis.access import Access, accesses, reads
+from sketchtune.analysis.access import Access, reads
 from sketchtune.analysis.dependence import by_buffer
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
-from sketchtune.language.func import PrimFunc
 from sketchtune.language.value import Value
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
@@ -25,11 +23,6 @@ ORDER = "sketchtune.panel_order"  # the order of its dimensions
 # one that is broadcast, whose copy is a transposition.
 MIN_REUSE = 16
 MIN_BROADCAST_REUSE = 64
-
-
-def constant_buffers(func: PrimFunc) -> set[Buffer]:
-    """The layout-free parameters, and what is computed from them alone. Packing those is free."""
-    return {*constants.layout_free(func), *(a.buffer for a in accesses(constants.prepared(func)) if a.write)}
 
 
 def panel_dim(definition: Definition, access: Access, vector: Var, free: Collection[Buffer] = ()) -> int | None:

@@ -9,6 +9,7 @@ from functools import cache
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import own_accesses, writes
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Loop, Nest, operations_in
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE, UNROLL_PRAGMA
@@ -35,7 +36,7 @@ def register_tiles(sch: Schedule, block: BlockRV, target: Target) -> list[Schedu
     at = sch.cursor(block)
     if not patterns.is_plain_reduction(at, guarded=True):
         return pass_over(sch, "it is not a reduction, shares its loop nest, or is already scheduled")
-    constants = panels.constant_buffers(sch.func)
+    constants = constant_buffers(sch.func)
     if not _vector_axes(at.definition, constants, target):
         return pass_over(sch, "it has one output, and its terms do not lie along memory or must keep their order")
     results = [sch]
@@ -73,7 +74,7 @@ class TilePlanner:
         self._producers = {writes(block.definition)[0]: block for block, role in members if role == "producer"}
         self._epilogue = next((block for block, role in members if role == "epilogue"), None)
         definition = self._block.definition
-        constants, parameters = panels.constant_buffers(sch.func), sch.func.buffers
+        constants, parameters = constant_buffers(sch.func), sch.func.buffers
         self._reduction = reduction = Reduction(definition, self._producers.keys(), constants, target)
         names = microkernels.axis_names(definition)
         self._vectors = {names[var]: var for var in _vector_axes(definition, constants, target)}

@@ -7,6 +7,7 @@ from itertools import accumulate, combinations_with_replacement, permutations
 from math import prod
 from operator import mul
 
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.convolution import WINDOW, Convolution, convolution
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import WINOGRAD
@@ -19,7 +20,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt
-from sketchtune.space.cpu import loops, padding, panels
+from sketchtune.space.cpu import loops, padding
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
@@ -52,7 +53,7 @@ def use_winograd(sch: Schedule, target: Target) -> list[Schedule]:
 def _tiles(sch: Schedule, conv: Convolution, target: Target) -> list[Sides]:
     """Return the sides of the tiles that look faster than the direct sum, the best first."""
     batch, inputs, outputs = (prod(var.extent for var in axes) for axes in (conv.batch, conv.inputs, conv.outputs))
-    is_constant = panels.constant_buffers(sch.func).issuperset(ops.loaded(conv.weight))
+    is_constant = constant_buffers(sch.func).issuperset(ops.loaded(conv.weight))
 
     def product_cycles(places: int, rows: int, columns: int) -> float:
         """A product waits for its arithmetic or for its weights, whichever takes longer."""
