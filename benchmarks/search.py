@@ -39,6 +39,8 @@ RATE_CANDIDATES = 2000
 class RandomRanker:
     """Each candidate keeps the cost that it first drew."""
 
+    needs_schedules = False
+
     def __init__(self, rng):
         self._rng, self._costs = rng, {}
 

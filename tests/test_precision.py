@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from random import Random
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def in_doubles(name, sizes, inputs):
 
 
 def best_guess(func, target="cpu"):
-    return sketchtune.design_space(func, target)[0].sample(0)
+    return sketchtune.design_space(func, target)[0].candidate(Random(0), {})
 
 
 def factor_types(sch):

@@ -65,10 +65,10 @@ class Trees:
         return self._predict(_Matrix(rows))
 
     def _predict(self, matrix: "_Matrix") -> Array:
-        shape, rank, values = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.POINTER(ctypes.c_float)()
+        shape, rank, values = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_void_p()
         results = map(ctypes.byref, (shape, rank, values))
         _call("XGBoosterPredictFromDMatrix", self._handle, matrix.handle, json.dumps(_PREDICT).encode(), *results)
-        return np.ctypeslib.as_array(values, (matrix.count,)).astype(np.float64)
+        return np.frombuffer(ctypes.string_at(values, 4 * matrix.count), np.float32).astype(np.float64)
 
 
 class _Matrix:

@@ -23,6 +23,8 @@ PRIOR_PENALTY = 0.008
 
 
 class Ranker(Protocol):
+    needs_schedules: bool  # and not only features, so that each candidate costs a tree
+
     def learn(self, candidates: Sequence[Candidate]) -> None:
         """Take in their latencies."""
 
@@ -34,6 +36,8 @@ class Ranker(Protocol):
 
 
 class BuiltInRanker:
+    needs_schedules = False
+
     def __init__(self, target: Target, pretrained: bool = True, cold_cache: object = False) -> None:
         self.model = CostModel(target, pretrained)
         self._measured: set[Sketch] = set()
@@ -64,6 +68,8 @@ class BuiltInRanker:
 
 class UsersRanker:
     """What `cost_model=` was given. It sees copies of the schedules, so that nothing it does can change a candidate."""
+
+    needs_schedules = True
 
     def __init__(self, model: Any) -> None:
         if isinstance(model, type) or not all(callable(getattr(model, name, None)) for name in ("predict", "update")):

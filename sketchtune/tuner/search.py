@@ -30,7 +30,8 @@ ELITE = 12  # candidates that have offspring, of the measured ones and of the po
 FIRST_DRAWS = 20  # evolution starts from this many random candidates, and from each sketch's usual one
 FRESH_SHARE, CROSS_SHARE = 0.15, 0.15  # of the candidates after those are drawn at random, or have two parents
 MAX_MISSES = 400  # recipes in a row that were rejected or known already: the space is taken to be used up
-NEIGHBOURS = 6  # mutations of a new leader that are made for the very next batch, for each 8 that it has
+NEIGHBOURS = 6  # mutations of a new leader that are made for the very next batch
+PLANNED_NEIGHBOURS = 5  # times as many, if they need no tree
 POLISH_FROM = 0.75  # of the budget, the search keeps to the leader's neighbours
 ADAPTED = 3  # hints become candidates, up to three each: enough to fill their places in two batches
 TRANSFERRED = 32  # hints teach the model
@@ -38,7 +39,9 @@ TRANSFERRED = 32  # hints teach the model
 CROWDING = 0.03  # so the tenth best of a family ties with the best of one that is 30% slower
 GREED = 3  # a sketch whose best looks twice as slow as the best of all is drawn 2^-3 as often
 CURIOSITY = 0.3  # a candidate with none but untried decisions is picked as if it took this much less time
-NEIGHBOUR_FACTOR = 1.3  # where the leader's neighbours are favoured, as if they were this much faster
+NEIGHBOUR_FACTOR = (
+    1.3  # where the leader's neighbours are favoured, as if they were this much faster; in polishing, twice
+)
 SKETCH_FACTOR = 1.15  # and one whose sketch has a place in the batch, this much slower: the model errs most across them
 TWIN_FACTOR = 1.4  # one that looks just like a measured one, as if it took this much longer
 
@@ -101,7 +104,9 @@ class EvolutionarySearch:
             self._reconsider()
         self._polishing = used >= POLISH_FROM and self.leader is not None
         if self.leader and not is_past(deadline):
-            wanted = (count if self._polishing else NEIGHBOURS) * (PLANS_PER_TREE // 8 if self.leader.plans else 1)
+            wanted = (count if self._polishing else NEIGHBOURS) * (
+                1 if self.ranker.needs_schedules or not self.leader.plans else PLANNED_NEIGHBOURS
+            )
             self.add([self._mutation(self.leader, 1) for _ in range(wanted - len(self._neighbours()))], deadline)
         batch: list[Candidate] = []
         while not batch:
@@ -127,9 +132,9 @@ class EvolutionarySearch:
 
     def add(self, recipes: Sequence[Recipe], deadline: float = NEVER) -> list[Candidate | None]:
         """Make candidates for the population. Seeds go ahead of the others, whatever the model thinks of them."""
-        trees = sum(map(self.maker.needs_tree, recipes))
+        trees = sum(map(self._needs_tree, recipes))
         made = self.maker.make(recipes, self.rng, deadline, self._known)
-        made = [candidate if candidate and candidate.key not in self._spent else None for candidate in made]
+        made = [candidate if candidate and self._may_rank(candidate) else None for candidate in made]
         self._work += trees + (len(recipes) - trees) / PLANS_PER_TREE
         if any(made):
             self.population += filter(None, made)
@@ -151,7 +156,7 @@ class EvolutionarySearch:
             novelty = sqrt(untried / (sum(candidate.traits.values()) or 1)) if self._tried else 0
             cost = candidate.predicted * (TWIN_FACTOR if tried[candidate.fingerprint] else 1 - CURIOSITY * novelty)
             if self._polishing or len(batch) % 4 == 1:
-                cost /= NEIGHBOUR_FACTOR if candidate in neighbours else 1
+                cost /= NEIGHBOUR_FACTOR ** (1 + self._polishing) if candidate in neighbours else 1
             elif len(batch) == count - 1:
                 cost *= sqrt(1 + tried[candidate.sketch])
             return (
@@ -167,6 +172,12 @@ class EvolutionarySearch:
             tried.update(_marks(best))
             families.update([best.family, best.sketch])
         return batch
+
+    def _needs_tree(self, recipe: Recipe) -> bool:
+        return self.ranker.needs_schedules or self.maker.needs_tree(recipe)
+
+    def _may_rank(self, candidate: Candidate) -> bool:
+        return candidate.key not in self._spent and (not self.ranker.needs_schedules or self.maker.is_valid(candidate))
 
     def _learn(self, candidates: Sequence[Candidate]) -> None:
         self.ranker.learn(candidates)
@@ -184,10 +195,10 @@ class EvolutionarySearch:
         for _ in zip(range(GENERATION_TREES), self._backlog):
             pass
         recipes, trees, best = [], GENERATION_TREES * self.maker.width, self.population[:ELITE]
-        has_plans = any(sketch.planners for sketch in self.sketches)
+        has_plans = not self.ranker.needs_schedules and any(sketch.planners for sketch in self.sketches)
         for _ in range(GENERATION):
             recipe = self.maker.completed(self._vary(), self.rng)
-            if (needs_tree := self.maker.needs_tree(recipe)) <= trees:
+            if (needs_tree := self._needs_tree(recipe)) <= trees:
                 recipes.append(recipe)
                 trees -= needs_tree
                 self._drawn[recipe.sketch] += recipe.at_random
@@ -255,7 +266,18 @@ class EvolutionarySearch:
         self._has_dropped, self._misses = False, 0
 
     def _neighbours(self) -> list[Candidate]:
-        return [candidate for candidate in self.population if self.leader and candidate.parent == self.leader.key]
+        """Those that differ from the leader in one decision, and in any that had to follow it."""
+        if not (leader := self.leader):
+            return []
+        decisions = leader.decisions
+        return [
+            candidate
+            for candidate in self.population
+            if candidate.sketch is leader.sketch
+            and (
+                candidate.parent == leader.key or sum(decisions.get(s.name) != s.decision for s in candidate.sites) == 1
+            )
+        ]
 
 
 def best_by_model(search: EvolutionarySearch, count: int, deadline: float = NEVER) -> list[Candidate]:

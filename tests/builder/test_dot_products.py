@@ -3,6 +3,7 @@ import pickle
 import re
 import shutil
 import subprocess
+from random import Random
 
 import numpy as np
 import pytest
@@ -60,7 +61,9 @@ def test_each_x86_instruction_is_exact_at_the_extremes(name):
 )
 def test_the_inner_loop_is_a_tile_of_the_instruction_and_spills_nothing(feature, mnemonic, count):
     target = TARGETS[feature]
-    sch = sketchtune.design_space(workloads.get("GMM", dtype="int8", m=960, n=960, k=960), target)[0].sample(0)
+    sch = sketchtune.design_space(workloads.get("GMM", dtype="int8", m=960, n=960, k=960), target)[0].candidate(
+        Random(0), {}
+    )
     (loop,) = inner_loops(sketchtune.build(sch, target).assembly, mnemonic)
     assert sum(mnemonic in line for line in loop) >= count
     assert not [line for line in loop if re.search(r"\b(r?sp|st[rp])\b|mm\d+, \S*\(", line)]

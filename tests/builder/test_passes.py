@@ -72,7 +72,7 @@ def test_the_program_prints_after_every_pass_of_the_cpu(logged):
     ]
     for func in funcs:
         for sketch in sketchtune.design_space(func, CPU)[:3]:
-            compile_func(sketch.sample(0).func, CPU)
+            compile_func(sketch.candidate(Random(0), {}).func, CPU)
     compile_func(sketchtune.parse(SCATTER), CPU)
     for seed in range(60):
         rng = Random(seed)

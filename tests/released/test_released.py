@@ -95,6 +95,6 @@ def test_a_pickled_function_keeps_its_key():
 
 def test_a_run_knows_the_old_records_by_their_sketches_digests(database):
     func = next(workload.func for workload in database.workloads() if workload.name == "product")
-    record = database.records(func, failed=False)[0]
+    record = database.records(func, failed=False)[-1]  # of a classic sketch
     candidate = as_candidate(record, sketchtune.design_space(func, record.target, "classic"), Maker())
     assert candidate.key == key_of(record.sketch, record.decisions) and candidate.sketch.name != record.sketch

@@ -55,7 +55,9 @@ def pass_off(runner, monkeypatch):
 
     def plant(script):
         planted, collect = iter([compile_func(parse(script))]), runner._builder._as_build
-        monkeypatch.setattr(runner._builder, "_as_build", lambda outcome: next(planted, collect(outcome)))
+        monkeypatch.setattr(
+            runner._builder, "_as_build", lambda outcome: (next(planted, (real := collect(outcome))[0]), real[1])
+        )
 
     return plant
 

@@ -18,10 +18,6 @@ def pipeline_of(func):
     return sketch
 
 
-def likeliest(sketch):
-    return [int(np.argmax(site.args["probs"])) for site in sketch.example.sites]
-
-
 def time_steps(count, shape=(64, 24, 16)):
     def step(u):
         def point(i, j, k):
@@ -65,7 +61,7 @@ def check(sch):
 
 def test_by_default_every_time_step_slides_within_a_parallel_strip():
     sketch = pipeline_of(time_steps(3))
-    sch = sketch.candidate(Random(0), likeliest(sketch))
+    sch = sketch.candidate(Random(0), {})
     (nest,) = sch.func.root.body
     assert (nest.kind, nest.extent) == ("parallel", 2)
     assert [window.rows.extent for window in rolled(sch.func.root).values()] == [5, 3]
@@ -74,7 +70,7 @@ def test_by_default_every_time_step_slides_within_a_parallel_strip():
 
 def test_a_step_prefetches_the_next_rows_of_arrays_that_the_cache_cannot_hold():
     sketch = pipeline_of(time_steps(3, (64, 24, 128)))
-    sch = sketch.candidate(Random(0), likeliest(sketch))
+    sch = sketch.candidate(Random(0), {})
     small, large = (build(sch, Target("cpu", cores=2, l2_bytes=size)) for size in (1 << 16, 1 << 20))
     assert "llvm.prefetch" in small.source and "llvm.prefetch" not in large.source
     x = np.random.default_rng(0).random((64, 24, 128), "float32")
@@ -89,16 +85,17 @@ def test_no_rule_is_said_to_pass_over_a_stage_once_a_pipeline_has_taken_it():
 
 def test_a_long_chain_is_cut_into_pipelines():
     sketch = design_space(time_steps(9), TARGET, rules=[fuse_pipeline])[0]
-    sch = sketch.candidate(Random(0), likeliest(sketch))
+    sch = sketch.candidate(Random(0), {})
     assert [len(definitions((nest,))) for nest in sch.func.root.body] == [2, 7] and len(rolled(sch.func.root)) == 7
 
 
 @pytest.mark.parametrize(
-    ("placement", "nests", "blocks", "rings"), [(0, 1, 1, 0), (1, 1, 2, 1), (2, 1, 2, 0), (3, 2, 2, 0)]
+    ("placement", "nests", "blocks", "rings"),
+    [("inline", 1, 1, 0), ("slide", 1, 2, 1), ("tile", 1, 2, 0), ("stored", 2, 2, 0)],
 )
 def test_a_stage_is_inlined_slides_has_a_halo_or_is_stored(placement, nests, blocks, rings):
     sketch = pipeline_of(workloads.get("STENCIL", h=37, w=50))
-    root = (sch := sketch.candidate(Random(0), [*likeliest(sketch)[:-1], placement])).func.root
+    root = (sch := sketch.candidate(Random(0), {"pipeline.place.1": placement})).func.root
     assert (len(root.body), len(definitions(root.body)), len(rolled(root))) == (nests, blocks, rings)
     check(sch)
 

@@ -133,7 +133,7 @@ def test_an_operand_that_is_broadcast_from_a_column_is_packed_too():
 def test_all_phases_of_a_transposed_convolution_run_in_parallel():
     func = workloads.get("T2D", ci=64, co=96).with_attr("layout_free_buffers", [1])
     for sketch in tiled(func, target(cores=16)):
-        nest = decided(sketch).func.root.body[-1]
+        nest = sketch.candidate(Random(0), {"sum0/make.0": "whole"}).func.root.body[-1]
         assert nest.kind == "parallel" and nest.extent >= 16
 
 

@@ -82,7 +82,7 @@ def test_a_search_finds_the_fastest_tile_of_a_machine_that_the_model_has_never_s
     for _ in range(8):
         for candidate in (batch := search.propose(8, NEVER, 0)):
             decided = candidate.decisions
-            candidate.latency = (1 + abs(decided["sum0/width"] - 32) / 16) * (1.5 if decided["sum0/unroll"] > 1 else 1)
+            candidate.latency = (1 + abs(decided["sum0/width"] - 32) / 16) * (1.5 if decided["sum0/unroll"] > 2 else 1)
         fastest = min([*batch, *filter(None, [fastest])], key=lambda candidate: candidate.latency)
         search.learn(batch, fastest)
     assert fastest.latency == 1

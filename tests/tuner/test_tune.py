@@ -70,7 +70,7 @@ def test_the_same_seed_gives_the_same_first_candidates():
     firsts = []
     for seed in (5, 5, 6):
         with Database(None) as db:
-            tune(matmul(48, 40, 32), trials=4, seed=seed, database=db)
+            tune(matmul(480, 200, 320), trials=8, seed=seed, database=db)
             firsts.append(set(traces(db.records())))
     assert firsts[0] == firsts[1] != firsts[2]
 

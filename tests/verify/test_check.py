@@ -291,7 +291,7 @@ class Scripted:
 
 @pytest.mark.parametrize(
     ("seconds", "best", "samples"),
-    [(0.004, 0.001, 1), (0.07, 0.06, 1), (2e-5, 1e-5, 3), (1.3e-5, 1e-5, 5), (0.06, 0.06, 2)],
+    [(0.004, 0.001, 3), (0.03, 0.001, 1), (0.07, 0.06, 1), (2e-5, 1e-5, 3), (1.3e-5, 1e-5, 5), (0.06, 0.06, 2)],
 )
 def test_timing_stops_as_soon_as_a_candidate_cannot_win(monkeypatch, seconds, best, samples):
     monkeypatch.setattr("sketchtune.runner.bench.TRIAL_SECONDS", 0 if seconds == best else 60)

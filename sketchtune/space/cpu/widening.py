@@ -5,12 +5,11 @@ Any other stays narrow in memory and is converted as it is loaded, since then it
 
 from collections.abc import Collection, Iterator
 
-from sketchtune.analysis import stage
 from sketchtune.analysis.access import reads, writes
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import Var
-from sketchtune.ir.stmt import Definition, memoised
+from sketchtune.ir.stmt import Definition, Store, memoised, walk
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns
@@ -23,8 +22,8 @@ MIN_REUSE = 16  # as for packing, with which the conversion comes for nothing
 @memoised
 def wide_types(definition: Definition) -> dict[Buffer, str]:
     """The operands of 8 or 16 bits that are worth converting ahead, and the wider type in which each is used."""
-    store = stage.sole_store(definition)
-    used, found = set(_uses(store.value) if store else ()), {}
+    stores = [stmt for stmt in walk(definition.body) if isinstance(stmt, Store)]
+    used, found = {use for store in stores for use in _uses(store.value)}, {}
     for access in patterns.inputs(definition):
         types = [dtype for buffer, dtype in used if buffer is access.buffer]
         size = access.buffer.itemsize

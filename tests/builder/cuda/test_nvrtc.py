@@ -35,7 +35,7 @@ def test_a_candidate_that_spills_heavily_is_not_measured():
     sch.bind(thread, "threadIdx.x")
     sch.reverse_compute_at(write, thread)
     sch.decompose_reduction("R", k)
-    verdict, _ = building.build(pickle.dumps(sch.original), SM_90, key_of(sch.trace), None)
+    verdict, *_ = building.build(pickle.dumps(sch.original), SM_90, key_of(sch.trace), None)
     assert re.match(r"build: each thread spills [\d,]+ bytes beyond its \d\d registers", verdict.error)
 
 
