@@ -152,4 +152,5 @@ FUNCTIONS = {
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[float]),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
 }

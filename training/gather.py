@@ -22,6 +22,7 @@ from sketchtune import Error, Target, design_space
 from sketchtune.analysis.nest import Nest
 from sketchtune.cost_model.features import nests_of
 from sketchtune.deadlines import in_seconds, is_past
+from sketchtune.errors import Cause
 from sketchtune.runner.opening import open_runner
 from sketchtune.runner.pool import warm_root
 from sketchtune.space.planning import is_planned
@@ -76,6 +77,8 @@ def measure(seed, trials):
             for position, result in runner.measure([c.to_build for c in batch], best=best and best.latency):
                 batch[position].adopt_trace(result)
                 batch[position].latency = result.latency
+                if result.cause not in (None, Cause.TIMEOUT):
+                    print(f"{seed}: {result.error}")
             measured += [candidate for candidate in batch if candidate.latency]
             search.learn(batch, best := min(measured, key=lambda candidate: candidate.latency, default=None))
         latencies = steadied(runner, measured, rng)

@@ -32,6 +32,7 @@ FRESH_SHARE, CROSS_SHARE = 0.15, 0.15  # of the candidates after those are drawn
 MAX_MISSES = 400  # recipes in a row that were rejected or known already: the space is taken to be used up
 NEIGHBOURS = 6  # mutations of a new leader that are made for the very next batch
 PLANNED_NEIGHBOURS = 5  # times as many, if they need no tree
+USUAL_PLACE = 2  # in a batch, for the usual candidate of the first one's sketch; a guess builds about three
 POLISH_FROM = 0.75  # of the budget, the search keeps to the leader's neighbours
 ADAPTED = 3  # hints become candidates, up to three each: enough to fill their places in two batches
 TRANSFERRED = 32  # hints teach the model
@@ -73,6 +74,7 @@ class EvolutionarySearch:
         self._drawn: Counter[Sketch] = Counter()
         self._with_usual = [sketch for sketch in sketches if sketch.planners or sketch.usual]
         self._begun: set[Sketch] = set()
+        self._usual: dict[Sketch, Candidate] = {}
         self._repeats: Counter[Sketch] = Counter()  # draws that gave nothing new
         self._promise: dict[Sketch, float] = {}  # the best cost of all over the sketch's best
         self._work = self._idle_work = 0.0
@@ -166,8 +168,10 @@ class EvolutionarySearch:
             )
 
         for _ in range(min(count, len(self.population))):
-            batch.append(best := min(self.population, key=score))
-            self.population.remove(best)
+            # The rules' own choice is a hedge against a program unlike any that the model knows.
+            usual = self._usual.pop(batch[0].sketch, None) if len(batch) == USUAL_PLACE else None
+            batch.append(best := usual if usual and usual.key not in self._spent else min(self.population, key=score))
+            self.population = [candidate for candidate in self.population if candidate is not best]
             self._spent |= {best.key, best.identity}
             tried.update(_marks(best))
             families.update([best.family, best.sketch])
@@ -207,6 +211,8 @@ class EvolutionarySearch:
                 break
         for recipe, child in zip(recipes, self.add(recipes, deadline)):
             self._misses = 0 if child else self._misses + 1
+            if child and recipe.decisions is recipe.sketch.usual:
+                self._usual[recipe.sketch] = child
             self._repeats[recipe.sketch] += recipe.at_random and not child
         is_idle = has_plans and trees and set(best[: ELITE // 3]) == set(self.population[: ELITE // 3])
         self._settled = self._settled + 1 if is_idle else 0

@@ -144,7 +144,16 @@ def test_math_functions_are_right_at_infinities_nan_and_subnormals(dtype, vector
 
 @pytest.mark.parametrize(
     ("name", "ulps"),
-    [("exp", 1.5), ("log", 1), ("log2", 1.5), ("log10", 1.5), ("tanh", 1.5), ("erf", 1.5), ("sigmoid", 3)],
+    [
+        ("exp", 1.5),
+        ("log", 1),
+        ("log2", 1.5),
+        ("log10", 1.5),
+        ("tanh", 1.5),
+        ("erf", 1.5),
+        ("sigmoid", 3),
+        ("rsqrt", 1.5),
+    ],
 )
 def test_float32_functions_keep_their_stated_error_and_give_the_same_bits_at_any_width(name, ulps):
     rng = np.random.default_rng(0)

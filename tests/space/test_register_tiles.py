@@ -15,6 +15,7 @@ from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.passes import run_passes
 from sketchtune.ir.stmt import For, Store, walk
 from sketchtune.target.host import host_archs
+from tests.builder.building import fenced
 from tests.programs import assert_computes, extents, inputs_of, matmul
 
 
@@ -202,3 +203,17 @@ def test_an_operand_that_is_not_packed_can_be_prefetched():
         "prefetch" in compile_func(ahead.func, on).assembly and "prefetch" not in compile_func(plain.func, on).assembly
     )
     assert_right(ahead, on)
+
+
+def test_gathered_rows_are_prefetched_and_only_the_indices_that_are_used_are_checked():
+    table, chosen, k = te.placeholder((600, 32)), te.placeholder((9, 13), "int64"), te.reduce_axis((0, 10))
+    func = te.create_prim_func([table, chosen, te.compute((9, 32), lambda b, j: te.sum(table[chosen[b, k], j], k))])
+    on = target(host_archs()[-1], l2_bytes=1 << 16)
+    kernel = sketchtune.build(decided(design_space(func, on)[0], prefetch=8), on)
+    rows, picks = inputs_of(func)[0], fenced(np.random.default_rng(0).integers(0, 600, (9, 13)))
+    picks[:, 10:] = 2**40
+    assert "prefetch" in kernel.assembly
+    np.testing.assert_array_equal(kernel(rows, picks), rows[picks[:, :10]].sum(1))
+    picks[8, 9] = 600
+    with pytest.raises(sketchtune.Error, match="must be 0 to 599"):
+        kernel(rows, picks)

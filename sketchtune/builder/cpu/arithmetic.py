@@ -143,6 +143,8 @@ def _on_floats(code: Code, name: str, a: Value, b: Value) -> Value:
         return result if a.known is not None and not isnan(a.known) else _or_nan(code, result, a)
     if name in _FLOAT_INTRINSICS:
         return code.intrinsic(_FLOAT_INTRINSICS[name], *((a, b) if name == "pow" else (a,)))
+    if name == "rsqrt" and a.dtype == "float32" and code.has_avx512:
+        return elementary.rsqrt(code, a)
     if name == "rsqrt":
         return code.binary("fdiv", constant(1, a.dtype), code.intrinsic("sqrt", a))
     if name in ("floordiv", "floormod"):

@@ -89,7 +89,8 @@ class Scope:
 
 
 class Code:
-    def __init__(self, declarations: dict[str, None], converts_float16: bool) -> None:
+    def __init__(self, declarations: dict[str, None], converts_float16: bool, has_avx512: bool) -> None:
+        self.has_avx512 = has_avx512
         self.converts_float16 = converts_float16  # whether the processor has instructions to convert float16
         self.declarations = declarations  # shared by all functions of the module, in order
         self.scopes = [Scope()]

@@ -28,6 +28,7 @@ LOG2_E = 1.4426950408889634
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 MANTISSA_BITS = 23
 BIAS = 127  # of the exponent
+ZMM_LANES = 16
 SQRT_HALF_BITS = 0x3F3504F3
 
 
@@ -128,6 +129,21 @@ def _exp_parts(code: Code, x: Value, bias: int) -> tuple[Value, Value]:
 
 def _two_to_the(code: Code, exponent: Value) -> Value:
     return code.convert("bitcast", code.binary("shl", exponent, _i(MANTISSA_BITS)), "float32")
+
+
+def rsqrt(code: Code, x: Value) -> Value:
+    """With AVX-512: its estimate of 14 bits and one step of Newton's, in half the time of a root and a division."""
+    parts = []
+    for first in range(0, x.lanes, ZMM_LANES):
+        count = min(x.lanes - first, ZMM_LANES)
+        part = code.shuffle(x, [first + lane % count for lane in range(ZMM_LANES)])
+        call = code.call(part.type, "llvm.x86.avx512.rsqrt14.ps.512", part, part, constant(-1, "int16"))
+        parts.append(code.shuffle(code.pure("float32", ZMM_LANES, call, part), range(count)))
+    y = code.concatenate(parts)
+    error = _fma(code, code.binary("fmul", x, y), y, _f(-1))
+    # At 0 and at infinity that is NaN. Any negative number in its place leaves the estimate, which is exact there.
+    error = code.select(code.binary("fcmp ogt", error, _f(-1)), error, _f(-1))
+    return _fma(code, code.binary("fmul", y, _f(-0.5)), error, y)
 
 
 def _polynomial(code: Code, coefficients: tuple[float, ...], x: Value) -> Value:

@@ -75,7 +75,7 @@ class _Function:
     def __init__(self, module: _Module, position: Callable[[Var | Buffer], int]) -> None:
         self.module = module
         self.target = module.target
-        self.code = Code(module.declarations, converts_float16=self.target.arch != "x86-64-v2")
+        self.code = Code(module.declarations, self.target.arch != "x86-64-v2", self.target.arch == "x86-64-v4")
         self.exprs = Expressions(self.code, lambda key: self._argument(position(key), key), module.target)
         self.stack: dict[tuple[Block, Buffer], Value] = {}
         self.stack_bytes = 0

@@ -19,19 +19,19 @@ from itertools import pairwise
 from math import ceil, prod
 from typing import NamedTuple
 
+from sketchtune.builder.cpu.later_lines import later_lines
 from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, map_bodies, map_outermost, with_body
 from sketchtune.builder.workspace import ALIGNMENT, byte_size
 from sketchtune.ir import dtypes
 from sketchtune.ir.annotations import PREFETCH_DISTANCE
 from sketchtune.ir.expr import Buffer, Load
-from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
+from sketchtune.ir.index import ZERO, Digit, Index, Var
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Body, For, Stmt
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 PREFETCH = "sketchtune.prefetch"  # on a loop: the buffers and the offsets in bytes that each iteration asks for
-MAX_STREAM_LINES = 32  # in an iteration; a core can wait for no more at once
 MAX_LINES = 8  # in an iteration; a block that needs more is used too few times to hide its successor
 
 
@@ -55,7 +55,7 @@ def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target) -> Prim
             return map_bodies(loop, lambda body: map_outermost(body, partial(visit, around=around)))
         loads = {e.buffer: e for e in all_expressions(loop.body) if isinstance(e, Load) and e.buffer in large}
         wanted = [(buffer, offset) for buffer, load in loads.items() for offset in _ahead(load, around)]
-        wanted += _later_lines(loop, target) if PREFETCH_DISTANCE in loop.attrs else []
+        wanted += later_lines(loop, target) if PREFETCH_DISTANCE in loop.attrs else []
         return (replace(loop, attrs={**loop.attrs, PREFETCH: wanted}),) if wanted else (loop,)
 
     return with_body(func, map_outermost(func.root.body, visit))
@@ -84,21 +84,3 @@ def _ahead(load: Load, loops: Sequence[Var]) -> list[Index]:
     start = (sum((step.term for step in outer), ZERO) + block.stride) * itemsize + progress
     lines = ceil(rate / ALIGNMENT)
     return [start + line * ALIGNMENT for line in range(lines)] if lines <= MAX_LINES else []
-
-
-def _later_lines(loop: For, target: Target) -> list[tuple[Buffer, Index]]:
-    """The byte offsets of the lines that a later iteration loads, in buffers that L2 cannot hold."""
-    inner, lines = {each.var for each in loops_in(loop.body)}, dict[tuple[Buffer, Index], None]()
-    for load in (expr for expr in all_expressions(loop.body) if isinstance(expr, Load)):
-        offset = load.indices[0] * dtypes.itemsize(load.dtype)
-        is_even = all(isinstance(atom, Var) or atom.vars.isdisjoint({*inner, MEMORY}) for atom, _ in offset.terms)
-        if is_even and byte_size(load.buffer) > target.l2_bytes and abs(offset.coefficient(loop.var)) >= ALIGNMENT:
-            start = Index(offset.const, tuple(term for term in offset.terms if term[0] not in inner))
-            start += offset.coefficient(loop.var) * loop.attrs[PREFETCH_DISTANCE]
-            within = {0}
-            for var in inner & offset.vars:
-                within = {at + offset.coefficient(var) * value for at in within for value in range(var.extent)}
-            lines |= dict.fromkeys(
-                (load.buffer, start + n * ALIGNMENT) for n in sorted({at // ALIGNMENT for at in within})
-            )
-    return list(lines)[:MAX_STREAM_LINES]

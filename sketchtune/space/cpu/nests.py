@@ -20,7 +20,7 @@ from sketchtune.space.cpu.loops import MIN_PARALLEL_INSTANCES, TILE_ROWS
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
-PREFETCH_DISTANCES = (0, 2, 8, 32)  # in iterations of an inner loop, each of which takes up to some tens of cycles
+PREFETCH_DISTANCES = (0, 2, 8, 32, 64)  # in iterations of an inner loop, each of which takes up to some tens of cycles
 MIN_ACTIVE = 0.01  # skipping terms takes time too
 
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.nest import Loop
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import Digit, Var
+from sketchtune.ir.index import MEMORY, Digit, Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.space import patterns
 from sketchtune.space.cpu import microkernels, nests, panels
@@ -33,6 +33,7 @@ from sketchtune.target.cpu import RATES
 MAX_UNROLL, USUAL_UNROLL = 8, 4  # steps of the inner loop; past four, its own instructions hardly show
 MAX_STATEMENTS = 64  # in a loop that is unrolled further than usual; more would only take longer to build
 MIN_TERMS = 16  # in a block; with fewer, the sums are moved more than the operands
+GATHER_PREFETCH = 32  # iterations ahead; measured on rows of an embedding table in memory
 WELL_FILLED = 0.85  # of the lanes: an axis that fills so many is as good as any
 
 
@@ -105,7 +106,10 @@ class Tilings:
         self._groups = {"columns": columns, "rows": [var for var in spatial if var not in (*columns, *self._batch)]}
         self._terms = microkernels.long_axes(definition, True)
         others = [var for var in (*self._batch, *columns, *self._groups["rows"]) if var is not vector]
-        self._tiles = RegisterTiles(definition, vector, others[::-1], target)
+        # Gathered rows are prefetched in the order of their indices, so a tile then takes one row at a time.
+        gathers = any(self._leaps(access) and MEMORY in patterns.offset(access).vars for access in self._operands)
+        self._usual_prefetch = GATHER_PREFETCH * gathers
+        self._tiles = RegisterTiles(definition, vector, [] if gathers else others[::-1], target)
 
         last = self._terms[-1].extent if self._terms and not self._tiles.window else 1
         self._unrolls = [steps for steps in range(1, MAX_UNROLL + 1) if last % steps == 0]
@@ -163,7 +167,9 @@ class Tilings:
         ):
             shared = 0
         prefetch = (
-            choose("prefetch", nests.PREFETCH_DISTANCES, 0) if self._streams.difference(places) or self._weights else 0
+            choose("prefetch", nests.PREFETCH_DISTANCES, self._usual_prefetch)
+            if self._streams.difference(places) or self._weights
+            else 0
         )
         return Tiling(tuple(loops), len(tile), shared, done, copies, prefetch, family)
 
@@ -227,5 +233,8 @@ class Tilings:
         return {prod(min(own[var] * side, var.extent) for var, side in sides): own for own in reversed(found)}
 
     def _leaps(self, access: Access) -> bool:
-        step = patterns.offset(access).coefficient(self._terms[-1]) if self._terms else 0
-        return access.buffer.nbytes > self._target.l2_bytes and abs(step) * access.buffer.itemsize >= RATES.line_bytes
+        if not self._terms or access.buffer.nbytes <= self._target.l2_bytes:
+            return False
+        offset, last = patterns.offset(access), self._terms[-1]
+        is_gather = any(atom.vars >= {MEMORY, last} for atom, _ in offset.terms)
+        return is_gather or abs(offset.coefficient(last)) * access.buffer.itemsize >= RATES.line_bytes
