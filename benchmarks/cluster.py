@@ -1,6 +1,6 @@
 """What a trial costs the coordinator of a cluster, and so how many workers it can feed.
 
-    python -m benchmarks.cluster [--trials N] [WORKLOAD ...]
+    python -m benchmarks.cluster [--trials N] [--builders N] [WORKLOAD ...]
 
 The scheduler and one worker run on this machine. The coordinator's cost is its processor time, in all of its threads,
 from the end of the first batch on: searching, learning, records and Dask. A worker's is the time that passes.
@@ -20,7 +20,7 @@ from harness import clusters
 from sketchtune.runner.opening import open_runner
 
 
-def costs(func, client, scheduler, trials):
+def costs(func, client, scheduler, trials, builders):
     """Seconds per trial: of the coordinator, of the scheduler, and of a worker that has the machine to itself."""
     marks = []
 
@@ -29,7 +29,9 @@ def costs(func, client, scheduler, trials):
 
     # A coordinator that waits makes more candidates than it must. One that has all the workers it can feed never waits.
     with sketchtune.Database(None) as db, patch("sketchtune.tuner.search.MOST_WORK", 0):
-        sketchtune.tune(func, trials=trials, cluster=client, database=db, seed=0, progress=False, callback=mark)
+        sketchtune.tune(
+            func, trials=trials, cluster=client, workers=builders, database=db, seed=0, progress=False, callback=mark
+        )
         records, best = db.records(func), db.best(func, "cpu").latency
     done, coordinating, scheduling = (last - first for first, last in zip(marks[0], marks[-1]))
 
@@ -46,7 +48,8 @@ def costs(func, client, scheduler, trials):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=["GMM", "C2D", "GMM1024"], metavar="WORKLOAD")
-    parser.add_argument("--trials", type=int, default=128)
+    parser.add_argument("--trials", type=int, default=256)
+    parser.add_argument("--builders", type=int, default=16, help="a batch is as large as for so many cores of workers")
     args = parser.parse_args()
     with (
         clusters.scheduler() as (address, process),
@@ -57,7 +60,9 @@ def main():
         print(f"The worker is {sketchtune.Target('cpu').key}.\n")
         print_head(["Workload", "Coordinator, ms", "Scheduler, ms", "Worker, ms", "Workers fed"])
         for name in args.names:
-            coordinator, scheduler, worker = costs(CASES[name].func, client, psutil.Process(process.pid), args.trials)
+            coordinator, scheduler, worker = costs(
+                CASES[name].func, client, psutil.Process(process.pid), args.trials, args.builders
+            )
             times = (f"{seconds * 1e3:.1f}" for seconds in (coordinator, scheduler, worker))
             print_row([name, *times, f"{worker / coordinator:.1f}"])
 

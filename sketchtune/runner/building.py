@@ -48,7 +48,7 @@ def build(program: bytes, target: Target, order: Order, limit: float | None) -> 
     code: Build
     try:
         with needs_memory("build it"), locks.working(), time_limit(limit, processor_time=True):
-            sch = replayed(func, Trace.from_json(json.loads(order))) if isinstance(order, str) else order()
+            sch = replayed(func, Trace.from_text(order)) if isinstance(order, str) else order()
             key = key or key_of(sch.trace)
             code = compile_func(sch.func, target)
             if isinstance(code, CudaCompiled):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -63,6 +64,7 @@ class Replayer(Protocol):
 @dataclass(frozen=True, slots=True, eq=False)
 class Trace:
     instructions: tuple[Instruction, ...] = ()
+    _text: str | None = field(default=None, init=False)  # the JSON that it was read from
 
     @property
     def sites(self) -> list[Instruction]:
@@ -84,6 +86,8 @@ class Trace:
 
     def as_json(self) -> list[Any]:
         """A list of `[primitive, arguments, result, decision]`; `{"rv": name}` refers to an earlier result."""
+        if self._text:
+            return list(json.loads(self._text))
         names = self._names()
 
         def encode(value: Any) -> Any:
@@ -97,6 +101,12 @@ class Trace:
             [i.name, {k: map_leaves(encode, v) for k, v in i.args.items()}, map_leaves(names.get, i.result), i.decision]
             for i in self.instructions
         ]
+
+    @staticmethod
+    def from_text(text: str) -> Trace:
+        """From JSON as text, which it keeps: a search stores and sends each trace several times."""
+        object.__setattr__(trace := Trace.from_json(json.loads(text)), "_text", text)
+        return trace
 
     @staticmethod
     def from_json(data: list[Any]) -> Trace:

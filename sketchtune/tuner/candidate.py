@@ -1,6 +1,5 @@
 """A candidate as the search holds it: its decisions and its features. Its schedule is made only when it is needed."""
 
-import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -66,7 +65,7 @@ class Candidate:
     def adopt_trace(self, measurement: Measurement) -> None:
         """Take the trace that the builder made. If it failed before it had one, the sketch's stands for it."""
         if measurement.trace:
-            self.trace = Trace.from_json(json.loads(measurement.trace))
+            self.trace = Trace.from_text(measurement.trace)
         elif "trace" not in vars(self):
             self.trace = self.sketch.example
 
@@ -87,6 +86,10 @@ class Candidate:
     def traits(self) -> dict[Hashable, float]:
         """Its decisions, each with the bits that it settles."""
         return {(self.sketch, site.name, repr(site.decision)): bits(site.choices) for site in self.sites}
+
+    @cached_property
+    def bits(self) -> float:
+        return sum(self.traits.values())
 
 
 def key_of(sketch: str, decisions: Sequence[Any]) -> str:

@@ -54,7 +54,7 @@ class BuiltInRanker:
         seconds = self.model.predict([candidate.features for candidate in candidates])
         for number, candidate in enumerate(candidates):
             if candidate.sketch not in self._measured:
-                doubt = 0 if candidate.plans else PRIOR_PENALTY * sum(candidate.traits.values())
+                doubt = 0 if candidate.plans else PRIOR_PENALTY * candidate.bits
                 waiting = self._seconds_per_byte and self._seconds_per_byte * candidate.sketch.weight_bytes
                 seconds[number] = hypot(seconds[number], waiting) * (1 + doubt)
         return seconds

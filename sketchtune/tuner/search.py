@@ -150,12 +150,12 @@ class EvolutionarySearch:
         """
         tried, batch, neighbours = self._tried.copy(), list[Candidate](), set(self._neighbours())
         families: Counter[Hashable] = Counter()
+        untried = {c: sum([bits for trait, bits in c.traits.items() if trait not in tried]) for c in self.population}
 
         def score(candidate: Candidate) -> float:
             if candidate.seeded and not tried[candidate.fingerprint] and len(batch) < count / 2:
                 return 0
-            untried = sum([bits for trait, bits in candidate.traits.items() if trait not in tried])
-            novelty = sqrt(untried / (sum(candidate.traits.values()) or 1)) if self._tried else 0
+            novelty = sqrt(max(untried[candidate], 0) / (candidate.bits or 1)) if self._tried else 0
             cost = candidate.predicted * (TWIN_FACTOR if tried[candidate.fingerprint] else 1 - CURIOSITY * novelty)
             if self._polishing or len(batch) % 4 == 1:
                 cost /= NEIGHBOUR_FACTOR ** (1 + self._polishing) if candidate in neighbours else 1
@@ -173,6 +173,9 @@ class EvolutionarySearch:
             batch.append(best := usual if usual and usual.key not in self._spent else min(self.population, key=score))
             self.population = [candidate for candidate in self.population if candidate is not best]
             self._spent |= {best.key, best.identity}
+            for trait in [trait for trait in best.traits if trait not in tried]:
+                for candidate in self.population:
+                    untried[candidate] -= candidate.traits.get(trait, 0)
             tried.update(_marks(best))
             families.update([best.family, best.sketch])
         return batch
