@@ -15,9 +15,9 @@ from sketchtune.cost_model.model import PRETRAINED, Sample, fit, total_seconds
 from training.gather import load
 
 # These were the best of a few by `--judge`. More or deeper trees gain little, and slow each prediction.
-ROUNDS = 600
+ROUNDS = 900
 PARAMETERS = {
-    "max_depth": 5,
+    "max_depth": 6,
     "eta": 0.05,
     "lambda": 3,
     "min_child_weight": 8,

@@ -5,6 +5,8 @@ from functools import cache
 from math import prod
 
 from sketchtune.analysis.access import Access, own_accesses, writes
+from sketchtune.analysis.nest import operations_in
+from sketchtune.ir import ops
 from sketchtune.ir.index import Atom, Digit, Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.space import patterns
@@ -12,6 +14,7 @@ from sketchtune.space.planning import Choose
 from sketchtune.target import Target
 
 SLIDING_REGISTERS = 2  # for an operand that a window slides over: LLVM gathers the uses of each of its loads
+TEMPORARIES = 3  # registers for a term that is no multiply-add, such as a maximum with its test for NaN
 MAX_WINDOW = 7  # the widest that is written out
 MAX_ROW_AXES = 2
 USUAL_ROWS = 8  # for each vector of a row: about the shape in which a product loads least for its registers
@@ -28,6 +31,8 @@ class RegisterTiles:
         self._names, self._results = axis_names(definition), len(writes(definition))
         self._output = patterns.used_vars(output_of(definition))
         self._operands = [patterns.used_vars(access) for access in operands_of(definition)]
+        is_product = {name for name, _ in operations_in(definition.body)} <= {"mul", "add", "cast", *ops.CHOICES}
+        self._spare = 0 if is_product else TEMPORARIES
         self._heights = cache(self._fitting_heights)
 
         hiding = [atom for access in operands_of(definition) for atom in uneven_atoms(access, vector)]
@@ -62,7 +67,7 @@ class RegisterTiles:
     def _fits(self, tile: Tile) -> bool:
         tile = self._ordered(tile)
         sums = self._results * self._vectors(tile, self._output)
-        return sums + sum(self._held(used, tile) for used in self._operands) <= self._registers
+        return sums + sum(self._held(used, tile) for used in self._operands) + self._spare <= self._registers
 
     def _vectors(self, tile: Tile, used: Collection[Var]) -> int:
         """How many registers a value fills that varies with these loops of a tile."""
