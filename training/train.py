@@ -14,7 +14,7 @@ from sketchtune.cost_model.features import extract_all
 from sketchtune.cost_model.model import PRETRAINED, Sample, fit, total_seconds
 from training.gather import load
 
-# These were the best of a few on programs that were held out. More or deeper trees gain little, and slow each prediction.
+# The best of a few on held-out programs. More or deeper trees gain little, and slow each prediction.
 ROUNDS = 900
 PARAMETERS = {
     "max_depth": 6,
