@@ -1,5 +1,7 @@
 """Counting the arithmetic in a program, for GFLOP/s."""
 
+from collections.abc import Iterator
+
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr, Op
 from sketchtune.ir.function import Function
@@ -11,11 +13,17 @@ def flops(func: Function) -> int:
     return _count(func.root.body)
 
 
+def applied(expr: Expr) -> Iterator[Op]:
+    """The operations that an expression applies to data, not to indices."""
+    if isinstance(expr, Op) and expr.args[0].dtype != "index":
+        yield expr
+        for arg in expr.args:
+            yield from applied(arg)
+
+
 def operations(expr: Expr) -> list[str]:
-    """The operators that an expression applies to data, not to indices."""
-    if not isinstance(expr, Op) or expr.args[0].dtype == "index":
-        return []
-    return [expr.name, *(name for arg in expr.args for name in operations(arg))]
+    """The names of those."""
+    return [op.name for op in applied(expr)]
 
 
 def _count(body: Body) -> int:

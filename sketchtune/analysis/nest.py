@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sketchtune.analysis.access import Access
+from sketchtune.analysis.flops import applied
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer, Expr, Op
+from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Digit, Index, Var
 from sketchtune.ir.stmt import Body, Store, walk
 
@@ -66,7 +67,7 @@ class Work:
             for dim, (index, extent) in enumerate(zip(access.indices[::-1], access.buffer.shape[::-1])):
                 shifts = [indices[~dim].const for indices in group]
                 self.sides[:, dim, number] = max(extent, 1), max(shifts) - min(shifts) + 1
-                for var, step, reach, period in _motions(index):
+                for var, step, reach, period in motions(index):
                     if var in position:
                         cell = self.motion[:, dim, number, position[var]]
                         cell[:] = cell[0] + step, cell[1] + reach, min(cell[2] or period, period)
@@ -99,15 +100,8 @@ class Nest(NamedTuple):
 
 def operations_in(body: Body) -> list[Operation]:
     """Those of its stores. One that several share counts once, and what works out an index does not count."""
-    parts = {part: None for stmt in walk(body) if isinstance(stmt, Store) for part in _parts(stmt.value)}
+    parts = {part: None for stmt in walk(body) if isinstance(stmt, Store) for part in applied(stmt.value)}
     return [(part.name, ops.variables(part)) for part in parts]
-
-
-def _parts(expr: Expr) -> Iterator[Op]:
-    if isinstance(expr, Op) and expr.args[0].dtype != "index":
-        yield expr
-        for arg in expr.args:
-            yield from _parts(arg)
 
 
 def straight_loops(extents: Sequence[int], lanes: int, width: int, steps: int) -> int:
@@ -119,14 +113,14 @@ def straight_loops(extents: Sequence[int], lanes: int, width: int, steps: int) -
     return len(extents)
 
 
-def _motions(index: Index) -> Iterator[tuple[Var, float, int, int]]:
+def motions(index: Index) -> Iterator[tuple[Var, float, int, int]]:
     """Each variable of an index, with its mean step, how far it moves the index, and the values that one step takes."""
     for atom, coefficient in index.terms:
         scale = abs(coefficient)
         if isinstance(atom, Var):
             yield atom, scale, scale * atom.hi, 1
         elif isinstance(atom, Digit):
-            for var, step, reach, period in _motions(atom.source):
+            for var, step, reach, period in motions(atom.source):
                 reach = min(reach // atom.divisor, atom.hi - atom.lo)
                 yield var, scale * step / atom.divisor, scale * reach, max(period, int(atom.divisor / step))
         else:

@@ -15,7 +15,7 @@ from sketchtune.analysis.launch import bound_to
 from sketchtune.builder.flatten_buffers import strides_of
 from sketchtune.cost_model import warp
 from sketchtune.cost_model.feature import Feature
-from sketchtune.cost_model.footprint import Footprint
+from sketchtune.cost_model.footprint import footprint
 from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import INSTRUCTION
@@ -245,12 +245,12 @@ def _traffic(store: PlacedStore, access: Access, kernel: KernelUsage, loops: Blo
         return Traffic(requests, requests * max(conflicts, least), width=one.width, conflicts=conflicts / needed)
     in_block = [loop.var for loop in (*tile, *threads, *rolled)]
     everywhere = in_block + [loop.var for loop in store.loops if bound_to(loop, "blockIdx")]
-    footprint = Footprint(access, everywhere, len(everywhere), launch.SECTOR_BYTES)
-    asked, distinct = requests * one.moved * kernel.occupancy.warps, footprint.bytes[len(in_block)]
+    touched = footprint(access, everywhere, launch.SECTOR_BYTES)
+    asked, distinct = requests * one.moved * kernel.occupancy.warps, touched[len(in_block)]
     # The L1 cache serves what a block reads again, if that fits. Stores go straight through.
     is_cached = not access.write and distinct * kernel.occupancy.resident <= target.l1_bytes
     l2_bytes = min(asked, distinct) if is_cached else asked * (RATES.l2_write_cost if access.write else 1)
-    dram_bytes = footprint.bytes[-1] if footprint.bytes[-1] > target.l2_bytes // 2 else 0
+    dram_bytes = touched[-1] if touched[-1] > target.l2_bytes // 2 else 0
     wavefronts = requests * max(one.lines, least)
     return Traffic(requests, wavefronts, l2_bytes, dram_bytes, one.width, one.moved / one.used, 0, is_global=True)
 

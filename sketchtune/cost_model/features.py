@@ -33,14 +33,14 @@ class Features(NamedTuple):
 NO_STORES = Features(np.zeros((0, 0), np.float32), np.zeros(0))
 
 
-def describe(func: PrimFunc, target: Target, planned: bool = True) -> list[tuple[PlacedStore, list[Feature], float]]:
-    """Each store with its features and its estimated seconds. Those of planners may be left out."""
+def describe(func: PrimFunc, target: Target) -> list[tuple[PlacedStore, list[Feature], float]]:
+    """Each store with its features and its estimated seconds."""
     if target.kind != "cpu":
         timed = [store for store in stores(func) if store.instances]
         kernels = groupby(timed, lambda store: store.nest)
         described = [each for _, kernel in kernels for each in cuda.describe(list(kernel), target)]
         return [(store, *own) for store, own in zip(timed, described)]
-    if not (nests := nests_of(func, target, planned)):
+    if not (nests := nests_of(func, target)):
         return []
     features, seconds = cpu.describe([nest for _, nest in nests], target)
     return [
@@ -62,8 +62,10 @@ def nests_of(func: PrimFunc, target: Target, planned: bool = True) -> list[tuple
 
 
 def extract(func: PrimFunc, target: Target, planned: bool = True) -> Features:
-    """The features of a scheduled program. Nothing is lowered."""
-    described = describe(func, target, planned)
+    """The features of a scheduled program, with or without the stores that planners describe. Nothing is lowered."""
+    if target.kind == "cpu":
+        return extract_all([[nest for _, nest in nests_of(func, target, planned)]], target)[0]
+    described = describe(func, target)
     rows = np.array([[value for _, value, _ in features] for _, features, _ in described])
     return Features(_scaled(rows), np.array([seconds for *_, seconds in described])) if described else NO_STORES
 

@@ -26,9 +26,8 @@ from sketchtune.verify.inputs import checked_inputs
 
 MAX_LOSSES = 3  # of workers with the same candidates, which are then taken to be the cause
 RETURN_SECONDS = 0.5  # past a deadline, for what was measured before it to arrive
-CANDIDATES_PER_BUILDER = (
-    2  # candidates: they outweigh Dask's cost for a task, and the best that it was given stays fresh
-)
+# So many outweigh Dask's cost for a task, and the best that it was given stays fresh.
+CANDIDATES_PER_BUILDER = 2
 
 
 class ClusterRunner:

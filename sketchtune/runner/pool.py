@@ -19,9 +19,8 @@ from sketchtune.target.host import usable_cores
 
 Task = TypeVar("Task")
 
-CALLS_PER_PROCESS = (
-    200  # LLVM keeps some memory from every kernel that it builds or loads, so a worker is then replaced
-)
+# LLVM keeps some memory from every kernel that it builds or loads, so a worker is then replaced.
+CALLS_PER_PROCESS = 200
 _VARIABLES = THREADS_VARIABLE, "CUDA_VISIBLE_DEVICES"  # those of the environment that say what workers run kernels on
 
 

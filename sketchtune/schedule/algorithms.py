@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from sketchtune.errors import ScheduleError
 from sketchtune.schedule.forms import Forms
-from sketchtune.schedule.primitives import contractions, online
-from sketchtune.schedule.queries import BlockRef
+from sketchtune.schedule.primitives import contractions, online, winograd
+from sketchtune.schedule.queries import BlockRef, handles
+from sketchtune.schedule.trace import BlockRV
 from sketchtune.schedule.tracing import integer, primitive
 
 
@@ -42,6 +43,26 @@ class Algorithms(Forms):
         """  # fmt: skip
         self._record_version("online_reduce", version)
         self._commit_nested(online.online_reduce(self._block(block), integer(chunk, "chunk")))
+
+    @primitive
+    def winograd(self, block: BlockRef, tile: int | Sequence[int], version: int = 1) -> list[BlockRV]:
+        """Compute a float32 3x3 convolution of stride 1 with fewer multiplications, in tiles of results.
+
+        for y, x, o, i, j, c:           taps = W, in panels of output channels; scales = max |taps|
+            Y[y, x, o] += (       ->    for c, o: filters[:, c, o] = G taps G'
+                X[y + i, x + j, c]      image = X, with its channels last, and padded to whole tiles
+                * W[i, j, c, o]         for t, c: spread[:, t, c] = B' image[tile t] B
+            )                           for p, t, o, c: products[p, t, o] += spread[p, t, c] * filters[p, c, o]
+                                        for t, o: sums[tile t] = A' products[:, t, o] A, or else the direct sum
+                                        Y = sums
+
+        `tile` is 2 or 4, or such a height and width. Returns these eight blocks; `block` becomes the product.
+        """  # fmt: skip
+        self._record_version("winograd", version)
+        sides = tile if isinstance(tile, Sequence) else [tile, tile]
+        root, blocks = winograd.winograd(self._block(block), tuple(integer(side, "a tile's side") for side in sides))
+        self._commit_nested(root)
+        return handles(blocks)
 
     def _record_version(self, name: str, version: int) -> None:
         """Put the version in the trace even where it is the default. So far, each algorithm has only the first."""

@@ -29,7 +29,6 @@ from sketchtune.schedule.queries import BlockRef, handles
 from sketchtune.schedule.sampling import INLINE, ROOT
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV, Trace, map_leaves
 from sketchtune.schedule.tracing import integer, primitive
-from sketchtune.schedule.winograd import Winograd
 
 
 class Module(dict[str, PrimFunc]):
@@ -42,7 +41,7 @@ class Module(dict[str, PrimFunc]):
         self["main"].show()
 
 
-class Schedule(Algorithms, Winograd):
+class Schedule(Algorithms):
     """A program and the primitives applied to it so far. Only `unsafe_set_dtype` is meant to change its result.
 
     Any other that cannot prove that it keeps the result raises `ScheduleError` and changes nothing.

@@ -24,7 +24,6 @@ from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
 TINY = 4  # an axis this short, such as a point's coordinates or a pixel's channels, fills no vector
-MIN_REUSE = 16  # a copy costs about what this many uses of each element gain
 
 
 def trim_windows(sch: Schedule, target: Target) -> list[Schedule]:
@@ -96,7 +95,7 @@ def _may_lose(sch: Schedule, definition: Definition, var: Var, factor: int, targ
     """Whether a split leaves rows too short for vectors, or reshapes the rows by which several reductions are fused."""
     dims = [dim for dim, index in enumerate(reversed(stage.element(definition) or ())) if var in index.vars]
     if 0 in dims:
-        return factor < _lanes(definition, target)
+        return factor < patterns.lanes(definition, target)
     return bool(dims) and sum(map(stage.is_reduction, definitions(sch.func.root.body))) > 1
 
 
@@ -175,8 +174,8 @@ def transpose_operands(sch: Schedule, target: Target) -> list[Schedule]:
 def _interleaved(definition: Definition, target: Target) -> dict[Buffer, tuple[int, int]]:
     """The much-used operands that the last reduction axis reads a few elements apart, with its dimension and step."""
     last, found = [axis.var for axis in definition.axes if axis.reduce][-1], {}
-    for access in patterns.inputs(definition) if last.extent >= _lanes(definition, target) else ():
-        if 1 < _step(access, last) <= TINY and patterns.reuse(definition, access) >= MIN_REUSE:
+    for access in patterns.inputs(definition) if last.extent >= patterns.lanes(definition, target) else ():
+        if 1 < _step(access, last) <= TINY and patterns.reuse(definition, access) >= patterns.MIN_REUSE:
             dim = next(dim for dim, index in enumerate(access.indices) if index.coefficient(last))
             if (step := access.indices[dim].coefficient(last)) > 0 and access.buffer.shape[dim] % step == 0:
                 found[access.buffer] = dim, step
@@ -213,7 +212,9 @@ def _put_rows_in_lanes(sch: Schedule, block: BlockRV, target: Target) -> None:
             [index.atom in terms for index in a.indices[-2:]] == [False, True] for a in _loads(at.definition, buffer)
         )
         match [index.atom for index in stage.element(producer.definition) or ()]:
-            case [*_, Var() as row, Var() as column] if scans and row.extent >= _lanes(producer.definition, target):
+            case [*_, Var() as row, Var() as column] if scans and row.extent >= patterns.lanes(
+                producer.definition, target
+            ):
                 sch.transform_layout(own := sch.find(producer), ("write", 0), lambda *i: [*i[:-2], i[-1], i[-2]])
                 _swap_axes(sch, own, row, column)
 
@@ -236,10 +237,6 @@ def reductions(sch: Schedule, wanted: Callable[[Definition], object]) -> Iterato
 
 def position(sch: Schedule, block: BlockRV, var: Var) -> int:
     return [axis.var for axis in sch.get(block).definition.axes].index(var)
-
-
-def _lanes(definition: Definition, target: Target) -> int:
-    return target.vector_bytes // writes(definition)[0].itemsize
 
 
 def _flow(sch: Schedule) -> Dataflow:

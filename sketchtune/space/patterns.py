@@ -14,9 +14,11 @@ from sketchtune.schedule.primitives.cursor import Cursor
 from sketchtune.schedule.primitives.finding import loop_role
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
+from sketchtune.target import Target
 
 TILED = "meta_schedule.tiling_structure"
 PLANNED = "sketchtune.planned"  # on a block that a planner schedules: see `planning`
+MIN_REUSE = 16  # a copy costs about what this many uses of each element gain
 
 
 def is_root(at: Cursor) -> bool:
@@ -78,6 +80,11 @@ def has_data_reuse(at: Cursor) -> bool:
     if not is_plain_reduction(at) or len(writes(at.definition)) != 1 or not _read_at_one_place(at.definition):
         return False
     return any(reuse(at.definition, access) > 1 for access in inputs(at.definition))
+
+
+def lanes(definition: Definition, target: Target) -> int:
+    """How many of its results a vector holds."""
+    return target.vector_bytes // writes(definition)[0].itemsize
 
 
 def reuse(definition: Definition, access: Access) -> int:

@@ -15,7 +15,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.normal_form import MIN_REUSE, TINY, position, reductions
+from sketchtune.space.normal_form import TINY, position, reductions
 from sketchtune.target import Target
 
 MAX_SIBLINGS = 8  # their accumulators take half of AVX2's registers
@@ -58,7 +58,7 @@ def _is_tiny_sum_of_pairs(sch: Schedule, definition: Definition) -> bool:
         match flow.writers(buffer):
             case [Block(definition=producer)] if not stage.is_reduction(producer):
                 sources += [source for source in reads(producer) if source not in sources]
-            case _ if MIN_REUSE * prod(buffer.shape) > patterns.size(definition, False):
+            case _ if patterns.MIN_REUSE * prod(buffer.shape) > patterns.size(definition, False):
                 return False
     return True
 

@@ -125,11 +125,9 @@ class Sketch:
     def weight_bytes(self) -> int:
         """The size of the constants that each call reads, which an algorithm may have made larger."""
         func = self._example.func
-        each_call = [nest for nest in func.root.body if nest not in constants.prepared(func)]
-        return sum(
-            buffer.nbytes
-            for buffer in {a.buffer for a in accesses(tuple(each_call))} & constants.constant_buffers(func)
-        )
+        ahead = constants.prepared(func)
+        read = {access.buffer for access in accesses(tuple(nest for nest in func.root.body if nest not in ahead))}
+        return sum(buffer.nbytes for buffer in read & constants.constant_buffers(func))
 
     @cached_property
     def own_sites(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Making candidates from their recipes.
 
-What planners decide is described without a schedule. For the rest an *outline* is made, a tree, which takes fifty times
+What planners decide is described without a schedule. For the rest an *outline* is made, a tree, which takes forty times
 as long and is shared by all candidates that agree on that rest. For a GPU, a pool of workers makes the trees: it times
 a kernel ten times as fast as one core makes a candidate, and its clock does not mind what the cores do.
 """

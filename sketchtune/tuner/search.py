@@ -40,10 +40,9 @@ TRANSFERRED = 32  # hints teach the model
 CROWDING = 0.03  # so the tenth best of a family ties with the best of one that is 30% slower
 GREED = 3  # a sketch whose best looks twice as slow as the best of all is drawn 2^-3 as often
 CURIOSITY = 0.3  # a candidate with none but untried decisions is picked as if it took this much less time
-NEIGHBOUR_FACTOR = (
-    1.3  # where the leader's neighbours are favoured, as if they were this much faster; in polishing, twice
-)
-SKETCH_FACTOR = 1.15  # and one whose sketch has a place in the batch, this much slower: the model errs most across them
+# Where the leader's neighbours are favoured, as if they were this much faster; in polishing, twice.
+NEIGHBOUR_FACTOR = 1.3
+SKETCH_FACTOR = 1.15  # one whose sketch has a place in the batch looks this much slower: the model errs across them
 TWIN_FACTOR = 1.4  # one that looks just like a measured one, as if it took this much longer
 
 

@@ -134,8 +134,11 @@ class Session:
             if options.cost_model is not None or options.mutators != "default":
                 raise Error("cost_model and mutators are parts of the built-in search; give them to your strategy")
             return UsersStrategy(options.strategy, sketches, rng, maker)
-        ranker: Ranker = BuiltInRanker(sketches[0].target, cold_cache=self.runner_options["cold_cache"])
-        ranker = ranker if options.cost_model is None else UsersRanker(options.cost_model)
+        ranker: Ranker
+        if options.cost_model is None:
+            ranker = BuiltInRanker(sketches[0].target, cold_cache=self.runner_options["cold_cache"])
+        else:
+            ranker = UsersRanker(options.cost_model)
         deadline = self.budget.deadline(1 - FINAL_SHARE)
         return EvolutionarySearch(sketches, rng, ranker, deadline, maker, mutators_of(options.mutators))
 

@@ -132,7 +132,7 @@ def _two_to_the(code: Code, exponent: Value) -> Value:
 
 
 def rsqrt(code: Code, x: Value) -> Value:
-    """With AVX-512: its estimate of 14 bits and one step of Newton's, in half the time of a root and a division."""
+    """With AVX-512: its estimate of 14 bits and one step of Newton's, in place of a root and a division."""
     parts = []
     for first in range(0, x.lanes, ZMM_LANES):
         count = min(x.lanes - first, ZMM_LANES)

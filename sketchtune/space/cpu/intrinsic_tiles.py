@@ -16,7 +16,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import intrinsics, patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.cpu import lanes, microkernels, neighbours, padding, panels
+from sketchtune.space.cpu import lanes, neighbours, padding
 from sketchtune.space.cpu.intrinsic_plans import IntrinsicLayout, Layouts, Product, loads
 from sketchtune.space.cpu.nests import Stage
 from sketchtune.space.cpu.partials import usual_count
@@ -37,7 +37,7 @@ def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Targ
     """A sketch for each way to fit. The block is also left to the other rules, unless an instruction suits it well."""
     definition, constants = sch.get(block).definition, constant_buffers(sch.func)
     copied = [access for access in patterns.inputs(definition) if access.buffer not in constants]
-    reuse = min((patterns.reuse(definition, access) for access in copied), default=panels.MIN_REUSE)
+    reuse = min((patterns.reuse(definition, access) for access in copied), default=patterns.MIN_REUSE)
     results, suits = list[Schedule](), False
     for fit in _worth_planning([fit for fit in fits if fit.useful >= MIN_USEFUL]):
         if fit.name not in INSTRUCTIONS or reuse >= MIN_REUSE:
@@ -45,7 +45,7 @@ def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Targ
             others = {own.find(pad): "pad" for pad in padding.pads(own, block)}
             others |= {other: role for other, role in neighbours.roles(own, block).items() if role == "epilogue"}
             claim(own, KIND, {block: [fit.name, int(fit.swapped)]} | others)
-            suits |= fit.name in INSTRUCTIONS and reuse >= panels.MIN_REUSE and fit.useful > 1 / 2
+            suits |= fit.name in INSTRUCTIONS and reuse >= patterns.MIN_REUSE and fit.useful > 1 / 2
     return results if suits and not stage.zero_factor(definition) else [*results, sch]  # those skip terms that are 0
 
 
@@ -147,7 +147,7 @@ def _sum_in_vectors(sch: Schedule, block: BlockRV, target: Target) -> None:
     if lanes.runs_along_memory(definition, target):
         sch.annotate(block, lanes.LANES, [usual_count(definition, target), 1, 0])
     elif spatial:
-        width = min(SUMMED_VECTORS * microkernels.lanes(definition, target), sch.get(spatial[-1]).extent)
+        width = min(SUMMED_VECTORS * patterns.lanes(definition, target), sch.get(spatial[-1]).extent)
         outer, inner = sch.split(spatial[-1], [None, width])
         sch.reorder(outer, *reducing, inner)
     sch.annotate(block, patterns.TILED, "SRS")

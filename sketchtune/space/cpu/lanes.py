@@ -26,7 +26,7 @@ def runs_along_memory(definition: Definition, target: Target) -> bool:
     last = [axis.var for axis in definition.axes if axis.reduce][-1]
     length = patterns.size(definition, True) if is_dense(definition) else last.extent
     steps = [patterns.offset(access).coefficient(last) for access in patterns.inputs(definition)]
-    return 1 in steps and length >= microkernels.lanes(definition, target)
+    return 1 in steps and length >= patterns.lanes(definition, target)
 
 
 def split_accumulators(sch: Schedule, target: Target) -> None:

@@ -27,7 +27,7 @@ class RegisterTiles:
 
     def __init__(self, definition: Definition, vector: Var, rows: Sequence[Var], target: Target) -> None:
         self.vector, self._rows, self._registers = vector, rows, target.vector_registers
-        self._width, self.window = lanes(definition, target), sliding_axis(definition, vector)
+        self._width, self.window = patterns.lanes(definition, target), sliding_axis(definition, vector)
         self._names, self._results = axis_names(definition), len(writes(definition))
         self._output = patterns.used_vars(output_of(definition))
         self._operands = [patterns.used_vars(access) for access in operands_of(definition)]
@@ -94,10 +94,6 @@ def axis_names(definition: Definition) -> dict[Var, str]:
     """What sites call the axes: "s0" is the last spatial one and "r0" the last of the reduction, at any rank."""
     axes = definition.axes
     return {a.var: f"{'sr'[a.reduce]}{sum(b.reduce == a.reduce for b in axes[n + 1 :])}" for n, a in enumerate(axes)}
-
-
-def lanes(definition: Definition, target: Target) -> int:
-    return target.vector_bytes // writes(definition)[0].itemsize
 
 
 def operands_of(definition: Definition) -> list[Access]:

@@ -22,14 +22,12 @@ def roles(sch: Schedule, block: BlockRV) -> dict[BlockRV, str]:
 def _is_element_wise(at: Cursor) -> bool:
     """Whether it is a plain stage that stores at its own axes, or at 0 where a dimension has no other index."""
     definition, element = at.definition, stage.element(at.definition)
-    if not (element and patterns.is_untouched(at, guarded=True) and stage.sole_store(definition)) or stage.is_reduction(
-        definition
-    ):
+    is_plain = patterns.is_untouched(at, guarded=True) and stage.sole_store(definition)
+    if not (element and is_plain) or stage.is_reduction(definition):
         return False
     is_free = not {patterns.TILED, "schedule_rule"} & definition.attrs.keys()
-    return is_free and [index.atom for index in element if index.lo < index.hi] == microkernels.long_axes(
-        definition, False
-    )
+    stored_at = [index.atom for index in element if index.lo < index.hi]
+    return is_free and stored_at == microkernels.long_axes(definition, False)
 
 
 def _producers(at: Cursor, constants: set[Buffer]) -> list[Block]:

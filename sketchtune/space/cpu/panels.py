@@ -19,15 +19,12 @@ from sketchtune.target import Target
 PANEL = "sketchtune.panel"  # on a copy: a dimension to cut into panels and their width, and so on for others
 ORDER = "sketchtune.panel_order"  # the order of its dimensions
 
-# A copy cannot pay with fewer uses of each element than this: of one that is loaded as part of a vector, and of
-# one that is broadcast, whose copy is a transposition.
-MIN_REUSE = 16
-MIN_BROADCAST_REUSE = 64
+MIN_BROADCAST_REUSE = 64  # for a copy of an operand that is broadcast to pay, since that copy is a transposition
 
 
 def panel_dim(definition: Definition, access: Access, vector: Var, free: Collection[Buffer] = ()) -> int | None:
     """The dimension that the vector axis indexes alone, if the operand is worth packing."""
-    is_worth_it = access.buffer in free or patterns.reuse(definition, access) >= MIN_REUSE
+    is_worth_it = access.buffer in free or patterns.reuse(definition, access) >= patterns.MIN_REUSE
     return _own_dim(access, vector) if is_worth_it else None
 
 
@@ -39,9 +36,7 @@ def _own_dim(access: Access, var: Var) -> int | None:
 class Packing(NamedTuple):
     """How an operand of a tiled reduction can be packed."""
 
-    dims: dict[
-        Var, int
-    ]  # the dimensions that a spatial axis indexes alone; those that the tile has are cut into panels
+    dims: dict[Var, int]  # those that a spatial axis indexes alone; the ones that the tile has are cut into panels
     order: list[int]  # of all its dimensions, as the loops go through them
     is_read_once: bool  # at one place, so that a copy of a part is enough
     usual: str  # the place of its copy

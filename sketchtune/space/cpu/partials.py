@@ -14,7 +14,7 @@ from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns, tiling
-from sketchtune.space.cpu import lanes, microkernels, nests
+from sketchtune.space.cpu import lanes, nests
 from sketchtune.space.cpu.loops import MAX_SERIAL_INSTANCES, MIN_PARALLEL_INSTANCES, TILE_ROWS, keep_serial
 from sketchtune.space.cpu.nests import Stage
 from sketchtune.space.planning import Choose
@@ -39,7 +39,7 @@ class Partials(NamedTuple):
 
 def usual_count(definition: Definition, target: Target, rows: int = 1) -> int:
     """How many partial results to keep: as many vectors as each then gets terms, which balances the two steps."""
-    width, terms = microkernels.lanes(definition, target), patterns.size(definition, True)
+    width, terms = patterns.lanes(definition, target), patterns.size(definition, True)
     fitting = [vectors for vectors in VECTORS if vectors * rows * len(writes(definition)) <= VECTORS[-1]]
     return width * max((vectors for vectors in fitting if vectors * vectors * width <= terms), default=1)
 

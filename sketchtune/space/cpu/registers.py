@@ -59,11 +59,11 @@ def _vector_axes(definition: Definition, constants: set[Buffer], target: Target)
     # Vectors of terms load each operand for each term, which a product cannot afford if all are used many times.
     reuses = [patterns.reuse(definition, access) for access in patterns.inputs(definition)]
     is_light = sum(name != "cast" for name, _ in operations_in(definition.body)) <= MAX_LIGHT
-    if not lanes.runs_along_memory(definition, target) or (axes and is_light and min(reuses) >= panels.MIN_REUSE):
+    if not lanes.runs_along_memory(definition, target) or (axes and is_light and min(reuses) >= patterns.MIN_REUSE):
         return axes
     last = [axis.var for axis in definition.axes if axis.reduce][-1]
     axes = [var for var in axes if not tilings.is_gathered(definition, var, constants)]
-    return [*axes, last] if axes and 2 * axes[0].extent >= microkernels.lanes(definition, target) else [last, *axes]
+    return [*axes, last] if axes and 2 * axes[0].extent >= patterns.lanes(definition, target) else [last, *axes]
 
 
 class TilePlanner:

@@ -66,7 +66,7 @@ class Reduction(NamedTuple):
 
 def vector_axes(definition: Definition, constants: Collection[Buffer], target: Target) -> list[Var]:
     """The axes along which no operand has to be gathered, and the one along which the output lies; the usual first."""
-    output, width = patterns.offset(microkernels.output_of(definition)), microkernels.lanes(definition, target)
+    output, width = patterns.offset(microkernels.output_of(definition)), patterns.lanes(definition, target)
     spatial = sorted(microkernels.long_axes(definition, False), key=lambda var: abs(output.coefficient(var)))
 
     def merit(var: Var) -> tuple[bool, float]:
@@ -118,7 +118,7 @@ class Tilings:
         self._may_cut_terms = bool(self._terms) and not patterns.is_tested(definition, self._terms[-1])
         self._packable = panels.packable(definition, vector, reduction.constants)
         self._names = {buffer: number for number, buffer in enumerate(self._used)}
-        self._width = microkernels.lanes(definition, target)
+        self._width = patterns.lanes(definition, target)
         self._cuts = cache(self._find_cuts)
         # The operands that L2 cannot hold, and through which the inner loop leaps, where hardware may not follow.
         self._streams = {access.buffer for access in self._operands if self._leaps(access)}

@@ -16,8 +16,6 @@ from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
 from sketchtune.target.cpu import RATES
 
-MIN_REUSE = 16  # as for packing, with which the conversion comes for nothing
-
 
 @memoised
 def wide_types(definition: Definition) -> dict[Buffer, str]:
@@ -28,7 +26,7 @@ def wide_types(definition: Definition) -> dict[Buffer, str]:
         types = [dtype for buffer, dtype in used if buffer is access.buffer]
         size = access.buffer.itemsize
         widens = len(types) == 1 and types[0] in dtypes.DTYPES and size <= 2 and size < dtypes.itemsize(types[0])
-        if widens and patterns.reuse(definition, access) >= MIN_REUSE:
+        if widens and patterns.reuse(definition, access) >= patterns.MIN_REUSE:
             found[access.buffer] = types[0]
     return found
 
