@@ -1,53 +1,46 @@
-"""The cache lines that a loop with a prefetch distance will read so many iterations later.
+"""The cache lines that an iteration of an innermost loop will touch later, where the hardware cannot foresee them.
 
     for k in range(40):                          for k in range(40):
         Y[b, :] += W[I[b * 40 + k], :]    ->         prefetch W[I[min(b * 40 + k + 8, last)], :]
                                                      Y[b, :] += W[I[b * 40 + k], :]
 
-Hardware follows neither a gather nor rows that lie far apart. A prefetch never faults, but the load of its index could,
-so that is kept within its buffer.
+A prefetch never faults, but the load of its index could, so that is kept within its buffer.
 """
 
-from itertools import product
+from collections.abc import Iterable
+from itertools import islice, product
 from math import prod
 
-from sketchtune.builder.tree import loops_in
-from sketchtune.builder.workspace import ALIGNMENT, byte_size
-from sketchtune.ir import dtypes, ops
-from sketchtune.ir.annotations import PREFETCH_DISTANCE
+from sketchtune.analysis.access import Access
+from sketchtune.builder.workspace import ALIGNMENT
+from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
-from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import For
-from sketchtune.target import Target
 
 MAX_LINES = 32  # in an iteration; a core can wait for no more at once
 
 
-def later_lines(loop: For, target: Target) -> list[tuple[Buffer, Index]]:
-    """Their byte offsets, in the buffers that L2 cannot hold."""
-    inner = list(dict.fromkeys(each.var for each in loops_in(loop.body)))
-    later, lines = {loop.var: loop.var.index + loop.attrs[PREFETCH_DISTANCE]}, dict[tuple[Buffer, Index], None]()
-    for load in dict.fromkeys(expr for expr in all_expressions(loop.body) if isinstance(expr, Load)):
-        offset = load.indices[0] * dtypes.itemsize(load.dtype)
-        is_gather = any(atom.vars >= {MEMORY, loop.var} for atom, _ in offset.terms)
-        if byte_size(load.buffer) <= target.l2_bytes or not (
-            is_gather or abs(offset.coefficient(loop.var)) >= ALIGNMENT
-        ):
-            continue
-        within = {0}
-        for var in (var for var in inner if offset.coefficient(var)):
-            within = {at + offset.coefficient(var) * value for at in within for value in range(var.extent)}
-        within |= {max(within) + ALIGNMENT - 1} if is_gather else set()  # a row may start anywhere in a line
-        start = Index(offset.const, tuple(term for term in offset.terms if term[0] not in inner))
-        hidden = [var for var in inner if var in start.vars]
-        for _, values in zip(range(MAX_LINES), product(*(range(var.extent) for var in hidden))):
-            row = _Unchecked(later | {var: ZERO + value for var, value in zip(hidden, values)}).index(start)
-            lines |= dict.fromkeys(
-                (load.buffer, row + n * ALIGNMENT) for n in sorted({at // ALIGNMENT for at in within})
-            )
+def later_lines(found: Iterable[Access], var: Var, distance: int) -> list[tuple[Buffer, Index]]:
+    """The byte offsets of the lines that these accesses of one iteration touch once `var` is `distance` further on."""
+    lines = dict[tuple[Buffer, Index], None]()
+    for access in found:
+        offset, within = access.indices[0] * access.buffer.itemsize, {0}
+        for inner in (inner for inner in access.loops if offset.coefficient(inner)):
+            within = {at + offset.coefficient(inner) * value for at in within for value in range(inner.extent)}
+        if is_gathered(access, var) and max(within):  # a row may start anywhere in a line
+            within.add(max(within) + ALIGNMENT - 1)
+        start = Index(offset.const, tuple(term for term in offset.terms if term[0] not in access.loops))
+        hidden = [inner for inner in access.loops if inner in start.vars]
+        for values in islice(product(*(range(inner.extent) for inner in hidden)), MAX_LINES):
+            row = _Unchecked({var: var.index + distance} | dict(zip(hidden, map(Index, values)))).index(start)
+            lines |= {(access.buffer, row + n * ALIGNMENT): None for n in sorted({at // ALIGNMENT for at in within})}
     return list(lines)[:MAX_LINES]
+
+
+def is_gathered(access: Access, var: Var) -> bool:
+    """Whether each iteration of a loop loads another index for an access, be that a read or a write."""
+    return any(atom.vars >= {MEMORY, var} for atom, _ in access.indices[0].terms)
 
 
 class _Unchecked(Rewrite):

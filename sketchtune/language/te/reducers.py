@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 from sketchtune.analysis import stage
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.index import Index, Symbolic, Var
+from sketchtune.ir.index import ZERO, Index, Symbolic, Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import size_of
 from sketchtune.language import functions
 from sketchtune.language.te.tensor import checked_name, to_size
 from sketchtune.language.value import Value, apply, as_tuple, cast, describe, extent_of
@@ -33,6 +35,7 @@ class Reduction(Value):
     inits: tuple[Value, ...]
     update: Callable[[tuple[Value, ...]], tuple[Value, ...]]  # from the results so far to the next ones
     rounded_to: str | None = None  # the type of the result, if that is narrower than the one that it is summed in
+    hidden: int = 0  # how many of the last results only serve the others, and are not returned
 
     @property
     def dtype(self) -> NoReturn:
@@ -101,6 +104,39 @@ def max(expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
 def min(expr: Any, axis: Any, where: Any = None, init: Any = None) -> Any:
     """The minimum over axes, starting from inf; or, as `min(a, b)`, of two values."""
     return _extremum("min", expr, axis, where, init)
+
+
+def argmax(expr: Any, axis: Any, where: Any = None) -> Reduction:
+    """The first index of the maximum, or as in NumPy of a NaN. Over several axes, it counts terms in row-major order.
+
+    A term for which `where` does not hold counts as the least value of its type.
+    """
+    return _position_of("max", "gt", expr, axis, where)
+
+
+def argmin(expr: Any, axis: Any, where: Any = None) -> Reduction:
+    """The first index of the minimum, as `argmax` gives that of the maximum."""
+    return _position_of("min", "lt", expr, axis, where)
+
+
+def _position_of(name: str, beats: str, expr: Any, axis: Any, where: Any) -> Reduction:
+    axes, source = _axes(axis), functions.const(expr)
+    if not axes or not all(var.extent for var in axes):
+        raise Error(f"arg{name} has no terms to choose from; give it an axis that is not empty")
+    worst = Value(stage.identity(name, source.dtype))
+    term = source if where is None else functions.if_then_else(where, source, worst)
+    position = as_tuple(axis)[0] if len(axes) == 1 else Value(axes[0].index)
+    for var in axes[1:]:
+        position = position * Value(size_of(var.extent)) + Value(var.index)
+    first = Value(Rewrite(dict.fromkeys(axes, ZERO)).expr(position.expr))
+
+    def update(old: tuple[Value, ...]) -> tuple[Value, ...]:
+        wins = apply(beats, term, old[1])
+        if dtypes.is_float(term.dtype):  # A NaN fails the opposite test, and nothing replaces it.
+            wins = ~apply("le" if beats == "gt" else "ge", term, old[1]) & apply("eq", old[1], old[1])
+        return tuple(functions.Select(wins, cast(new, own.dtype), own) for new, own in zip((position, term), old))
+
+    return Reduction(axes, (cast(first, ops.index_dtype(ops.index(position.expr))), worst), update, hidden=1)
 
 
 def _extremum(name: str, expr: Any, axis: Any, where: Any, init: Any) -> Reduction | Value:

@@ -12,6 +12,7 @@ from math import gcd, log2, prod
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, accesses, reads, writes
 from sketchtune.errors import ScheduleError
+from sketchtune.ir import ops
 from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import Cursor, refind
 from sketchtune.schedule.schedule import Schedule
@@ -136,7 +137,8 @@ def _shape_consumer(sch: Schedule, block: BlockRV, reduction: Cursor, target: Ta
 
 def _across_threads(sch: Schedule, block: BlockRV, reduction: LoopRV, threads: ExprRV, lanes: int) -> None:
     """Spread a reduction loop over threads, which take its vectors in turn and load each into registers."""
-    streamed = _streamed(sch.cursor(block)) if lanes > 1 else []
+    # The copy of a row that data choose would be as large as all the rows.
+    streamed = [access for access in _streamed(sch.cursor(block)) if lanes > 1 and not ops.loaded(*access.indices)]
     vectors, vector = sch.split(reduction, [None, lanes])
     turn, own = sch.split(vectors, [None, threads])
     sch.reorder(own, turn)
