@@ -1,10 +1,11 @@
-"""Tune each formula, check its kernel, and time it and the untuned guess beside its peers.
+"""Tune each program, check its kernel, and time it and the untuned guess beside its peers.
 
-Prints a Markdown table, and fails if a formula gets no kernel or a wrong one.
+Prints a Markdown table, and fails if a program gets no kernel or a wrong one.
 """
 
 import argparse
 import sys
+import time
 import warnings
 from functools import partial
 from statistics import geometric_mean
@@ -16,6 +17,7 @@ import torch
 
 import sketchtune
 from benchmarks.operators.formulas import FORMULAS
+from benchmarks.operators.loops import LOOPS
 from benchmarks.operators.peers import CONTESTS
 from benchmarks.table import print_head, print_row
 from benchmarks.timing import ROUNDS, median_times
@@ -23,7 +25,10 @@ from sketchtune.analysis.constants import LAYOUT_FREE
 from sketchtune.report.text import duration
 
 LIBRARIES = {"NumPy": np, "PyTorch": torch, "Numba": numba, "ONNX Runtime": onnxruntime}
-HEADINGS = "Formula", "Untuned", "Tuned", "Best peer", "Its time", "Untuned speed", "Speed", "Right", "Trials"
+PROGRAMS = FORMULAS | LOOPS
+SETS = {"formulas": list(FORMULAS), "loops": list(LOOPS)}
+HEADINGS = "Program", "Untuned", "Tuned", "Best peer", "Its time", "Untuned speed", "Speed", "Right", "Trials"
+HEADINGS += ("Compile, s",)
 
 
 def random_inputs(func):
@@ -64,11 +69,12 @@ def wrong_sides(calls, contest):
 
 
 def run(name, options):
-    """Print one formula's row. Returns its untuned and tuned speed over the best peer's, or None if it failed."""
-    func = FORMULAS[name]()
+    """Print one program's row. Returns its untuned and tuned speed over the best peer's, or None if it failed."""
+    func, start = PROGRAMS[name](), time.monotonic()
     try:
         with warnings.catch_warnings(action="ignore"):  # that it is a guess
             guess = sketchtune.compile(func, database=None)
+        compiling = time.monotonic() - start
         tuned = sketchtune.tune(func, time_limit=options.seconds, seed=options.seed, database=None, progress=False)
     except sketchtune.Error as error:
         print_row([name, " ".join(str(error).split())])
@@ -85,7 +91,7 @@ def run(name, options):
     print_row(
         [
             *(name, *(duration(times[side]) for side in ours), best, duration(times[best])),
-            *(*(f"{speed:.2f}" for speed in speeds), "yes" if is_right else "NO", tuned.trials),
+            *(*(f"{speed:.2f}" for speed in speeds), "yes" if is_right else "NO", tuned.trials, f"{compiling:.1f}"),
         ]
     )
     return speeds if is_right else None
@@ -93,13 +99,14 @@ def run(name, options):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(FORMULAS)}; by default all")
+    parser.add_argument("names", nargs="*", default=["formulas"], help=f"some of {', '.join([*SETS, *PROGRAMS])}")
     parser.add_argument("--seconds", type=float, default=20, help="of tuning for each")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="turns that each side gets")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in FORMULAS]:
-        parser.error(f"unknown formula {unknown[0]}; the known ones are {', '.join(FORMULAS)}")
+    names = [name for given in options.names for name in SETS.get(given, [given])]
+    if unknown := [name for name in names if name not in PROGRAMS]:
+        parser.error(f"unknown program {unknown[0]}; the known ones are {', '.join(PROGRAMS)}")
 
     target = sketchtune.Target("cpu")
     torch.set_num_threads(target.cores)
@@ -108,10 +115,10 @@ def main():
     print(f"{options.seconds:g} s of tuning each, from an empty database, seed {options.seed}.\n")
     print_head(HEADINGS)
     with torch.no_grad():
-        speeds = {name: run(name, options) for name in options.names or FORMULAS}
+        speeds = {name: run(name, options) for name in names}
     if columns := list(zip(*filter(None, speeds.values()))):
         for heading, summary in ("Geometric mean", geometric_mean), ("Lowest", min):
-            print_row([heading, *[""] * 4, *(f"{summary(column):.2f}" for column in columns), "", ""])
+            print_row([heading, *[""] * 4, *(f"{summary(column):.2f}" for column in columns), "", "", ""])
     if failed := [name for name, found in speeds.items() if found is None]:
         sys.exit(f"failed, and left out of the summary: {', '.join(failed)}")
 

@@ -15,6 +15,7 @@ from onnx import helper
 from benchmarks import with_onnx
 from benchmarks.operators import with_numba
 from benchmarks.operators.formulas import EPSILON, GROUP, RESIZED, SUBSCRIPTS, box, corner_response, sobel
+from benchmarks.operators.loops import FILLED, TOP
 
 TOLERANCE = 1e-4  # of the largest value: well above float32's rounding in these sums, and far below one term
 
@@ -64,14 +65,19 @@ def q4(x, packed, scales):
     return Contest((x, packed, scales), {"NumPy": lambda: x @ weight.T, "ONNX Runtime": in_onnx})
 
 
-def gqa(query, key, value, _):
-    kv_heads, length, dim = key.shape
+def gqa(query, key, value, _, length=None):
+    kv_heads, capacity, dim = key.shape
+    length = length or capacity
 
     def by_steps(q, k, v):
-        return (torch.softmax(q.view(kv_heads, -1, dim) @ k.mT * dim**-0.5, -1) @ v).view(q.shape)
+        return (torch.softmax(q.view(kv_heads, -1, dim) @ k[:, :length].mT * dim**-0.5, -1) @ v[:, :length]).view(
+            q.shape
+        )
 
     def fused(q, k, v):
-        return F.scaled_dot_product_attention(q.view(1, kv_heads, -1, dim), k[None], v[None]).reshape(q.shape)
+        return F.scaled_dot_product_attention(
+            q.view(1, kv_heads, -1, dim), k[None, :, :length], v[None, :, :length]
+        ).reshape(q.shape)
 
     peers = _eager(by_steps, query, key, value) | {"PyTorch, fused": _eager(fused, query, key, value)["PyTorch"]}
     return Contest((query, key, value, length), peers)
@@ -178,7 +184,53 @@ def harris(image):
     return Contest((image,), _pytorch(in_torch, image))
 
 
+def spmm(starts, columns, values, dense):
+    rows, count = len(dense), len(values)
+    inputs = np.int32([0, *np.sort(starts[2:] % count), count]), columns % rows, values, dense
+    sparse = torch.sparse_csr_tensor(*map(torch.from_numpy, inputs[:3]), (rows, rows), check_invariants=False)
+    in_torch = partial(torch.matmul, sparse, torch.from_numpy(dense))
+    return Contest(inputs, {"Numba": partial(with_numba.spmm, *inputs), "PyTorch": in_torch})
+
+
+def matmul_plain_loops(a, b):
+    return Contest((a, b), {"NumPy": partial(np.matmul, a, b)} | _eager(torch.matmul, a, b))
+
+
+def topk(x):
+    return Contest((x,), _eager(lambda x: x.topk(TOP).values, x) | {"Numba": partial(with_numba.topk, x, TOP)})
+
+
+def cumsum(x):
+    return Contest((x,), _eager(lambda x: x.cumsum(1), x) | {"Numba": partial(with_numba.cumsum, x)})
+
+
+def histogram(x):
+    in_numba = partial(with_numba.histogram, x, torch.get_num_threads())
+    return Contest((x,), _eager(torch.bincount, x) | {"Numba": in_numba}, tolerance=0)
+
+
+def argmax_vocab(logits):
+    peers = {"NumPy": partial(np.argmax, logits, 1)} | _pytorch(lambda logits: logits.argmax(1), logits)
+    return Contest((logits,), peers, tolerance=0)
+
+
+def selective_scan(u, dt, a, b, c):
+    def in_torch(u, dt, a, b, c):
+        state, steps = torch.zeros_like(a), []
+        for t in range(len(u)):
+            state = torch.exp(dt[t, :, None] * a) * state + (dt[t] * u[t])[:, None] * b[t]
+            steps.append(state @ c[t])
+        return torch.stack(steps)
+
+    inputs = u, np.abs(dt) * np.float32(0.1), -np.abs(a), b, c
+    return Contest(inputs, _eager(in_torch, *inputs) | {"Numba": partial(with_numba.selective_scan, *inputs)})
+
+
 CONTESTS = {
+    "gqa_300_of_4096": partial(gqa, length=FILLED),
+    "cumsum_plain_loops": cumsum,
+    **{each.__name__: each for each in (spmm, matmul_plain_loops, topk, cumsum, histogram)},
+    **{each.__name__: each for each in (argmax_vocab, selective_scan)},
     "swiglu_1": swiglu,
     "swiglu_16": swiglu,
     "q4_1": q4,

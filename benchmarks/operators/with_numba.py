@@ -4,6 +4,7 @@ import numpy as np
 from numba import njit, prange
 
 from benchmarks.operators.formulas import HEAT_STEPS, SOFTENING
+from benchmarks.operators.loops import STATES
 
 compiled = njit(parallel=True, fastmath=True, error_model="numpy")
 
@@ -58,3 +59,63 @@ def bmm4(a, b):
                 first_half = a[n, i, 0] * b[n, 0, j] + a[n, i, 1] * b[n, 1, j]
                 c[n, i, j] = first_half + a[n, i, 2] * b[n, 2, j] + a[n, i, 3] * b[n, 3, j]
     return c
+
+
+@compiled
+def spmm(starts, columns, values, dense):
+    result = np.empty((len(starts) - 1, dense.shape[1]), np.float32)
+    for i in prange(len(result)):
+        result[i] = 0
+        for p in range(starts[i], starts[i + 1]):
+            value, row = values[p], columns[p]
+            for j in range(dense.shape[1]):
+                result[i, j] += value * dense[row, j]
+    return result
+
+
+@compiled
+def topk(x, k):
+    top = np.full((len(x), k), np.float32(-1e38))
+    for i in prange(len(x)):
+        for value in x[i]:
+            if value > top[i, k - 1]:
+                place = k - 1
+                while place > 0 and top[i, place - 1] < value:
+                    top[i, place] = top[i, place - 1]
+                    place -= 1
+                top[i, place] = value
+    return top
+
+
+@compiled
+def cumsum(x):
+    y = np.empty_like(x)
+    for i in prange(len(x)):
+        total = np.float32(0)
+        for j in range(x.shape[1]):
+            total += x[i, j]
+            y[i, j] = total
+    return y
+
+
+@compiled
+def histogram(x, threads):
+    bins = np.zeros((threads, 256), np.int32)
+    for part in prange(threads):
+        for value in x[part * len(x) // threads : (part + 1) * len(x) // threads]:
+            bins[part, value] += 1
+    return bins.sum(0)
+
+
+@compiled
+def selective_scan(u, dt, a, b, c):
+    y = np.empty_like(u)
+    for d in prange(u.shape[1]):
+        state = np.zeros(STATES, np.float32)
+        for t in range(len(u)):
+            total = np.float32(0)
+            for n in range(STATES):
+                state[n] = np.exp(dt[t, d] * a[d, n]) * state[n] + dt[t, d] * b[t, n] * u[t, d]
+                total += state[n] * c[t, n]
+            y[t, d] = total
+    return y

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from sketchtune.analysis.access import Access, accesses
-from sketchtune.analysis.image import image, injective_in
+from sketchtune.analysis.image import image, injective_in, inverse
 from sketchtune.analysis.region import least, span, touched
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import MEMORY, ZERO, Var
+from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import For
 
@@ -41,13 +41,33 @@ def covers(write: Access, read: Access) -> bool:
     written = image(write.indices, write.facts, set(write.loops[depth:]))
     if written is None:
         return False
-    within_buffer = [end for i, extent in zip(read.indices, read.buffer.shape) for end in (i, extent - 1 - i)]
     # A shared loop that the write ignores, as a GPU block's threads do, only widens what is read.
-    facts, inner = (*read.facts, *within_buffer), set(read.loops).difference(*(i.vars for i in write.indices))
+    facts, inner = (*read.facts, *_within_buffer(read)), set(read.loops).difference(*(i.vars for i in write.indices))
     return all(
         needed.lo >= 0 or least(needed, facts) >= 0 or least(span(needed, inner, read.facts)[0], facts) >= 0
         for needed in written.conditions(read.indices)
     )
+
+
+def feeds_later(write: Access, read: Access) -> bool:
+    """Whether each element that `read` touches was written in an earlier iteration of their loops, as in a scan."""
+    values = inverse(write.indices, write.loops, read.indices) if write.certain and not write.only_at_zero else None
+    if values is None or read.loops[: len(write.loops)] != write.loops or MEMORY in used_vars(write) | used_vars(read):
+        return False
+    earlier = Rewrite(values)
+    lags = [lag for var in write.loops if (lag := var.index - values[var]) != ZERO]
+    needed = [*(end for var, value in values.items() for end in (value, var.hi - value)), *earlier.indices(write.facts)]
+    facts = (*read.facts, *_within_buffer(read))
+    is_earlier = bool(lags) and lags[0].lo > 0 and earlier.indices(write.indices) == read.indices
+    return is_earlier and all(least(fact, facts) >= 0 for fact in needed)
+
+
+def used_vars(access: Access) -> frozenset[Var]:
+    return frozenset().union(*(index.vars for index in access.indices))
+
+
+def _within_buffer(access: Access) -> list[Index]:
+    return [end for i, extent in zip(access.indices, access.buffer.shape) for end in (i, extent - 1 - i)]
 
 
 def reduction_loops(init: Access) -> set[Var] | None:
@@ -84,7 +104,9 @@ def private_loops(found: Sequence[Access]) -> tuple[Var, ...]:
 def reads_are_covered(found: Sequence[Access]) -> bool:
     """Whether an earlier write is proved to cover each read. `found` is all the accesses to one buffer."""
     return all(
-        read.write or any(write.write and _fed_within(write, read) is not None for write in found[:at])
+        read.write
+        or any(write.write and _fed_within(write, read) is not None for write in found[:at])
+        or any(write.write and feeds_later(write, read) for write in found[at:])
         for at, read in enumerate(found)
     )
 

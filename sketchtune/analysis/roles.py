@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sketchtune.analysis.access import Access, own_accesses
-from sketchtune.analysis.dependence import by_buffer
+from sketchtune.analysis.dependence import by_buffer, reads_are_covered
 from sketchtune.analysis.image import image
 from sketchtune.analysis.region import touched, value_outside
 from sketchtune.analysis.unwritten import Reads, reads_of
@@ -41,8 +41,13 @@ def _role(found: list[Access], root: Definition) -> Role:
         return "input"
     if not loads:
         return "output"
-    if not found[0].write or touched(stores, set()) != touched(found, set()):
+    if reads_are_covered(found):
+        return "output"
+    if touched(stores, set()) != touched(found, set()):
         return "inplace"
+    if not found[0].write:
+        is_scan = all(store.indices != found[0].indices for store in stores) and reads_of(found, root) is Reads.WRITTEN
+        return "output" if is_scan else "inplace"
     earlier: list[Access] = []
     for access in found:
         if access.write:

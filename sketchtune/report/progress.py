@@ -90,10 +90,12 @@ class _Display:
                 self.table.stop()
             else:
                 self.table.console.print(table)
-            return
-        if self.live:
-            self._draw("")
-        print(f"{printable(last.name)}: {summary}", file=sys.stderr, flush=True)
+        else:
+            if self.live:
+                self._draw("")
+            print(f"{printable(last.name)}: {summary}", file=sys.stderr, flush=True)
+        for note in self.standing.as_written if self.standing else ():
+            print(printable(note), file=sys.stderr, flush=True)
 
     def _draw(self, line: str) -> None:
         from rich.cells import set_cell_size

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sketchtune.analysis.roofline import limit
 from sketchtune.report.text import figure
+from sketchtune.space.as_written import serial_nests
 
 if TYPE_CHECKING:
     from sketchtune.database import Database, Record
@@ -21,6 +22,7 @@ class Standing(NamedTuple):
     gain: float | None  # how many times as fast as with no trials; None if no search has run
     share: float | None  # of the speed at the limit
     bound: str  # "compute" or "memory"; for workloads of both kinds, "machine's"
+    as_written: tuple[str, ...] = ()  # a sentence for each nest that got neither threads nor vectors
 
     def __str__(self) -> str:
         gain = [f"{figure(self.gain)} times as fast as with no trials"] if self.gain else []
@@ -33,13 +35,14 @@ def standing_of(database: Database, weighted: Sequence[tuple[Record, float]]) ->
     def total(times: Sequence[float | None]) -> float:
         return 0 if None in times else sum((time or 0) * weight for time, (_, weight) in zip(times, weighted))
 
+    notes = tuple(dict.fromkeys(note for best, _ in weighted for note in serial_nests(best.schedule.func).values()))
     limits = [limit(best.schedule.func, best.target) for best, _ in weighted]
     bound, *other_bounds = {each.bound for each in limits}
     if not (tuned := total([best.latency for best, _ in weighted])):
         return Standing(None, None, bound)
     gain = total([_untuned(database, best) for best, _ in weighted]) / tuned
     return Standing(
-        gain or None, total([each.seconds for each in limits]) / tuned, "machine's" if other_bounds else bound
+        gain or None, total([each.seconds for each in limits]) / tuned, "machine's" if other_bounds else bound, notes
     )
 
 

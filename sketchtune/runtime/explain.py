@@ -32,6 +32,7 @@ from sketchtune.runtime.explanation import Explanation, Stage
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.parameter import Parameter
 from sketchtune.schedule.schedule import Schedule
+from sketchtune.space.as_written import serial_nests
 from sketchtune.space.reasons import reasons_for
 from sketchtune.target import Target
 from sketchtune.target.cuda import cupy
@@ -55,13 +56,13 @@ def explain(caller: Caller, sch: Schedule, args: tuple[object, ...], keywords: M
         notes.append(f"Nothing was timed: {error}")
         if caller.compiled.checks and not (args or keywords):
             notes.append("The data was made up; pass arguments as for a call, with indices that are valid.")
-    reasons, stages = reasons_for(sch, target), []
+    reasons, serial, stages = reasons_for(sch, target), serial_nests(func), []
     for nest, program, seconds in zip(nests, programs, times):
         blocks, own = _names((nest,)), phases(program).run if once else program
         shape = _cpu_shape(own, target) if target.kind == "cpu" else _gpu_shape(nest)
         passed_over = tuple(reason for reason in reasons if {reason.block, f"{reason.block}_update"} & {*blocks})
         least = limit(func if len(nests) == 1 else own, target)
-        stages.append(Stage(blocks, seconds, *shape, least, passed_over))
+        stages.append(Stage(blocks, seconds, *shape, least, passed_over, serial.get(nest)))
     return Explanation(sch, target, whole, limit(func, target), tuple(stages), _names(once), tuple(notes))
 
 

@@ -21,6 +21,7 @@ class Stage:
     lanes: int  # the elements in a vector of its busiest loop; 1 for scalar code
     limit: Limit
     passed_over: tuple[Reason, ...]
+    as_written: str | None = None  # why it has neither threads nor vectors, if it is long enough to want them
 
     @property
     def share(self) -> float | None:
@@ -49,6 +50,7 @@ class Explanation:
             vectors = f"vectors of {stage.lanes}" if stage.lanes > 1 else "no vectors"
             lines += ["", f"Stage {number}: {', '.join(stage.blocks) or 'plain loops'}"]
             lines += [f"  {_speed(stage.seconds, stage.limit)}", f"  {threads}, {vectors}"]
+            lines += [f"  {stage.as_written}"] if stage.as_written else []
             for (rule, text), alike in groupby(stage.passed_over, key=lambda reason: (reason.rule, reason.text)):
                 lines.append(f"  {rule} passed over {', '.join(reason.block for reason in alike)}: {text}")
         if not self.schedule.trace.instructions:

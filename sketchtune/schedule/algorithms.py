@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sketchtune.errors import ScheduleError
 from sketchtune.schedule.forms import Forms
-from sketchtune.schedule.primitives import contractions, online, winograd
+from sketchtune.schedule.primitives import contractions, online, scans, winograd
 from sketchtune.schedule.queries import BlockRef, handles
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.schedule.tracing import integer, primitive
@@ -64,8 +64,13 @@ class Algorithms(Forms):
         self._commit_nested(root)
         return handles(blocks)
 
-    def _record_version(self, name: str, version: int) -> None:
-        """Put the version in the trace even where it is the default. So far, each algorithm has only the first."""
-        if integer(version, "version") != 1:
-            raise ScheduleError(f"there is no version {version} of {name}; a newer sketchtune may have it")
-        self._amendments["version"] = 1
+    @primitive
+    def split_scan(self, block: BlockRef, chunk: int, version: int = 1) -> list[BlockRV]:
+        """Run a row's associative scan in independent chunks, each of which starts from the total of those before.
+
+        Returns the blocks for the chunks' totals, their starts, the chunks, and any steps that are left.
+        """
+        self._record_version("split_scan", version)
+        root, blocks = scans.split_scan(self._block(block), integer(chunk, "chunk"))
+        self._commit_nested(root)
+        return handles(blocks)

@@ -3,14 +3,39 @@
 from collections.abc import Sequence
 
 from sketchtune.errors import ScheduleError
-from sketchtune.schedule.primitives import axes, merging
+from sketchtune.schedule.primitives import axes, independent_loops, inference, merging, scans
 from sketchtune.schedule.primitives.cursor import key_of
-from sketchtune.schedule.queries import BlockRef, Queries
+from sketchtune.schedule.queries import BlockRef, Queries, handles
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.schedule.tracing import integer, primitive
 
 
 class Forms(Queries):
+    @primitive
+    def infer_blocks(self, version: int = 1) -> None:
+        """Give plain loops their blocks: split each nest where that is legal, and make reductions of accumulators.
+
+        The blocks of a nest that holds more than one are replaced. The new ones are named after what they write.
+        """
+        self._record_version("infer_blocks", version)
+        self._commit_nested(inference.infer_blocks(self._root))
+
+    @primitive
+    def hoist_independent_loops(self, block: BlockRef, version: int = 1) -> list[BlockRV]:
+        """Move the loops that carry no dependence to the outside of a block's nest, around one new block: a row.
+
+        Returns that block; or, if no loop is independent throughout, one for each nest inside that has such loops.
+        """
+        self._record_version("hoist_independent_loops", version)
+        root, rows = independent_loops.hoist_independent_loops(self._block(block))
+        self._commit_nested(root)
+        return handles(rows)
+
+    @primitive
+    def carry_in_scalars(self, block: BlockRef) -> None:
+        """Where a loop in the block reads the element that its last iteration wrote, keep that value in a scalar."""
+        self._commit(scans.carry_in_scalars(self._block(block)), moves=True)
+
     @primitive
     def split_axis(self, block: BlockRef, position: int, factor: int, *, ragged: bool = False) -> None:
         """Split an axis of a stage in two, such as a convolution's channels into groups and the channels of each."""
@@ -44,3 +69,9 @@ class Forms(Queries):
     def merge_reductions(self, block: BlockRef, target: BlockRef) -> None:
         """Move a reduction into the `target`, which has the same axes, so that the two share one pass."""
         self._commit(merging.merge_reductions(self._block(target), self._block(block)), moves=True)
+
+    def _record_version(self, name: str, version: int) -> None:
+        """Put the version in the trace even where it is the default. So far, each step has only the first."""
+        if integer(version, "version") != 1:
+            raise ScheduleError(f"there is no version {version} of {name}; a newer sketchtune may have it")
+        self._amendments["version"] = 1

@@ -13,6 +13,7 @@ from sketchtune.schedule.index_map import IndexMap
 from sketchtune.schedule.intrinsics import definition_of, from_definition, registered
 from sketchtune.schedule.primitives import (
     caches,
+    conditions,
     inlining,
     marks,
     packing,
@@ -149,20 +150,30 @@ class Schedule(Algorithms):
         unit_loops: bool,
         index: int,
     ) -> None:
-        at, location = self._block(block), getattr(loop, "value", None)
+        location = getattr(loop, "value", None)
         if location == INLINE:
-            self._commit(inline(at), moves=True)
+            self._commit(inline(self._guarded(block)), moves=True)
         elif location != ROOT:
+            self._commit(conditions.as_guards(self._loop(loop)))
+            at = self._guarded(block)
             self._commit(move(at, self._loop(loop), bool(unit_loops), integer(index, "index")), moves=True)
+        else:
+            self._block(block)
+
+    def _guarded(self, block: BlockRef) -> Cursor:
+        """Find a block, once the conditions around it have become its guard."""
+        self._commit(conditions.as_guards(self._block(block)))
+        return self._block(block)
 
     @primitive
     def compute_inline(self, block: BlockRef) -> None:
-        self._commit(inlining.compute_inline(self._block(block)), moves=True)
+        self._commit(inlining.compute_inline(self._guarded(block)), moves=True)
 
     @primitive
     def reverse_compute_inline(self, block: BlockRef, *, producer: BlockRef | None = None) -> None:
         """Merge a block into its producer. If it has several, say which; the others must have finished by then."""
-        source = None if producer is None else self._block(producer)
+        self._guarded(block)
+        source = None if producer is None else self._guarded(producer)
         self._commit(inlining.reverse_compute_inline(self._block(block), source), moves=True)
 
     # Caches and storage
@@ -187,7 +198,7 @@ class Schedule(Algorithms):
         storage_scope: str,
         consumer_blocks: Sequence[BlockRef] | None = None,
     ) -> BlockRV:
-        at, consumers = self._block(block), self._consumers(consumer_blocks)
+        at, consumers = self._guarded(block), self._consumers(consumer_blocks)
         position = self._position(at, "write", "write_buffer_index", write_buffer_index)
         return self._commit_block(*caches.cache_write(at, position, _scope(storage_scope), consumers))
 

@@ -178,6 +178,8 @@ class Traced:
 
     def _commit(self, root: Block, moves: bool = False) -> None:
         """Adopt a primitive's result. If it `moves` accesses, check that concurrent loops gain no dependence."""
+        if root is self._root:
+            return
         if moves:
             check_marks(self._root, root)
         self._root, self._func = root, None

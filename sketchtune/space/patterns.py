@@ -6,6 +6,7 @@ from math import prod
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, own_accesses, writes
 from sketchtune.analysis.dependence import by_buffer
+from sketchtune.analysis.dependence import used_vars as used_vars
 from sketchtune.analysis.flops import operations
 from sketchtune.ir.index import Digit, Index, Var, ravel
 from sketchtune.ir.stmt import Block, Definition, Store, memoised, walk
@@ -91,10 +92,6 @@ def reuse(definition: Definition, access: Access) -> int:
     """How many spatial points of a block share each load."""
     used = used_vars(access)
     return prod(axis.var.extent for axis in definition.axes if not axis.reduce and axis.var not in used)
-
-
-def used_vars(access: Access) -> frozenset[Var]:
-    return frozenset().union(*(index.vars for index in access.indices))
 
 
 def box(access: Access, tile: Mapping[Var, int]) -> list[int]:

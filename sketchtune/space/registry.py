@@ -13,6 +13,7 @@ Rules: TypeAlias = str | Sequence[Rule | str]
 
 _RULE_SETS: dict[str, Mapping[str, Sequence[Sequence[Rule]]]] = {"cpu": cpu.RULE_SETS, "cuda": cuda.RULE_SETS}
 _FINISHES = {"cpu": Finish(cpu.POSTPROCS, cpu.PLANNERS), "cuda": Finish(cuda.POSTPROCS, screen=cuda.SCREEN)}
+_REWRITES = {"cpu": cpu.REWRITES, "cuda": cuda.REWRITES}
 _SET_NAMES = ("default", "classic")
 
 _named: dict[str, Rule] = {
@@ -69,4 +70,4 @@ def finish(target: Target, own_postprocs: Sequence[Postproc] = ()) -> Finish:
 
 def rewrites(rules: Rules, target: Target) -> Sequence[Rewrite]:
     """What is done to the whole program before the rules visit it. Only the default set has any."""
-    return cpu.REWRITES if rules == "default" and target.kind == "cpu" else ()
+    return _REWRITES[target.kind] if rules == "default" else ()

@@ -7,6 +7,7 @@ from sketchtune.analysis.products import factors as factors_of
 from sketchtune.analysis.stage import sole_store, zero_factor
 from sketchtune.analysis.windows import live_window
 from sketchtune.ir.stmt import Block, walk
+from sketchtune.schedule.primitives.plain_loops import has_loops
 
 WEIGHTS = {
     "split": 10,
@@ -35,6 +36,10 @@ WEIGHTS = {
     "trim_axis": 8,
     "unroll_axis": 2,
     "merge_reductions": 2,
+    "infer_blocks": 2,
+    "hoist_independent_loops": 2,
+    "carry_in_scalars": 2,
+    "split_scan": 2,
 }
 
 INDEX_MAPS = [
@@ -74,6 +79,8 @@ def packing(definition, rng):
 
 def _arguments(name, sch, rng):
     """Arguments of the right types, or None if the block that was drawn offers none."""
+    if name == "infer_blocks":
+        return ()
     blocks = [stmt for stmt in walk(sch.func.root.body) if isinstance(stmt, Block)]
     if name in ("decompose_reduction", "rfactor", "pack_operands", "trim_axis", "unroll_axis", "merge_reductions"):
         blocks = [block for block in blocks if block.definition.init]
@@ -99,7 +106,7 @@ def _arguments(name, sch, rng):
             others = sch.get_consumers(block) if name == "compute_at" else sch.get_producers(block)
             targets = sch.get_loops(rng.choice(others)) if others else []
             return (block, rng.choice(targets), rng.random() < 0.5, rng.choice([-1, -1, -2])) if targets else None
-        case "compute_inline" | "reverse_compute_inline" | "add_unit_loop":
+        case "compute_inline" | "reverse_compute_inline" | "add_unit_loop" | "hoist_independent_loops":
             return (block,)
         case "cache_read" if reads(node.definition):
             return block, rng.randrange(len(reads(node.definition))), "local", rng.choice([None, [block]])
@@ -109,6 +116,10 @@ def _arguments(name, sch, rng):
             return block, ("write", 0), rng.choice(INDEX_MAPS)
         case "skip_zero_terms" if zero_factor(node.definition):
             return (block,)
+        case "carry_in_scalars" if has_loops(node):
+            return (block,)
+        case "split_scan" if has_loops(node):
+            return block, rng.choice([1, 2, 3, 4])
         case "set_scope":
             return block, 0, "local"
         case "storage_align":

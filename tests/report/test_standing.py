@@ -17,7 +17,7 @@ def test_the_gain_is_over_the_fastest_of_the_first_batch_and_weighs_each_workloa
     database = Database(None)
     product, double = stored(database, GMM, [9e-6, 6e-6, *[8e-6] * 6, 2e-6]), stored(database, DOUBLE, [3e-6, 1e-6])
     least = limit(GMM, product.target).seconds
-    assert standing_of(database, [(product, 1)]) == (pytest.approx(3), pytest.approx(least / 2e-6), "compute")
+    assert standing_of(database, [(product, 1)])[:3] == (pytest.approx(3), pytest.approx(least / 2e-6), "compute")
     assert standing_of(database, [(product, 1), (double, 2)]).gain == pytest.approx(2)
     html = "".join(page.render(database, [(product.workload, product.target)]))
     assert (

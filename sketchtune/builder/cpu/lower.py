@@ -16,6 +16,7 @@ from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_diagonals import split_diagonals
 from sketchtune.builder.cpu.split_edges import split_edges
 from sketchtune.builder.cpu.split_tails import split_tails
+from sketchtune.builder.cpu.spread_lanes import spread_lanes
 from sketchtune.builder.cpu.unroll import unroll
 from sketchtune.builder.cpu.vectorize import vectorize
 from sketchtune.builder.flatten_buffers import flatten_buffers
@@ -34,6 +35,7 @@ PASSES = (
     skip_unread,
     check_indices,
     shrink_buffers,
+    spread_lanes,
     check_loop_kinds,
     block_sums,
     flatten_buffers,

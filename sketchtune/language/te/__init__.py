@@ -7,6 +7,7 @@ from sketchtune.language.te.reducers import max as max
 from sketchtune.language.te.reducers import min as min
 from sketchtune.language.te.reducers import reduce_axis as reduce_axis
 from sketchtune.language.te.reducers import sum as sum
+from sketchtune.language.te.scans import scan as scan
 from sketchtune.language.te.stages import compute as compute
 from sketchtune.language.te.stages import extern_primfunc as extern_primfunc
 from sketchtune.language.te.tensor import Tensor as Tensor

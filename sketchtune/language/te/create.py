@@ -1,6 +1,6 @@
 """`create_prim_func`, which turns a graph of tensors into a function."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from sketchtune.language.value import Value, describe
 def create_prim_func(ops: Sequence[Any], index_dtype_override: str | None = None) -> PrimFunc:
     """The function whose parameters are these tensors and variables, in order. Other tensors become its buffers."""
     listed = _parameters(ops)
-    stages = _in_order(listed)
+    stages = in_order(listed)
     used = list(dict.fromkeys([*listed, *(b for stage in stages for b in (*stage.inputs, *stage.outputs))]))
     extents = [size for buffer in used for size in buffer.shape]
     extents += [axis.var.extent for stage in stages for each in definitions(stage.body) for axis in each.axes]
@@ -32,7 +32,7 @@ def create_prim_func(ops: Sequence[Any], index_dtype_override: str | None = None
     params = [buffer for buffer in listed if buffer not in sizes]
     allocs = [b for stage in stages for b in (*stage.allocs, *stage.outputs) if b not in listed]
     for buffer in used:
-        if not _stage_of(buffer) and buffer not in listed and buffer not in sizes:
+        if not stage_of(buffer) and buffer not in listed and buffer not in sizes:
             raise Error(f"{buffer.name} is read but is not a parameter; add it to the list given to create_prim_func")
 
     rewrite, names = _Assemble(sizes), Namer()
@@ -71,18 +71,18 @@ def _parameters(args: object) -> dict[Buffer, None]:
     return buffers
 
 
-def _stage_of(buffer: Buffer) -> Stage | None:
+def stage_of(buffer: Buffer) -> Stage | None:
     return buffer.stage if isinstance(buffer, TensorBuffer) else None
 
 
-def _in_order(results: dict[Buffer, None]) -> list[Stage]:
+def in_order(results: Iterable[Buffer]) -> list[Stage]:
     """Sort the stages that `results` depend on topologically: depth first, as TVM orders them."""
     order: list[Stage] = []
     seen: set[Stage] = set()
     stack: list[tuple[Stage | None, Iterator[Buffer]]] = [(None, iter(results))]
     while stack:
         stage, inputs = stack[-1]
-        if producer := next((s for s in map(_stage_of, inputs) if s and s not in seen), None):
+        if producer := next((s for s in map(stage_of, inputs) if s and s not in seen), None):
             seen.add(producer)
             stack.append((producer, iter(producer.inputs)))
         else:

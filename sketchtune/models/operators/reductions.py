@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sketchtune.ir import dtypes, limits
+from sketchtune.ir import dtypes
 from sketchtune.language import te
 from sketchtune.models.operators.operands import (
     Element,
@@ -20,8 +20,6 @@ from sketchtune.models.operators.operands import (
     stage,
 )
 from sketchtune.models.operators.registry import operator
-
-LONGEST_SCAN = 8192  # each element of a CumSum is a sum of its own; at this length a row takes some 10 ms
 
 _product = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype), "product")
 
@@ -152,10 +150,18 @@ operator("ArgMin")(_position_of(te.min))
 @in_float32
 def cumulative_sum(x: Operand, /, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Any:
     dim = axis_of(np.ravel(axis)[0].item(), x.ndim)
-    limits.require(x.shape[dim], LONGEST_SCAN, "the length of the axis", "give your own implementation in operators=")
-    k = te.reduce_axis((0, x.shape[dim]), "k")
+    length, others = x.shape[dim], replaced(x.shape, dim)
+    if not math.prod(x.shape):
+        return x
 
-    def element(at: tuple[Any, ...]) -> Any:
-        return te.sum(x[replaced(at, dim, k)], k, where=(k - at[dim] if reverse else at[dim] - k) >= exclusive)
+    def place(step: Any) -> Any:
+        return length - 1 - step if reverse else step
 
-    return stage("cumsum", x.shape, element)
+    def term(step: Any, rest: tuple[Any, ...]) -> Any:
+        return x[(*rest[:dim], place(step), *rest[dim:])]
+
+    state = te.placeholder((length, *others), x.dtype, "state")
+    first = stage("first", (1, *others), lambda at: te.const(0, x.dtype) if exclusive else term(0, at[1:]))
+    later = stage("later", state.shape, lambda at: state[(at[0] - 1, *at[1:])] + term(at[0] - bool(exclusive), at[1:]))
+    sums = te.scan(first, later, state, name="sums")
+    return stage("cumsum", x.shape, lambda at: sums[(place(at[dim]), *replaced(at, dim))])

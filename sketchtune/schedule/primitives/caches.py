@@ -6,13 +6,14 @@ from sketchtune.analysis import stage
 from sketchtune.analysis.access import guard_context, reads, writes
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.dependence import reduction_loops, shared_loops
-from sketchtune.analysis.image import image
+from sketchtune.analysis.image import image, inverse
 from sketchtune.analysis.region import touched
-from sketchtune.ir.expr import Buffer, Load
-from sketchtune.ir.index import Var
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Expr, Load
+from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.rewrite import Rewrite, through_views
 from sketchtune.ir.stmt import Axis, Block, Definition, Store
-from sketchtune.schedule.primitives import moving
+from sketchtune.schedule.primitives import conditions, moving
 from sketchtune.schedule.primitives.cursor import Cursor, child_blocks, reallocate, refind
 
 
@@ -81,17 +82,20 @@ def cache_write(at: Cursor, position: int, scope: str, consumers: Sequence[Curso
     outer = max((shared_loops([own[0], read]) for read in others), key=len, default=())
     # Only what was written may be copied back, since the rest of the buffer keeps its values.
     first, cache = own[0], _cache_of(buffer, scope)
+    definition, on_data = _copy(cache.name, buffer, cache), tuple[Expr, ...]()
     if whole and not tiled and stage.always_stores(at.definition.body, buffer):
-        guard = guard_context(at.block)
+        plain, on_data = _conditions_on_elements(at, definition)
+        guard = guard_context(plain)
         first = first._replace(facts=guard.facts, certain=guard.certain)
-    definition = _copy(cache.name, buffer, cache)
     made = image(first.indices, first.facts, set(first.loops) - set(outer))
     alike = all(a.indices == first.indices and a.loops == first.loops and {*first.facts} <= {*a.facts} for a in own)
     if made is None or not (alike or (whole and tiled)) or not (first.certain and (whole or not first.only_at_zero)):
         raise at.refusal(f"does not write a box of {buffer.name}, so what it wrote cannot be copied back")
     facts = made.conditions([axis.var.index for axis in definition.axes])
-    stmt, copy = moving.place(definition, list(zip(made.starts, made.sizes)), facts)
+    stmt, copy = moving.place(definition, list(zip(made.starts, made.sizes)), facts, conditions=on_data)
     anchor = _below(at, outer)
+    if any(flow.writers(source) for source in ops.loaded(*on_data)):
+        raise at.refusal("runs under a condition on data that the program computes, which its copy might see changed")
     if any(read.block is None or anchor.path[-1] in refind(at.root, read.block).path for read in others):
         raise at.refusal(f"writes {buffer.name}, which is read outside a block or beside it under an if")
     root = anchor.replace(anchor.path[-1], stmt)
@@ -101,6 +105,18 @@ def cache_write(at: Cursor, position: int, scope: str, consumers: Sequence[Curso
             raise cursor.refusal(f"does not read the finished {buffer.name}, or that is an output; leave it out")
         root = refind(root, cursor).replace(_redirect(buffer, cache).stmt(cursor.block))
     return reallocate(refind(root, at.scope), add=(cache,)), copy
+
+
+def _conditions_on_elements(at: Cursor, copy: Definition) -> tuple[Block, tuple[Expr, ...]]:
+    """A stage without its conditions on data, and those over the axes of the copy of its output."""
+    plain, on_data = conditions.on_data(at)
+    if not on_data:
+        return plain, ()
+    spatial = [axis.var for axis in at.definition.axes if not axis.reduce]
+    values = inverse(stage.element(at.definition) or (), spatial, [axis.var.index for axis in copy.axes])
+    if values is None or not all(ops.variables(each) <= {MEMORY, *spatial} for each in on_data):
+        raise at.refusal("has a condition on data that does not just choose elements; decompose its reduction first")
+    return plain, Rewrite(values).guard(on_data)
 
 
 def _redirect(buffer: Buffer, cache: Buffer, loads_only: bool = False) -> Rewrite:

@@ -15,7 +15,7 @@ from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import Index
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Stmt, Store, memoised, substatements, walk
-from sketchtune.schedule.primitives import moving
+from sketchtune.schedule.primitives import conditions, moving
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 
 # Inlining a chain of stencils grows exponentially, and a long chain nests deeper than a script may. Both stop here.
@@ -31,6 +31,8 @@ def compute_inline(at: Cursor) -> Block:
     axes = [axis.var for axis in at.definition.axes]
     consumers = _plain_readers(at, flow, *writes(at.definition))
     _require_no_padding_read(at, store, flow)
+    # Where data keep the block from running, its buffer holds the zeros that it starts with.
+    value = ops.op("if_then_else", ops.all_of(conditions.on_data(at)[1]), store.value, ops.const(0, store.buffer.dtype))
 
     def expand(load: Load) -> Expr:
         if load.buffer is not store.buffer:
@@ -38,7 +40,7 @@ def compute_inline(at: Cursor) -> Block:
         indices = ops.bounds_checked(load.indices, load.buffer.shape)
         if (values := inverse(store.indices, axes, indices)) is None:
             raise at.refusal(f"writes {store.buffer.name} at indices that cannot be solved for its axes")
-        return ops.with_checks(Rewrite(values).expr(store.value), indices)
+        return ops.with_checks(Rewrite(values).expr(value), indices)
 
     root, before = at.remove(), moving.input_versions(flow, at.block)
     for consumer in consumers:

@@ -19,7 +19,7 @@ def flow_around(at: Cursor) -> Dataflow:
     scope = at.scope
     between = at.path[len(scope.path) :]
     if between[0] not in scope.definition.body or not all(isinstance(s, For) and s.extent for s in between[:-1]):
-        raise at.refusal("is in an init, under an if or in an empty loop, where blocks stay as they are")
+        raise at.refusal("is in an init or in an empty loop, where blocks stay as they are")
     return dataflow(scope.definition)
 
 
@@ -67,14 +67,24 @@ def same_versions(old: Dataflow, new: Dataflow, buffers: Iterable[Buffer]) -> bo
     return True
 
 
-def place(definition: Definition, spans: Sequence[Span], facts: Facts, unit_loops: bool = True) -> tuple[Stmt, Block]:
-    """Put a block under new loops over one span per axis, guarded by the facts. Return the nest and the block."""
+def place(
+    definition: Definition,
+    spans: Sequence[Span],
+    facts: Facts,
+    unit_loops: bool = True,
+    conditions: Sequence[Expr] = (),
+) -> tuple[Stmt, Block]:
+    """Put a block under new loops over one span per axis, and return the nest and the block.
+
+    Its guard is made of the facts and the conditions, which are over its axes.
+    """
     loops = [Var(f"ax{number}", size) for number, (_, size) in enumerate(spans)]
     kept = [var for var in loops if unit_loops or var.extent > 1]
     bindings = tuple(start + var.index if var in kept else start for (start, _), var in zip(spans, loops))
     axes = [axis.var for axis in definition.axes]
     in_range = [end for var, binding in zip(axes, bindings) for end in (binding, var.hi - binding)]
-    block = Block(definition, bindings, guard_of([*in_range, *Rewrite(dict(zip(axes, bindings))).indices(facts)]))
+    bind = Rewrite(dict(zip(axes, bindings)))
+    block = Block(definition, bindings, guard_of([*in_range, *bind.indices(facts)]) + bind.guard(tuple(conditions)))
     return nest(kept, (block,))[0], block
 
 

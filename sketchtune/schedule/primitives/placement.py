@@ -12,7 +12,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.stmt import Block, For, Stmt
-from sketchtune.schedule.primitives import moving
+from sketchtune.schedule.primitives import conditions, moving
 from sketchtune.schedule.primitives.cursor import Cursor, find, refind
 
 
@@ -28,7 +28,8 @@ def compute_at(at: Cursor, target: Cursor, unit_loops: bool, index: int) -> Bloc
     wanted = [flow.reads(buffer) for buffer in writes(definition) if flow.reads(buffer)]
     if not wanted or any(target.loop.var not in read.loops for found in wanted for read in found):
         raise target.refusal(f'does not hold all the consumers of "{at.block.name}"; choose a loop that they share')
-    facts = stage.domain(at.block, [loop.var for loop in at.loops])
+    plain, on_data = conditions.on_data(at)
+    facts = stage.domain(plain, [loop.var for loop in at.loops])
     if facts is None and (stage.is_reduction(definition) or not all(map(stays_in_bounds, own_accesses(definition)))):
         raise at.refusal("runs on a part of its axes that is not a box, so its loops cannot be rebuilt")
     boxes = [touched(found, _fixed_loops(target, found[0].buffer)) for found in wanted]
@@ -37,7 +38,7 @@ def compute_at(at: Cursor, target: Cursor, unit_loops: bool, index: int) -> Bloc
         needed = [_solve(written, (box.starts[dim], box.sizes[dim])) for box in boxes]
         if needed[0] and (var := needed[0][0]) in spans:
             spans[var] = hull([solved[1] for solved in needed if solved], var.extent)
-    stmt, block = moving.place(definition, list(spans.values()), facts or (), unit_loops)
+    stmt, block = moving.place(definition, list(spans.values()), facts or (), unit_loops, on_data)
     root = _insert(at, destination, stmt, index)
     _check_inputs(at, flow, dataflow(refind(root, at.scope).definition), block, [])
     return root
@@ -50,15 +51,16 @@ def reverse_compute_at(at: Cursor, target: Cursor, unit_loops: bool, index: int)
     """  # fmt: skip
     flow, definition = moving.movable(at), at.definition
     destination = _destination(at, target)
-    before = stage.domain(at.block, [loop.var for loop in at.loops])
+    plain, on_data = conditions.on_data(at)
+    before = stage.domain(plain, [loop.var for loop in at.loops])
     if before is None:
         raise at.refusal("runs on a part of its axes that is not a box, so its loops cannot be rebuilt")
     spans, facts = _ready(at, target, flow)
-    stmt, block = moving.place(definition, list(spans.values()), before + facts, unit_loops)
+    stmt, block = moving.place(definition, list(spans.values()), before + facts, unit_loops, on_data)
     root = _insert(at, destination, stmt, index)
     moved = refind(root, at)
     new_flow, loops = dataflow(moved.scope.definition), [loop.var for loop in moved.loops]
-    after = stage.domain(block, loops)
+    after = stage.domain(conditions.on_data(moved)[0], loops)
     if after is None or any(least(fact, before) < 0 for fact in after):
         raise at.refusal(f"would miss elements: the producers under loop {target.loop.var.name} do not reach them all")
     used = frozenset().union(*map(ops.variables, (*block.bindings, *block.guard)))
@@ -67,7 +69,7 @@ def reverse_compute_at(at: Cursor, target: Cursor, unit_loops: bool, index: int)
         if not (once and stage.reduces_once(block, loops) and stage.keeps_order(block, loops)):
             raise at.refusal(f"would not get each term of its reduction once under loop {target.loop.var.name}")
     # Under a producer's reduction loop the block runs on partial results too, and then overwrites what it made of them.
-    repeating = [var for var in loops if var not in used] if stage.may_run_early(definition) else []
+    repeating = [var for var in loops if var not in used] if stage.may_run_early(definition) and not on_data else []
     _check_inputs(at, flow, new_flow, block, repeating)
     if not moving.same_versions(flow, new_flow, writes(definition)):
         raise at.refusal(f"would write too early or too late for another block under loop {target.loop.var.name}")

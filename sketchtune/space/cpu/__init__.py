@@ -1,6 +1,6 @@
 """The CPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, intrinsics, normal_form, postprocess, siblings
+from sketchtune.space import inline, intrinsics, loop_nests, normal_form, postprocess, siblings
 from sketchtune.space.algorithms import contraction_order, long_rows
 from sketchtune.space.cpu import (
     caches,
@@ -13,6 +13,7 @@ from sketchtune.space.cpu import (
     loops,
     panels,
     pipelines,
+    recurrences,
     registers,
     resampling,
     winograd,
@@ -34,6 +35,7 @@ _HARDWARE: list[Rule] = [
     registers.register_tiles,
     pipelines.fuse_pipeline,
     resampling.resample_in_vectors,
+    recurrences.spread_rows,
     caches.cache_tiles,
     loops.annotate_root,
     location.place_producer,
@@ -46,6 +48,8 @@ PLANNERS: Planners = {
     intrinsic_tiles.KIND: intrinsic_tiles.IntrinsicPlanner,
 }
 REWRITES: list[Rewrite] = [
+    loop_nests.infer_blocks,
+    loop_nests.split_scans,
     contraction_order.order_contractions,
     winograd.use_winograd,
     normal_form.trim_windows,

@@ -1,6 +1,6 @@
 """The GPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, intrinsics, postprocess
+from sketchtune.space import inline, intrinsics, loop_nests, postprocess
 from sketchtune.space.cuda import (
     binding,
     classic,
@@ -8,12 +8,13 @@ from sketchtune.space.cuda import (
     copies,
     cross_thread,
     kernels,
+    recurrences,
     rows,
     screen,
     streaming,
     tensor_cores,
 )
-from sketchtune.space.sketch import Rule
+from sketchtune.space.sketch import Rewrite, Rule
 
 _CLASSIC: list[Rule] = [
     classic.multi_level_tiling,
@@ -29,11 +30,13 @@ _HARDWARE: list[Rule] = [
     rows.reduce_rows,
     inline.inline_either_way,  # again, into the copies out of registers that have just been made
     streaming.element_wise,
+    recurrences.thread_per_row,
     classic.unroll,
     binding.auto_bind,
 ]
 
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
+REWRITES: list[Rewrite] = [loop_nests.infer_blocks, loop_nests.split_scans]
 
 POSTPROCS = (
     binding.bind_unbound,

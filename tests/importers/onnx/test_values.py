@@ -163,3 +163,13 @@ def test_a_pool_far_larger_than_its_image_visits_only_the_image(run, pool, formu
     x = np.random.default_rng(0).standard_normal((1, 3, 7, 5)).astype("float32")
     y = run(f"y = {pool} <kernel_shape = [100000, 100000], strides = [100000, 100000], ceil_mode = 1> (x)", x, 19)
     assert_allclose(y, formula(x, (2, 3), keepdims=True), atol=1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+def test_a_cumulative_sum_of_any_length(run, axis, exclusive, reverse):
+    x = np.random.default_rng(0).integers(-9, 9, (1, 100_003, 3), "int32")
+    flipped = np.flip(x, axis) if reverse else x
+    sums = flipped.cumsum(axis) - exclusive * flipped
+    y = run(f"y = CumSum <exclusive = {exclusive}, reverse = {reverse}> (x, axis)", x, axis=np.array(axis))
+    assert_array_equal(y, np.flip(sums, axis) if reverse else sums)
