@@ -6,11 +6,15 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr, Op
 from sketchtune.ir.function import Function
 from sketchtune.ir.stmt import Block, Body, For, If, Store
+from sketchtune.ir.trips import usual_trips
 
 
 def flops(func: Function) -> int:
-    """Count the operations on data. A multiply-add is two, indices and inits are free, and guards are taken to hold."""
-    return _count(func.root.body)
+    """Count the operations on data. A multiply-add is two, and indices and inits are free.
+
+    A loop counts with its usual trips. Other guards are taken to hold.
+    """
+    return round(_count(func.root.body))
 
 
 def applied(expr: Expr) -> Iterator[Op]:
@@ -26,12 +30,12 @@ def operations(expr: Expr) -> list[str]:
     return [op.name for op in applied(expr)]
 
 
-def _count(body: Body) -> int:
-    total = 0
+def _count(body: Body) -> float:
+    total = 0.0
     for stmt in body:
         match stmt:
             case For():
-                total += stmt.extent * _count(stmt.body)
+                total += usual_trips(stmt) * _count(stmt.body)
             case Block():
                 total += _count(stmt.definition.body)
             case If():

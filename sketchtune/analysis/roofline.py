@@ -15,7 +15,8 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Op
 from sketchtune.ir.function import Function
 from sketchtune.ir.instructions import WARP
-from sketchtune.ir.stmt import Store, walk
+from sketchtune.ir.stmt import For, Store, walk
+from sketchtune.ir.trips import usual_trips
 from sketchtune.target import Target, cpu, cuda
 
 WORD_BYTES = 4  # what one lane of a GPU computes on; narrower operands may go to its tensor cores
@@ -72,7 +73,8 @@ def _narrowest_input(func: Function) -> int:
 def _footprint(func: Function) -> int:
     """The bytes of the parameters that are touched. A gather reaches no more elements than it makes loads."""
     total = 0
+    trips = {loop.var: usual_trips(loop) for loop in walk(func.root.body) if isinstance(loop, For)}
     for buffer, found in by_buffer(own_accesses(func.root)).items():
-        count = sum(prod(var.extent for var in access.loops) for access in found)
+        count = round(sum(prod(trips.get(var, var.extent) for var in access.loops) for access in found))
         total += min(prod(touched(found, set()).sizes), count) * buffer.itemsize
     return total

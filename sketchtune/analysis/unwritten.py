@@ -10,6 +10,7 @@ import numpy as np
 from sketchtune.analysis.access import Access, accesses
 from sketchtune.analysis.dependence import by_buffer, reads_are_covered
 from sketchtune.analysis.uses import Use, instances, uses
+from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.index import MEMORY, Index, Symbolic
@@ -31,7 +32,7 @@ def reads_of(found: Sequence[Access], root: Definition) -> Reads:
         return Reads.WRITTEN
     buffer = found[0].buffer
     own = [use for use in _uses(root) if use.buffer is buffer]
-    if not own or prod(buffer.shape) > MOST_ELEMENTS:
+    if not own or prod(buffer.shape) > MOST_ELEMENTS or any(map(_is_too_long, own)):
         return Reads.UNDECIDED
     first = np.full(buffer.shape, np.iinfo(np.int64).max)  # the earliest time at which each element may be written
     for write in (use for use in own if use.write and not _is_update(use)):
@@ -68,6 +69,12 @@ def _uses(root: Definition) -> list[Use]:
         return []
     found = list(uses(flatten(root.body)))
     return [] if any(use.time.hi >= Symbolic.BOUND or Symbolic.BOUND in use.buffer.shape for use in found) else found
+
+
+def _is_too_long(use: Use) -> bool:
+    """Whether data decide a use, and its loops have bounds that are too far off to go through."""
+    static = [ops.variables(expr) for expr in (*use.indices, *use.conditions) if MEMORY not in ops.variables(expr)]
+    return not use.is_static and prod(var.extent for var in frozenset().union(*static)) > MOST_ELEMENTS
 
 
 def _inside(use: Use, indices: Sequence[Index], kept: Sequence[bool]) -> Iterator[tuple[list[Any], Any]]:

@@ -22,7 +22,9 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import INSTRUCTION
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store
+from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_stop, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -30,20 +32,25 @@ from sketchtune.target import Target
 BLOCK, BLOCKS = 128, 32
 # A sum of up to MODERATE terms has so few blocks that they can be longer, which costs a register tile under 1%.
 LONG_BLOCK, MODERATE = 512, 8192
+MAX_LEVELS = 4  # of a sum whose length is loaded, and whose bound may be endless. They hold four million terms.
+SHORTEST_PATH = 32  # trips; a copy of a loop for fewer would seldom be taken
 TERMS_PER_BIN = 4  # in a block of a scatter, which pays for clearing and adding all its bins
 
 
 def block_sums(func: PrimFunc, target: Target) -> PrimFunc:
     partial = _partial_sums(func.root.body)
 
-    def block_length(found: Sum, blocks: set[Buffer]) -> int | None:
+    def block_length(found: Sum, blocks: dict[Buffer, int]) -> int | None:
         """Return how many terms of a sum to add in one block, or None if it needs no blocks."""
         buffer = found.site.store.buffer
         if any(INSTRUCTION in loop.attrs for loop in found.site.loops):
             return None
         if buffer.dtype in dtypes.HALVES:
             return found.length
-        if isinstance(found.term, Load) and found.term.buffer in blocks:
+        level = _level(found, blocks)
+        if level >= MAX_LEVELS and has_loaded_trips(found.loops[:1]):
+            return None
+        if level:
             longest, length = BLOCKS, BLOCKS
         elif buffer in partial:
             longest, length = BLOCK, BLOCK
@@ -57,17 +64,44 @@ def block_sums(func: PrimFunc, target: Target) -> PrimFunc:
         if isinstance(stmt, Block):
             return None
         body: Body = (stmt,)
-        blocks: set[Buffer] = set()
+        blocks: dict[Buffer, int] = {}  # each with its level: 1 for a block of terms, 2 for a block of those
+        versioned: set[Var] = set()
         while True:
             found = list(sums(body))
             long = next(((each, length) for each in found if (length := block_length(each, blocks))), None)
             if long is None:
                 return _with_products_marked(body, found)
             is_half = long[0].site.store.buffer.dtype in dtypes.HALVES
+            if (
+                target.kind == "cpu"
+                and not is_half
+                and not versioned & long[0].reduction
+                and not _level(long[0], blocks)
+            ):
+                versioned |= long[0].reduction
+                body = _with_short_path(body, long[0], LONGEST_CHAIN["cpu"])
+                continue
             body, block = _blocked(body, *long, is_whole=is_half)
-            blocks |= set() if is_half else {block}
+            blocks |= {} if is_half else {block: _level(long[0], blocks) + 1}
 
     return with_body(func, map_outermost(func.root.body, nest))
+
+
+def _level(found: Sum, blocks: dict[Buffer, int]) -> int:
+    """The level of the blocks that a sum adds up, or 0 if it adds the program's own terms."""
+    return blocks.get(found.term.buffer, 0) if isinstance(found.term, Load) else 0
+
+
+def _with_short_path(body: Body, found: Sum, longest: int) -> Body:
+    """If a sum's length is loaded, copy its loop for when that is too short to need blocks, as most rows are."""
+    loop = found.loops[0]
+    trips, short = trips_of(loop), Var(loop.var.name, longest // (found.length // loop.extent))
+    count = next((each for each in entry_conditions(loop.body) if loop.var in ops.variables(each)), ops.TRUE)
+    if short.extent < SHORTEST_PATH or MEMORY not in ops.variables(count) or not is_stop(count, loop):
+        return body
+    is_long = [trips.before, Rewrite({loop.var: Index(short.extent)}).expr(count)]
+    copy = replace(loop, var=short, body=Rewrite({loop.var: short.index}).body(loop.body))
+    return _replaced(body, loop, branch(is_long, (loop,), (copy,)))
 
 
 def _partial_sums(body: Body) -> set[Buffer]:
@@ -158,6 +192,9 @@ def _blocked(body: Body, found: Sum, length: int, is_whole: bool) -> tuple[Body,
     # Unlike 0, adding -0 changes no number.
     new = (*over_tile(ops.const(-0.0, block.dtype), subtotal), loop, *over_tile(ops.op("add", total, subtotal), total))
     new = new if lanes else scope([block], new)
+    # Where data end the terms' loop, they end that of the blocks too.
+    entry = entry_conditions((loop,))
+    new = branch(entry, new) if any(MEMORY in ops.variables(condition) for condition in entry) else new
     new = (For(outer, new),) if count < top.extent else new
     if lanes:
         return _replaced(body, lanes[0], scope([block], _replaced((lanes[0],), top, new))), block

@@ -22,6 +22,7 @@ from sketchtune.ir.index import MEMORY, Index
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Body, Definition, If, Stmt, Store
+from sketchtune.ir.trips import row_pointer
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -38,13 +39,16 @@ class IndexCheck(NamedTuple):
     sources: tuple[Named, ...]  # the buffers that the index or the length is loaded from
     extent: int
     is_length: bool
+    is_row: bool = False  # The length is the distance between two row pointers, and must not be negative either.
 
     def error(self, names: Sequence[str]) -> Error:
         buffers, sources = (
             " and ".join(names[each] if isinstance(each, int) else each for each in group)
             for group in (self.buffers, self.sources)
         )
-        if self.is_length:
+        if self.is_row:
+            problem = f"a row's pointers go backwards, or take it out of bounds{f' of {buffers}' * bool(buffers)}"
+        elif self.is_length:
             problem = f"a loop's length is more than {self.extent}, which takes it out of bounds of {buffers}"
         else:
             problem = (
@@ -66,12 +70,10 @@ def check_indices(func: PrimFunc, target: Target) -> PrimFunc:
     def named(buffers: Sequence[Buffer]) -> tuple[Named, ...]:
         return tuple(func.buffers.index(buffer) if buffer in func.buffers else buffer.name for buffer in buffers)
 
-    def checked(
-        index: Index, extent: int, buffers: Sequence[Buffer], sources: Sequence[Buffer], is_length: bool
-    ) -> Index:
-        check = IndexCheck(named(buffers), named(sources), extent, is_length)
+    def checked(index: Index, extent: int, buffers: Sequence[Buffer], sources: Sequence[Buffer], *kind: bool) -> Index:
+        check = IndexCheck(named(buffers), named(sources), extent, *kind)
         checks.extend([check] * (check not in checks))
-        return ops.index(ops.op(ops.CHECK, index, extent + is_length, checks.index(check) + 1))
+        return ops.index(ops.op(ops.CHECK, index, extent + check.is_length, checks.index(check) + 1))
 
     root = func.root
     if _has_data_in_control(root.body):
@@ -90,9 +92,7 @@ def _has_data_in_control(body: Body) -> bool:
 
 
 class _Checker(Rewrite):
-    def __init__(
-        self, body: Body, checked: Callable[[Index, int, Sequence[Buffer], Sequence[Buffer], bool], Index]
-    ) -> None:
+    def __init__(self, body: Body, checked: Callable[..., Index]) -> None:
         stated = (expr for expr in all_expressions(body) if getattr(expr, "name", "") in ("in_range", "at_most"))
         # A rewrite skips an index that has neither a load nor one of these variables.
         super().__init__({var: var.index for expr in stated for var in ops.variables(expr) if var is not MEMORY})
@@ -120,10 +120,11 @@ class _Checker(Rewrite):
         for dim, (index, extent) in enumerate(zip(indices, buffer.shape)):
             if sources := self.unsafe.get((buffer, dim, index)):
                 check = self.checked(new[dim], extent, (buffer,), sources, False)
-                if MEMORY in index.vars and extent:
+                guard = ops.op("eq", check, new[dim] if extent else 1)
+                if extent and (MEMORY in index.vars or guard == ops.FALSE):
                     new[dim] = check
                 else:
-                    guards.append(ops.op("eq", check, new[dim] if extent else 1))
+                    guards.append(guard)
         return tuple(new), guards
 
     def expr(self, expr: Expr) -> Expr:
@@ -135,9 +136,10 @@ class _Checker(Rewrite):
             case Op("in_range", (Index() as index, Index(const=extent))):
                 return self.checked(self.index(index), extent, self.around, ops.loaded(index), False)
             case Op("at_most", (Index() as length, Index(const=bound))):
-                positive = ops.index(ops.op("max", self.index(length), 0))
+                is_row = row_pointer(length) is not None
+                count = self.index(length) if is_row else ops.index(ops.op("max", self.index(length), 0))
                 stepped = [buffer for buffer in self.around if bound in (*buffer.shape, prod(buffer.shape))]
-                return self.checked(positive, bound, stepped or self.around, ops.loaded(length), True)
+                return self.checked(count, bound, stepped or self.around, ops.loaded(length), True, is_row)
         return super().expr(expr)
 
     def definition(self, old: Definition) -> Definition:

@@ -4,28 +4,49 @@ A condition ends up just inside the innermost loop that it depends on, where the
 """
 
 from dataclasses import replace
+from itertools import takewhile
 from math import gcd
 
-from sketchtune.builder.tree import branch, guarded, map_loops, moved_by, slack, with_body
+from sketchtune.builder.tree import branch, guarded, loops_in, map_loops, moved_by, slack, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Body, For
+from sketchtune.ir.trips import entry_conditions, pinned_value
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 
 def hoist_guards(func: PrimFunc, target: Target) -> PrimFunc:
-    return with_body(func, map_loops(func.root.body, hoisted))
+    counts = {loop.var for loop in loops_in(func.root.body) if pinned_value(loop)}
+
+    def visit(loop: For) -> Body:
+        return (loop,) if loop.var in counts else hoisted(_with_own_count(loop, counts) if counts else loop)
+
+    return with_body(func, map_loops(func.root.body, visit))
+
+
+def _with_own_count(loop: For, counts: set[Var]) -> For:
+    """Give the outer loop of a split its share of a pinned count as a guard. Later passes hide the inner loop's."""
+    own = guarded(loop.body)[0]
+    implied = [
+        condition
+        for condition in entry_conditions(loop.body)
+        if condition not in own and (room := slack(condition)) and loop.var in room.vars and room.vars & counts
+    ]
+    return replace(loop, body=branch(implied, loop.body)) if implied and loop.kind != "vectorized" else loop
 
 
 def hoisted(loop: For) -> Body:
     guards = [guarded((stmt,)) for stmt in loop.body]
     parts = [([_without(loop.var, condition) for condition in conditions], rest) for conditions, rest in guards]
+    # A condition on the loop's variable stays behind one on data, which may be the loop's trip count.
+    leading = list(takewhile(lambda condition: MEMORY not in ops.variables(condition), parts[0][0]))
     shared = [
         condition
         for condition in parts[0][0]
-        if MEMORY not in ops.variables(condition) and all(condition in conditions for conditions, _ in parts)
+        if condition in leading or ops.variables(condition).isdisjoint((MEMORY, loop.var))
+        if all(condition in conditions for conditions, _ in parts)
     ]
     if not shared:
         return (loop,)

@@ -4,7 +4,7 @@ Once blocks are opened, the only blocks left are scopes: they have no axes and n
 A pass that copies a statement keeps its loops' variables, so from then on a variable may have several loops.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeAlias
@@ -107,6 +107,19 @@ def redirect(move: Callable[[Load], Load], **options: Any) -> Rewrite:
         return Store(element.buffer, element.indices, store.value)
 
     return Rewrite(on_load=move, on_store=on_store, **options)
+
+
+def replacing(new: Mapping[Expr, Expr]) -> Rewrite:
+    """Make a rewrite that replaces these expressions, which load or are checks, and casts each to the type it had."""
+
+    class Replace(Rewrite):
+        def expr(self, expr: Expr) -> Expr:
+            return ops.cast(new[expr], expr.dtype) if expr in new else super().expr(expr)
+
+        def definition(self, old: Definition) -> Definition:
+            return replace(old, body=self.body(old.body))
+
+    return Replace()
 
 
 def strip_mine(var: Var, inner: Var, body: Body) -> tuple[Var, Body]:

@@ -12,7 +12,6 @@ RANK = 32  # NumPy broadcasts no more dimensions
 ELEMENTS = 1 << 56  # of a buffer or a loop: a byte offset still fits 64 bits
 CONSTANT_BITS = 1024  # of an integer computed while parsing: enough for the largest float64
 CONSTANT_ITEMS = 1 << 20  # in all the tuples, lists and strings that one parse computes with
-DATA_DEPENDENT_LOOP = 1 << 24  # the bound of a loop whose extent varies; such a loop runs to its bound
 
 
 def require(amount: int, limit: int, what: str, fix: str) -> None:

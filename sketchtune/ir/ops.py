@@ -352,7 +352,9 @@ def value_range(expr: Expr) -> tuple[int, int]:
             ends = [-most if a_lo < 0 else 0, most]
         case name if name in ("in_range", CHECK):
             ends = [0, b_hi - 1 if b_hi > 1 else 1 - b_hi]  # With no range at all, a test of it must not be folded.
-        case "min" | "at_most":
+        case "at_most":
+            ends = [max(min(a_lo, b_lo), widest[0]), min(a_hi, b_hi)]
+        case "min":
             ends = [min(a_lo, b_lo), min(a_hi, b_hi)]
         case "max":
             ends = [max(a_lo, b_lo), max(a_hi, b_hi)]

@@ -21,6 +21,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.trace import Trace
 from sketchtune.verify.inputs import Between, Extremes, Harsh, Reals, Source, Uses, Whole, fill
+from sketchtune.verify.native_reference import TIMEOUT, EndlessLoopError
 from sketchtune.verify.reference import Reference, Tolerance, poisoned
 from sketchtune.verify.rounding import Rounding, Values, epsilon
 
@@ -32,6 +33,7 @@ FEW_UNKNOWN = 0.01  # inputs that leave at most this share of an output NaN are 
 MOSTLY = 0.5
 EDGES = 6  # the most constants of a program that are tried as the edge of a function's domain
 PROBE, HARSH_EFFORT = 0.02, 0.1  # shares of the effort: to see whether inputs suit a program, and for the harsh case
+OPTIONAL_PATIENCE = 0.05  # the share of the timeout for a case that can be left out, if a loop does not end on it
 MOST_HARSH_BYTES = 1 << 30  # larger programs get no harsh case, which needs another copy of the inputs
 
 
@@ -62,6 +64,7 @@ class Chooser:
     seed: int
     allocate: Callable[[Buffer], Array]
     effort: float
+    timeout: float = TIMEOUT  # for a loop that may never end
 
     def __post_init__(self) -> None:
         self.uses = Uses(self.func)
@@ -157,6 +160,9 @@ class Chooser:
                 case = self.case(sources, arrays, self._rounding(sources), Inputs.REAL, PROBE if count else 1)
             except Error as error:
                 problem = str(error)
+                if isinstance(error, EndlessLoopError):  # Each further try could take as long.
+                    problem += ". Correct its condition, or raise timeout= if it is only slow"
+                    break
                 continue
             share = case.reference.unknown_share()
             tried.append((max(share, MOSTLY * case.reference.is_fragile), sources))
@@ -186,7 +192,10 @@ class Chooser:
         # The outputs stay untouched here, so that a fork has none of their pages to copy.
         initial = [array if buffer in sources else poisoned(array) for buffer, array in zip(self.func.buffers, arrays)]
         effort, harsh = share * self.effort, inputs is Inputs.HARSH
-        return Case(Reference(self.func, initial, rounding, self.tolerance, rng, effort, harsh), arrays, inputs)
+        timeout = self.timeout * (1 if inputs is Inputs.REAL else OPTIONAL_PATIENCE)
+        return Case(
+            Reference(self.func, initial, rounding, self.tolerance, rng, effort, harsh, timeout), arrays, inputs
+        )
 
     def _real_options(self) -> Iterator[dict[Buffer, Source]]:
         """Yield choices of real inputs, from those that test most to those that most programs can take."""
@@ -196,7 +205,7 @@ class Chooser:
                 return self.given[buffer]
             if not dtypes.is_float(buffer.dtype) or (careful and buffer in self.uses.ranges):
                 return self.uses.whole(buffer)
-            return Reals(scale, signed=not (careful and buffer in self.uses.need_positive))
+            return Reals(scale, signed=not (self.uses.has_while or (careful and buffer in self.uses.need_positive)))
 
         def option(scale: float, careful: bool = False) -> dict[Buffer, Source]:
             return {buffer: source(buffer, scale, careful) for buffer in self.read}
@@ -212,6 +221,9 @@ class Chooser:
         integers = [b for b in self.read if b.dtype in dtypes.INTEGERS and b not in (*self.given, *self.uses.ranges)]
         if integers:
             yield option(safe) | dict.fromkeys(integers, Whole(0, 1))
+        # Lengths may add up to an index, where the program finds its own row pointers.
+        if counts := [b for b in self.read if b in self.uses.ranges and b not in (*self.given, *self.uses.pointers)]:
+            yield option(safe, careful=True) | dict.fromkeys(counts, Whole(0, 1))
         # The root of a difference, such as a variance, needs one side to outweigh the other.
         careful = option(safe, careful=True)
         free = [b for b in self.read if b in self.uses.need_positive and isinstance(careful[b], Reals)]

@@ -3,19 +3,22 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from sketchtune.builder.tree import moved_by
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.flatten import elements, flatten
-from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.index import MEMORY, Index, Opaque, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Store, walk
+from sketchtune.ir.stmt import For, Store, walk
+from sketchtune.ir.trips import ENDLESS, UNKNOWN_TRIPS, is_unbounded, row_pointer, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import plain_array
 
@@ -172,13 +175,22 @@ class Uses:
         for index, extent in limited:
             if MEMORY in index.vars:
                 self._limit(self._origins([index]), *_safe_range(index, extent))
+        self.pointers: dict[Buffer, Array] = {}  # the row pointers, with contents for them
+        loops = [stmt for stmt in walk(body) if isinstance(stmt, For)]
+        for loop in loops:
+            for stop in trips_of(loop).stops:
+                self._limit_trips(loop, stop)
+        # Many `while` loops end only on positive numbers, as one that halves or doubles them does.
+        self.has_while = any(loop.extent == ENDLESS and not trips_of(loop).stops for loop in loops)
         floats = {abs(expr.value) for expr in expressions if isinstance(expr, Const) and isinstance(expr.value, float)}
         self.constants = sorted(value for value in floats if 0 < value < 1e30)
 
-    def whole(self, buffer: Buffer) -> Whole:
-        """Return the range of whole numbers that are valid contents of a buffer."""
+    def whole(self, buffer: Buffer) -> Source:
+        """Return whole numbers that are valid contents of a buffer."""
+        if buffer in self.pointers:
+            return self.pointers[buffer]
         least, most = dtypes.limits("int16" if dtypes.is_float(buffer.dtype) else buffer.dtype)
-        lo, hi = self.ranges.get(buffer, INTEGER_RANGE)
+        lo, hi = self.ranges.get(buffer, (1, INTEGER_RANGE[1]) if self.has_while else INTEGER_RANGE)
         hi = min(most, hi)
         return Whole(min(hi, max(least, lo)), hi, zero=buffer in self.ranges or buffer.dtype == "bool")
 
@@ -198,6 +210,22 @@ class Uses:
         if index and index.terms and MEMORY not in index.vars and isinstance(length, Load):
             self._limit({length.buffer}, index.lo + 1, index.hi + 1)
 
+    def _limit_trips(self, loop: For, stop: Index) -> None:
+        """Keep a loaded trip count as small as in real use, where the rows share out the buffers that they walk."""
+        entries = min(_entries(loop), default=None)
+        match stop.atom:
+            case Opaque(Op("at_most", (Index() as length, _))) if row := row_pointer(length):
+                buffer, dim = row[0].buffer, row[1]
+                total = min(buffer.shape[dim] * UNKNOWN_TRIPS if entries is None else entries, stop.hi)
+                if buffer not in self.pointers or total < self.pointers[buffer].max():
+                    self.pointers[buffer] = _row_pointers(buffer, dim, total)
+                return
+        for buffer in self._origins([stop]):
+            if entries is not None:
+                self._limit({buffer}, 0, max(min(2 * entries // max(prod(buffer.shape), 1), entries), 1))
+            elif is_unbounded(loop):
+                self._limit({buffer}, 1, 2 * UNKNOWN_TRIPS)
+
     def _limit(self, buffers: set[Buffer], lo: int, hi: int) -> None:
         for buffer in buffers:
             old_lo, old_hi = self.ranges.get(buffer, (lo, hi))
@@ -211,6 +239,23 @@ def _loaded(expr: Expr) -> Iterator[Buffer]:
     else:
         for child in ops.children(expr):
             yield from _loaded(child)
+
+
+def _entries(loop: For) -> Iterator[int]:
+    """For each dimension that a loop walks from a loaded start, yield how many steps it has room for."""
+    for access in elements(loop.body):
+        for index, extent in zip(access.indices, access.buffer.shape):
+            if (step := index.coefficient(loop.var)) > 0 and MEMORY in index.vars:
+                rest = index - moved_by([loop.var, MEMORY], index)
+                yield max((extent - 1 - rest.hi) // step + 1, 0)
+
+
+def _row_pointers(buffer: Buffer, dim: int, total: int) -> Array:
+    """Make pointers along a dimension that cut `total` entries into rows of random lengths, some of them empty."""
+    total = min(total, dtypes.limits(buffer.dtype)[1])
+    pointers = np.sort(np.random.default_rng(0).integers(max(total, 1), size=buffer.shape), axis=dim)
+    np.moveaxis(pointers, dim, 0)[0], np.moveaxis(pointers, dim, 0)[-1] = 0, total
+    return pointers.astype(buffer.dtype)
 
 
 def _safe_range(index: Index, extent: int) -> tuple[int, int]:

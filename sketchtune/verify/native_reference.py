@@ -6,6 +6,7 @@ rewritten to compute in float64, and to keep a magnitude beside each value.
 
 from dataclasses import replace
 from functools import lru_cache, partial
+from threading import Timer
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,16 +15,18 @@ import numpy as np
 from sketchtune.builder.clear_buffers import zero_fill
 from sketchtune.builder.cpu.compiled import CpuCompiled, compile_cpu
 from sketchtune.builder.cpu.lower import PLAIN_PASSES
-from sketchtune.builder.tree import allocated_in, scope
+from sketchtune.builder.tree import allocated_in, branch, guarded, scope
+from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.evaluator.machine import Machine
 from sketchtune.ir.evaluator.magnitudes import Number, magnitude_of
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.flatten import elements
-from sketchtune.ir.index import Index
+from sketchtune.ir.index import ZERO, Index
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store
+from sketchtune.ir.trips import is_unbounded
 from sketchtune.language import functions
 from sketchtune.language.func import PrimFunc
 from sketchtune.language.value import Value, apply
@@ -42,17 +45,37 @@ _FUNCTIONS = SimpleNamespace(
 )
 
 
-def run_natively(stmt: Stmt, machine: Machine) -> None:
-    """Run a top-level statement of a flattened program on the machine's storage."""
+TIMEOUT = 10.0  # seconds for a nest with a `while` loop, unless the user gives a timeout: some 10^9 trips
+_ALARM = Buffer("alarm", (2,), "int32")  # Loops without a real bound end once its first element is set.
+
+
+class EndlessLoopError(Error):
+    """A loop of the program did not end in the time that the reference was given."""
+
+
+def run_natively(stmt: Stmt, machine: Machine, timeout: float = TIMEOUT) -> None:
+    """Run a top-level statement of a flattened program on the machine's storage. `timeout` is for a `while` loop."""
     private = set(allocated_in((stmt,)))
     translation, arrays = _Translation(machine), dict[Buffer, Array]()
     for buffer in dict.fromkeys(each.buffer for each in elements((stmt,)) if each.buffer not in private):
         values, magnitudes, _ = machine.storage(buffer)
         value, magnitude = translation.declare(buffer, values.dtype.name, magnitudes is not None)
         arrays |= {value: values} | ({magnitude: magnitudes} if magnitude and magnitudes is not None else {})
+    arrays[_ALARM] = alarm = np.zeros(_ALARM.shape, _ALARM.dtype)
     compiled, code = _built(PrimFunc("reference", tuple(arrays), Definition("root", (), translation.body((stmt,)))))
     args = np.array([array.ctypes.data for array in arrays.values()], np.uintp)
-    call_entry(code.run, compiled, args, None, [buffer.name for buffer in arrays])
+    timer = Timer(timeout, alarm.fill, [1])
+    if translation.may_not_end:
+        timer.start()
+    try:
+        call_entry(code.run, compiled, args, None, [buffer.name for buffer in arrays])
+    except Error:
+        if not alarm[0]:
+            raise
+    finally:
+        timer.cancel()
+    if alarm[0]:
+        raise EndlessLoopError(f"a loop had not ended after {timeout:g} s")
 
 
 @lru_cache(maxsize=32)  # One check runs the same nests on several sets of inputs.
@@ -71,6 +94,7 @@ class _Translation(Rewrite):
         self.storage: dict[Buffer, tuple[Buffer, Buffer | None]] = {}
         self.lines: list[Stmt] = []
         self.temporaries: list[Buffer] = []
+        self.may_not_end = False
 
     def declare(self, buffer: Buffer, dtype: str, has_magnitudes: bool) -> tuple[Buffer, Buffer | None]:
         values = Buffer(buffer.name, buffer.shape, dtype)
@@ -90,6 +114,13 @@ class _Translation(Rewrite):
 
     def statement(self, stmt: Stmt) -> None:
         match stmt:
+            case For() if is_unbounded(stmt):
+                conditions, body = guarded(self.body(stmt.body))
+                # A loop that writes to the alarm's buffer reads it anew in each iteration.
+                is_awake = ops.op("eq", Load(_ALARM, (ZERO,)), 0)
+                touch = Store(_ALARM, (Index(1),), ops.const(0, _ALARM.dtype))
+                self.lines.append(For(stmt.var, branch([*conditions, is_awake], (touch, *body))))
+                self.may_not_end = True
             case For():
                 self.lines.append(For(stmt.var, self.body(stmt.body)))
             case If():
@@ -113,42 +144,49 @@ class _Translation(Rewrite):
         self.temporaries += filter(None, self.declare(buffer, self.held_as(buffer.dtype), has_magnitudes))
 
     def expr(self, expr: Expr) -> Expr:
-        result: Expr = self.number(expr).value.expr
-        return result
-
-    def number(self, expr: Expr) -> Number:
-        """Translate an expression into a `Number` whose value and magnitude are symbolic `Value`s."""
+        """Translate an expression without its magnitude. It stays one expression, so a guard stays a trip count."""
         dtype = self.held_as(expr.dtype)
         match expr:
             case Index():
-                return Number(Value(self.index(expr)))
+                return self.index(expr)
             case Const():
-                return Number(Value(ops.const(expr.value, dtype)))
+                return ops.const(expr.value, dtype)
             case Load(buffer):
-                (values, magnitudes), indices = self.storage[buffer], self.indices(expr.indices)
+                return ops.cast(Load(self.storage[buffer][0], self.indices(expr.indices)), dtype)
+            case Op("cast", (inner,)):
+                return self.converted(self.expr(inner), inner.dtype, expr.dtype)
+        assert isinstance(expr, Op)
+        return ops.op(expr.name, *map(self.expr, expr.args))
+
+    def converted(self, value: Expr, old: str, new: str) -> Expr:
+        """Cast a value that the program holds as `old`. Only a cast to a narrower type rounds."""
+        is_exact = dtypes.is_float(old) and dtypes.holds(new, old)
+        return ops.cast(value if is_exact else ops.cast(value, new), self.held_as(new))
+
+    def number(self, expr: Expr) -> Number:
+        """Translate an expression into a `Number` whose value and magnitude are symbolic `Value`s."""
+        if not (self.magnitudes and dtypes.is_float(expr.dtype) and isinstance(expr, Load | Op)):
+            return Number(Value(self.expr(expr)))
+        match expr:
+            case Load(buffer):
+                magnitudes = self.storage[buffer][1]
                 return Number(
-                    Value(ops.cast(Load(values, indices), dtype)), magnitudes and Value(Load(magnitudes, indices))
+                    Value(self.expr(expr)), magnitudes and Value(Load(magnitudes, self.indices(expr.indices)))
                 )
-            case Op(name, (test, *sides)) if name in (*ops.CHOICES, "and", "or"):
-                sides = {"and": [*sides, ops.FALSE], "or": [ops.TRUE, *sides]}.get(name, sides)
-                self.allocate(chosen := Buffer("chosen", (), "int64" if dtype == "index" else expr.dtype))
-                then, otherwise = ((Store(chosen, (), ops.cast(side, chosen.dtype)),) for side in sides)
+            case Op(name, (test, *sides)) if name in ops.CHOICES:
+                self.allocate(chosen := Buffer("chosen", (), expr.dtype))
+                then, otherwise = ((Store(chosen, (), side),) for side in sides)
                 self.statement(If(test, then, otherwise))
-                return self.number(ops.cast(Load(chosen, ()), expr.dtype))
+                return self.number(Load(chosen, ()))
             case Op("cast", (inner,)):
                 value, magnitude = self.number(inner)
-                if not (dtypes.is_float(inner.dtype) and dtypes.holds(expr.dtype, inner.dtype)):
-                    value = Value(ops.cast(value.expr, expr.dtype))
-                return Number(Value(ops.cast(value.expr, dtype)), magnitude if dtypes.is_float(dtype) else None)
-        assert isinstance(expr, Op)
+                return Number(Value(self.converted(value.expr, inner.dtype, expr.dtype)), magnitude)
         args = [self.number(arg) for arg in expr.args]
         result = self.kept(Value(ops.op(expr.name, *(arg.value.expr for arg in args))))
-        magnitude = self.magnitudes.of(expr.name, result, args) if self.magnitudes and dtypes.is_float(dtype) else None
+        magnitude = self.magnitudes.of(expr.name, result, args)
         return Number(result, None if magnitude is None else self.kept(magnitude))
 
     def kept(self, value: Any) -> Any:
-        if not dtypes.is_float(value.dtype):
-            return value
         self.temporaries.append(temporary := Buffer("part", (), value.dtype))
         self.lines.append(Store(temporary, (), value.expr))
         return Value(Load(temporary, ()))

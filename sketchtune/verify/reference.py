@@ -14,7 +14,7 @@ from sketchtune.ir.dtypes import Array
 from sketchtune.ir.evaluator.magnitudes import Magnitudes, Number, magnitude_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.verify.evaluate import evaluate_elements
-from sketchtune.verify.native_reference import run_natively
+from sketchtune.verify.native_reference import TIMEOUT, run_natively
 from sketchtune.verify.rounding import Rounding, Values, epsilon
 
 POISON = 0xFF  # in every byte: a NaN in each float type, and one that no operation produces
@@ -78,8 +78,10 @@ class Reference:
         rng: np.random.Generator,
         effort: float,
         harsh: bool = False,
+        timeout: float = TIMEOUT,
     ) -> None:
         self.harsh = harsh
+        self._native = partial(run_natively, timeout=timeout)
         self.is_fragile = False  # whether NumPy's run in the program's own types disagrees with the reference
         self.jumps = rounding.jumps
         self._has_sums = rounding.has_sums
@@ -112,7 +114,7 @@ class Reference:
 
         def run(arrays: list[Array], **options: Any) -> dict[int, Number]:
             results = evaluate_elements(
-                self.func, as_arguments(self.func, arrays), by_name, native=run_natively, **options
+                self.func, as_arguments(self.func, arrays), by_name, native=self._native, **options
             )
             return {position: results[name] for position, name in names.items()}
 

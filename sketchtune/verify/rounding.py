@@ -7,19 +7,22 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sketchtune.analysis.stores import NestedStore, nested_stores
-from sketchtune.analysis.sums import sums, term_of
+from sketchtune.analysis.sums import Sum, sums, term_of
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.evaluator.plans import is_independent
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.stmt import Body, For, Store, substatements
+from sketchtune.ir.trips import is_unbounded, usual_trips
 from sketchtune.language.func import PrimFunc
 
 # Roundings counted for exp, log and the like. Ours and any libm's are within four units in the last place.
 LIBRARY_ROUNDINGS = 4
 # Passes over the program before a buffer that still changes is taken to feed itself. The first settles all others.
 PASSES = 3
+# The trips whose roundings are allowed for in a loop without a real bound. Generated inputs make far fewer.
+UNBOUNDED_TRIPS = 1 << 12
 
 _STEPS = ("floor", "ceil", "round", "floordiv", "floormod", *ops.COMPARISONS)
 _WITHIN_ONE = ("tanh", "sigmoid", "erf", "sin", "cos")
@@ -61,7 +64,7 @@ class Rounding:
         self.selects = False  # it compares data, or keeps an extreme: with few distinct values, ties would hide a fault
         self._inputs = inputs
         # By how much each sum's chain of additions is shorter than its terms are many, since it is added in blocks.
-        self._blocked = {found.site.store: max(found.length / longest_chain, 1) for found in sums(body)}
+        self._blocked = {found.site.store: max(_length(found) / longest_chain, 1) for found in sums(body)}
         self._sums: dict[Buffer, dict[Store, tuple[Values, int]]] = {}
         self._plain: dict[Buffer, Values] = {}
         for _ in range(PASSES):
@@ -161,13 +164,13 @@ def _largest(dtype: str) -> float:
 
 
 def _executions(write: NestedStore) -> int:
-    """Bound how often a store runs. An init runs only where the reduction's loops are all at 0."""
+    """Estimate how often a store runs. An init runs only where the reduction's loops are all at 0."""
     held: set[Var] = set()
     for condition in write.conditions:
         match condition:
             case Op("eq", (Index(lo=0) as iteration, zero)) if zero == ZERO:
                 held.update(atom for atom, _ in iteration.terms if isinstance(atom, Var))
-    return math.prod(loop.extent for loop in write.loops if loop.var not in held)
+    return math.ceil(math.prod(usual_trips(loop) for loop in write.loops if loop.var not in held))
 
 
 def _is_matrix_product(write: NestedStore) -> bool:
@@ -183,7 +186,7 @@ def _steps(body: Body) -> int:
     for stmt in body:
         if isinstance(stmt, Store):
             steps += sum(isinstance(expr, Op) for expr in ops.subexpressions(stmt.value))
-        repeats = stmt.extent if isinstance(stmt, For) and not is_independent(stmt) else 1
+        repeats = _most_trips(stmt) if isinstance(stmt, For) and not is_independent(stmt) else 1
         steps += repeats * _steps(substatements(stmt))
     return steps
 
@@ -192,5 +195,14 @@ def _terms_per_element(write: NestedStore) -> int:
     """Estimate how often a store updates one element: its executions, divided by the elements that it reaches."""
     indices = [index for index in write.store.indices if MEMORY not in index.vars]
     used = frozenset().union(*(index.vars for index in indices))
-    places = min(math.prod(var.extent for var in used), math.prod(index.hi - index.lo + 1 for index in indices))
-    return -(-math.prod(loop.extent for loop in write.loops) // places)
+    trips = {loop.var: _most_trips(loop) for loop in write.loops}
+    places = min(math.prod(trips[var] for var in used), math.prod(index.hi - index.lo + 1 for index in indices))
+    return -(-math.prod(trips.values()) // places)
+
+
+def _length(found: Sum) -> int:
+    return math.prod(_most_trips(loop) for loop in found.loops if loop.var in found.reduction)
+
+
+def _most_trips(loop: For) -> int:
+    return UNBOUNDED_TRIPS if is_unbounded(loop) else loop.extent

@@ -213,6 +213,11 @@ class Code:
             *(f"else{n}:", *otherwise, f"br label %join{n}", f"join{n}:"),
         ]
 
+    def leave_unless(self, condition: Value, counter: Value) -> None:
+        """End the loop with this counter unless a condition holds. The loop's body must be the current scope."""
+        n, loop = next(self._numbers), counter.name.removeprefix("%i")
+        self.scopes[-1].lines += [f"br {condition}, label %stay{n}, label %exit{loop}", f"stay{n}:"]
+
     @contextmanager
     def loop(self, start: Value, end: Value) -> Iterator[Value]:
         """Write the body of a loop over `range(start, end)`, given its counter."""

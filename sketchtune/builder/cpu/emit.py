@@ -7,26 +7,27 @@ The body of a parallel loop becomes a task, which `sketchtune_parallel` calls wi
 that a user named appears in the text.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 from sketchtune.analysis.constants import Phases
 from sketchtune.builder.check_indices import STATUS
-from sketchtune.builder.cpu import size, toolchain
+from sketchtune.builder.cpu import size, stealing, toolchain
 from sketchtune.builder.cpu.arithmetic import apply, conjunction, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, type_of
 from sketchtune.builder.cpu.expressions import ALWAYS, Expressions
 from sketchtune.builder.cpu.group_transposes import OVER_COLUMNS
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
-from sketchtune.builder.cpu.memory import advance
+from sketchtune.builder.cpu.memory import advance, any_lane
 from sketchtune.builder.cpu.prefetch import PREFETCH
-from sketchtune.builder.tree import branch, guarded, slack
 from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.expr import Buffer, Expr
+from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.stmt import Block, Body, For, If, Store
+from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of, without
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -95,58 +96,78 @@ class _Function:
                 case Store():
                     self.exprs.store(stmt, mask)
                 case If():
-                    self._branch(stmt, mask)
+                    self._branch(stmt.condition, mask, partial(self.body, stmt.body), stmt.orelse)
                 case Block():
                     self._scope(stmt, mask)
                 case For(kind="parallel"):
-                    self._parallel(stmt)
+                    self._branch(trips_of(stmt).before, mask, partial(self._parallel, stmt))
                 case For(kind="vectorized" | "unroll"):
                     self._written_out(stmt, mask)
                 case For():
-                    self.loop(stmt, constant(0, "index"), constant(stmt.extent, "index"), mask)
+                    self._serial(stmt, mask)
 
-    def _branch(self, stmt: If, mask: Value) -> None:
+    def _branch(self, test: Expr, mask: Value, then: Callable[[Value], None], orelse: Body = ()) -> None:
+        """Emit both sides of a condition. `then` emits the first, given its mask."""
         code = self.code
-        condition = self.exprs.value(stmt.condition, mask)
+        condition = self.exprs.value(test, mask)
         if condition.known is not None or condition.lanes > 1:
-            self.body(stmt.body, conjunction(code, mask, condition))
-            if stmt.orelse:
-                self.body(stmt.orelse, conjunction(code, mask, negation(code, condition)))
+            then(conjunction(code, mask, condition))
+            if orelse:
+                self.body(orelse, conjunction(code, mask, negation(code, condition)))
             return
-        if MEMORY in ops.variables(stmt.condition):
-            condition = code.freeze(condition)  # it may come from an element that was never written
-        with code.nested() as then:
-            self.body(stmt.body, mask)
-        with code.nested() as otherwise:
-            self.body(stmt.orelse, mask)
-        code.branch(condition, then, otherwise)
+        with code.nested() as first:
+            then(mask)
+        with code.nested() as second:
+            self.body(orelse, mask)
+        code.branch(self._defined(condition, test), first, second)
 
-    def _narrowed(self, loop: For, start: Value, end: Value, constant_only: bool) -> tuple[Value, Value, Body]:
-        """Fold the guard around a loop's body into its bounds. Return those, and the body without the folded tests."""
-        conditions, body = guarded(loop.body)
-        limits, kept = [start, end], []
-        for condition in conditions:
-            if bound := _bound(slack(condition), loop.var):
-                is_end, index = bound
-                known = self.exprs.sum(index, ALWAYS)
-                if len(known.offsets) == 1 and all(value.lanes == 1 and not constant_only for value, _ in known.terms):
-                    old, new = limits[is_end], self.exprs.total(known, "index")
-                    if old.known is None or new.known is None:
-                        limits[is_end] = apply(self.code, "min" if is_end else "max", old, new)
-                    else:
-                        limits[is_end] = constant((min if is_end else max)(old.known, new.known), "index")
-                    continue
-            kept.append(condition)
-        return limits[0], limits[1], loop.body if len(kept) == len(conditions) else branch(kept, body)
+    def _defined(self, value: Value, expr: Expr) -> Value:
+        """Make a value fit to branch on: it may come from an element that was never written."""
+        return self.code.freeze(value) if value.known is None and MEMORY in ops.variables(expr) else value
+
+    def _limited(self, limit: Value, name: str, bounds: Sequence[Index], mask: Value) -> Value:
+        """Emit the "min" or the "max" of a limit and some bounds."""
+        for bound in bounds:
+            value = self._defined(self.exprs.value(bound, mask), bound)
+            if limit.known is None or value.known is None:
+                limit = apply(self.code, name, limit, value)
+            else:
+                limit = constant((min if name == "min" else max)(limit.known, value.known), "index")
+        return limit
 
     def loop(self, loop: For, start: Value, end: Value, mask: Value) -> None:
-        start, end, body = self._narrowed(loop, start, end, constant_only=False)
-        if start.known is None or end.known is None or start.known < end.known:
-            with self.code.loop(start, end) as counter:
+        """Emit the trips that a loop takes between `start` and `end`."""
+        self._branch(trips_of(loop).before, mask, partial(self._trips, loop, start, end))
+
+    def _trips(self, loop: For, start: Value, end: Value, mask: Value) -> None:
+        if mask.known is not None and not mask.known:
+            return
+        _, starts, stops, condition, body = trips_of(loop)
+        first = self._limited(start, "max", starts, mask)
+        last = self._limited(end, "min", stops, mask)
+        if in_lanes := first.lanes > 1 or last.lanes > 1:
+            # Each lane has trips of its own. The loop goes on until no lane has any left, and the body tests them.
+            first, last, condition = start, end, trips_of(loop).goes_on(loop.var)
+        if first.known is None or last.known is None or first.known < last.known:
+            with self.code.loop(first, last) as counter:
                 self.exprs.values[loop.var] = counter
+                if condition != ops.TRUE:
+                    running = conjunction(self.code, mask, self._defined(self.exprs.value(condition, mask), condition))
+                    self.code.leave_unless(any_lane(self.code, running), counter)
+                    mask = running if running.lanes > 1 else mask
                 for buffer, offset in loop.attrs.get(PREFETCH, ()):
                     self._prefetch(buffer, offset)
-                self.body(body, mask)
+                self.body(loop.body if in_lanes else body, mask)
+
+    def _serial(self, loop: For, mask: Value) -> None:
+        value = pinned_value(loop)
+        if value and (only := self._defined(self.exprs.value(value, mask), value)).lanes == 1:
+            self.exprs.values[loop.var] = only
+            with self.code.nested() as lines:  # What is remembered about the variable must not outlive this value.
+                self.body(without([entry_conditions(loop.body)[0]], loop.body), mask)
+            self.code.scopes[-1].lines += lines
+        else:
+            self.loop(loop, constant(0, "index"), constant(loop.extent, "index"), mask)
 
     def _prefetch(self, buffer: Buffer, offset: Index) -> None:
         """Prefetch a line into L2, for reading. A prefetch never faults, so it may lie past the buffer's end."""
@@ -155,19 +176,22 @@ class _Function:
         self.code.line(self.code.call("void", "llvm.prefetch.p0", pointer, *(constant(n, "int32") for n in (0, 2, 1))))
 
     def _written_out(self, loop: For, mask: Value) -> None:
-        start, end, body = self._narrowed(
-            loop, constant(0, "index"), constant(loop.extent, "index"), constant_only=True
-        )
-        assert isinstance(start.known, int) and isinstance(end.known, int)
+        trips = trips_of(loop)
+        start, end = max([0, *self._constants(trips.starts)]), min([loop.extent, *self._constants(trips.stops)])
         width = size.lanes(loop, self.target) if loop.kind == "vectorized" else 1
         column = self.exprs.column
         self.exprs.column = loop.var if OVER_COLUMNS in loop.attrs else column
-        for first in range(start.known // width * width, end.known, width):
-            if lanes := range(max(first, start.known), min(first + width, end.known)):
+        for first in range(start // width * width, end, width):
+            if lanes := range(max(first, start), min(first + width, end)):
                 self.exprs.fixed[loop.var] = lanes
-                self.body(body, mask)
+                self.body(loop.body, mask)
         self.exprs.fixed.pop(loop.var, None)
         self.exprs.column = column
+
+    def _constants(self, bounds: Sequence[Index]) -> list[int]:
+        """Return those bounds that are constants in this copy of the unrolled loops."""
+        known = [self.exprs.sum(bound, ALWAYS) for bound in bounds if bound.vars <= self.exprs.fixed.keys()]
+        return [each.offsets[0] for each in known if len(each.offsets) == 1 and not each.terms]
 
     def _scope(self, block: Block, mask: Value) -> None:
         top, large = self.top, []
@@ -195,7 +219,9 @@ class _Function:
     def _workspace(self, offset: int) -> Value:
         return advance(self.code, "uint8", Value("%workspace", "ptr"), constant(offset, "index"))
 
-    def _parallel(self, loop: For) -> None:
+    def _parallel(self, loop: For, mask: Value) -> None:
+        if not mask.known:
+            return
         captured: dict[Var | Buffer, int] = {}
         task = _Function(self.module, lambda key: captured.setdefault(key, len(captured)))
         task.loop(loop, Value("%start", "index"), Value("%end", "index"), ALWAYS)
@@ -210,15 +236,14 @@ class _Function:
             self.code.line(f"store {self.exprs.lookup(key)}, {slot}")
         threads = max(min(self.target.cores, loop.extent, size.work((loop,), self.target) // WORK_PER_THREAD), 1)
         self.peak = max(self.peak, self.top + threads * task.peak)
-        numbers = [constant(number, "index") for number in (task.peak, loop.extent, threads)]
-        self.code.line(self.code.call("void", PARALLEL, Value(name, "ptr"), args, self._workspace(self.top), *numbers))
+        stop = self._limited(constant(loop.extent, "index"), "min", trips_of(loop).stops, ALWAYS)
+        call, iterations = Value(name, "ptr"), self._limited(stop, "max", [ZERO], ALWAYS)
+        if threads > 1 and stealing.is_uneven(loop):
+            self.module.declarations[stealing.SOURCE] = None
+            args = stealing.job_for(self.code, call, args, iterations, threads)
+            call, iterations = stealing.STEAL, constant(threads, "index")
+        numbers = constant(task.peak, "index"), iterations, constant(threads, "index")
+        self.code.line(self.code.call("void", PARALLEL, call, args, self._workspace(self.top), *numbers))
         for buffer in captured:
             if isinstance(buffer, Buffer):
                 self.exprs.forget(buffer)
-
-
-def _bound(slack: Index | None, var: Var) -> tuple[bool, Index] | None:
-    """Solve `slack >= 0` for `var`. Return whether the bound is an end, and the bound; None if there is none."""
-    if slack is None or not (step := slack.coefficient(var)) or var in (rest := slack - var.index * step).vars:
-        return None
-    return (True, rest // -step + 1) if step < 0 else (False, -(rest // step))

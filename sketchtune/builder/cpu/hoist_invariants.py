@@ -9,12 +9,13 @@ The emitter hoists arithmetic itself, but not past a load. An index from data is
 from collections.abc import Iterator
 
 from sketchtune.analysis.uses import uses
-from sketchtune.builder.tree import guarded, loops_in, map_outermost, scope, stores_in, with_body
+from sketchtune.builder.tree import guarded, loops_in, map_outermost, replacing, scope, stores_in, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import ZERO, Opaque, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body, For, Stmt, Store
+from sketchtune.ir.trips import is_harmless
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -49,7 +50,7 @@ def _hoisted(row: For) -> Body | None:
         if isinstance(expr, Op) and any(
             isinstance(part, Op) and part.name in SLOW for part in ops.subexpressions(expr)
         ):
-            if dtypes.is_float(expr.dtype) and is_invariant(expr) and all(map(_is_harmless, ops.subexpressions(expr))):
+            if dtypes.is_float(expr.dtype) and is_invariant(expr) and is_harmless(expr):
                 saved.setdefault(expr, Load(Buffer("shared", (1,), expr.dtype), (ZERO,)))
             else:
                 for arg in expr.args:
@@ -61,27 +62,11 @@ def _hoisted(row: For) -> Body | None:
         for check in filter(is_invariant, _first_checks(row, moving)):
             saved.setdefault(check, Load(Buffer("shared", (1,), "int64"), (ZERO,)))
     before = [Store(slot.buffer, slot.indices, ops.cast(_as_value(expr), slot.dtype)) for expr, slot in saved.items()]
-    return scope((store.buffer for store in before), (*before, _Saved(saved).stmt(row))) if saved else None
-
-
-class _Saved(Rewrite):
-    def __init__(self, saved: dict[Expr, Load]) -> None:
-        super().__init__()
-        self.saved = saved
-
-    def expr(self, expr: Expr) -> Expr:
-        return ops.cast(self.saved[expr], expr.dtype) if expr in self.saved else super().expr(expr)
+    return scope((store.buffer for store in before), (*before, replacing(saved).stmt(row))) if saved else None
 
 
 def _as_value(expr: Expr) -> Expr:
     return ops.op(expr.name, *expr.args) if isinstance(expr, Op) and expr.name == ops.CHECK else expr
-
-
-def _is_harmless(expr: Expr) -> bool:
-    """Whether an expression is safe to evaluate speculatively, where a condition would have prevented it."""
-    if isinstance(expr, Load):
-        return 0 <= expr.indices[0].lo <= expr.indices[0].hi < expr.buffer.shape[0]
-    return not (isinstance(expr, Op) and expr.name == ops.CHECK)
 
 
 def _first_checks(row: For, moving: set[Var]) -> Iterator[Expr]:

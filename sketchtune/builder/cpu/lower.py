@@ -7,9 +7,11 @@ from sketchtune.builder.cpu.check_loop_kinds import check_loop_kinds
 from sketchtune.builder.cpu.dot_products import select_dot_products
 from sketchtune.builder.cpu.fold_pairwise import fold_pairwise
 from sketchtune.builder.cpu.group_transposes import group_transposes
+from sketchtune.builder.cpu.hoist_checks import hoist_checks
 from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
 from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
+from sketchtune.builder.cpu.pin_counts import pin_counts
 from sketchtune.builder.cpu.prefetch_steps import prefetch_steps
 from sketchtune.builder.cpu.roll_buffers import roll_buffers
 from sketchtune.builder.cpu.skip_unread import skip_unread
@@ -37,6 +39,8 @@ PASSES = (
     check_loop_kinds,
     block_sums,
     flatten_buffers,
+    pin_counts,
+    hoist_checks,
     merge_loops,
     vectorize,
     group_transposes,

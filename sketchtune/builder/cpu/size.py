@@ -3,12 +3,15 @@
 Sizes count operations on one native vector. A multiply-add into memory is six: three loads, two operators and a store.
 """
 
+from math import ceil
+
 from sketchtune.builder.cpu.elementary import FUNCTIONS
 from sketchtune.builder.tree import STRAIGHT_LINE, stores_in
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr, Extern, Load, Op
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.stmt import Body, For, Store, substatements
+from sketchtune.ir.trips import usual_trips
 from sketchtune.target import Target
 
 FUNCTION_SIZE = 20  # about the instructions of `exp`
@@ -66,6 +69,8 @@ def _size(body: Body, target: Target, repeated: tuple[str, ...], lane: Var | Non
             native = min(_in_register(stmt, target), stmt.extent)
             total += -(-stmt.extent // native) * _size(stmt.body, target, repeated, stmt.var, native)
         else:
-            times = stmt.extent if isinstance(stmt, For) and stmt.kind in repeated else 1
+            times = 1
+            if isinstance(stmt, For) and stmt.kind in repeated:
+                times = stmt.extent if stmt.kind in STRAIGHT_LINE else ceil(usual_trips(stmt))
             total += times * _size(substatements(stmt), target, repeated, lane, width)
     return total

@@ -12,6 +12,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.expr import Load
 from sketchtune.ir.stmt import Body, For, Store, substatements
+from sketchtune.ir.trips import pinned_value
 from sketchtune.target import Target
 
 # In the units of size.py. Building takes about 0.3 ms for each multiply-add, which is six of them. Unrolling puts
@@ -23,7 +24,7 @@ MAX_OTHER = 96
 
 @loop_pass
 def unroll(loop: For, target: Target) -> Body:
-    if loop.kind not in ("serial", "unroll"):
+    if loop.kind not in ("serial", "unroll") or pinned_value(loop):
         return (loop,)
     inside = {inner.kind for inner in loops_in(loop.body)}
     if loop.kind == "unroll":

@@ -14,6 +14,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Block, Body, For, LoopKind, Stmt, Store, walk
+from sketchtune.ir.trips import entry_conditions
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -58,7 +59,7 @@ def _sink(loop: For) -> Body:
     if any(MEMORY in ops.variables(condition) for condition in conditions):
         return (loop,)
     result: list[Stmt] = []
-    for are_loops, stmts in groupby(body, key=lambda stmt: isinstance(stmt, For)):
+    for are_loops, stmts in groupby(body, key=lambda stmt: isinstance(stmt, For) and not _is_per_lane(stmt, loop.var)):
         if not are_loops:
             result.append(replace(loop, body=branch(conditions, tuple(stmts))))
             continue
@@ -66,6 +67,11 @@ def _sink(loop: For) -> Body:
             assert isinstance(inner, For)
             result.append(replace(inner, body=_sink(replace(loop, body=branch(conditions, inner.body)))))
     return tuple(result)
+
+
+def _is_per_lane(inner: For, lane: Var) -> bool:
+    """Whether each lane loads its own trip count for a loop. Only inside the vector loop can that one end early."""
+    return any({lane, MEMORY} <= ops.variables(condition) for condition in entry_conditions(inner.body))
 
 
 def _in_chunks(loop: For, kind: LoopKind, max_vectors: int, target: Target) -> Body:

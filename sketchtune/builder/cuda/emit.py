@@ -1,6 +1,7 @@
 """Write a lowered program as CUDA C that needs no headers, and say how to launch it."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 from sketchtune.analysis.boxes import BOX_ALIGNMENT
@@ -11,13 +12,15 @@ from sketchtune.builder.cuda.kernels import SHARED_ALIGNMENT, allocated, kernels
 from sketchtune.builder.cuda.plan_shared import OFFSETS, packed_bytes
 from sketchtune.builder.cuda.prelude import MmaSignature, with_prelude
 from sketchtune.builder.cuda.threads import THREAD
+from sketchtune.builder.cuda.unroll import MAX_UNROLLED
 from sketchtune.builder.workspace import pack
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
-from sketchtune.ir.index import Index
+from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store
+from sketchtune.ir.trips import trips_of, usual_trips
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -105,6 +108,18 @@ def _changed(body: Body) -> set[Buffer]:
     return written(body) | {target.buffer for target in targets if isinstance(target, Load)}
 
 
+def _extreme(name: str, *indices: Index) -> Index:
+    return reduce(lambda a, b: ops.index(ops.op(name, a, b)), indices)
+
+
+def _has_own_trips(loop: For) -> bool:
+    """Whether a loop should stop short of its extent. For a mere tail it keeps that, so that NVRTC can unroll it."""
+    trips = trips_of(loop)
+    return (
+        trips.is_loaded or usual_trips(loop) < loop.extent or (trips.before != ops.TRUE and loop.extent > MAX_UNROLLED)
+    )
+
+
 class _KernelWriter(Expressions):
     def __init__(self, scalars: set[Buffer], maps: list[Extern]) -> None:
         super().__init__(scalars)
@@ -159,6 +174,8 @@ class _KernelWriter(Expressions):
         match stmt:
             case For(thread=str()):
                 self.body(stmt.body, indent)
+            case For(kind="serial") if _has_own_trips(stmt):
+                self.counted(stmt, indent)
             case For():
                 var = self.name(stmt.var)
                 if stmt.kind == "unroll":
@@ -181,6 +198,21 @@ class _KernelWriter(Expressions):
                 constants = ", ".join(str(number) if number < INT_LIMIT else f"{number:#x}ULL" for number in numbers)
                 operands = ", ".join(self.operand(arg) for arg in args if isinstance(arg, Const | Load | Op | Extern))
                 self.lines.append(f"{indent}{name}{f'<{constants}>' * bool(numbers)}({operands});")
+
+    def counted(self, loop: For, indent: str) -> None:
+        """Write a loop that takes only its own trips."""
+        before, starts, stops, condition, body = trips_of(loop)
+        if before != ops.TRUE:
+            self.lines.append(f"{indent}if ({self.bare(before)})")
+        var, end = self.name(loop.var), self.name(Var(f"{loop.var.name}_end", loop.extent))
+        # Both ends are clamped, so that they fit the variable's type.
+        start = _extreme("min", Index(loop.extent), _extreme("max", ZERO, *starts))
+        stop = _extreme("max", ZERO, _extreme("min", Index(loop.extent), *stops))
+        test = f"{var} < {end}" + f" && {self.expr(condition)}" * (condition != ops.TRUE)
+        head = (
+            f"for ({index_type(loop.extent)} {var} = {self.bare(start)}, {end} = {self.bare(stop)}; {test}; ++{var}) "
+        )
+        self.braced(head, body, indent)
 
     def operand(self, arg: Expr) -> str:
         """Spell an argument of a device operation. An element is passed as its buffer and its index."""

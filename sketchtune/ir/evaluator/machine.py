@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import product
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.flatten import elements, unfuse
 from sketchtune.ir.index import MEMORY, Atom, Digit, Index, Var
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, step_count, substatements
+from sketchtune.ir.trips import has_loaded_trips, row_pointer, trips_of, usual_trips
 
 # Elements in any one temporary array: 4 MiB of float64. Larger ones fall out of the cache, and run no faster.
 TILE = 1 << 19
@@ -143,11 +144,23 @@ class Machine:
                         self.allocate(buffer, lanes.ranges)
                     self.run(stmt.definition.body, lanes)
                 case For():
-                    if isinstance(plan := self.plan(stmt), Reduction):
-                        self.reduce(plan, lanes)
-                    else:
-                        for values in _chunks(stmt.extent, plan // lanes.size):
-                            self.run(stmt.body, lanes.enter({stmt.var: values}))
+                    self.loop(stmt, lanes)
+
+    def loop(self, loop: For, lanes: Lanes) -> None:
+        """Run a loop over the trips that any lane takes. Its body still tests which lanes take each one."""
+        trips, plan = trips_of(loop), self.plan(loop)
+        if not (entering := lanes.where(np.array(self.value(trips.before, lanes).value))):
+            return
+        starts, stops = ([_running(entering, self.index(b, entering))[0] for b in ends] for ends in trips[1:3])
+        span = range(max([0, *(int(at.min()) for at in starts)]), min([loop.extent, *(int(at.max()) for at in stops)]))
+        if isinstance(plan, Reduction):
+            self.reduce(plan, lanes, span)
+            return
+        for values in _chunks(span, plan // lanes.size):
+            inside = entering.enter({loop.var: values})
+            if trips.condition != ops.TRUE and not inside.where(self.value(trips.goes_on(loop.var), inside).value):
+                break
+            self.run(loop.body, inside)
 
     def plan(self, loop: For) -> Reduction | int:
         """Choose how a loop runs: as a reduction, or on the returned number of lanes. 0 means one at a time."""
@@ -157,7 +170,9 @@ class Machine:
 
     def is_stepped(self, stmt: Stmt) -> bool:
         """Whether a statement takes Python so many steps that the `native` runner, if there is one, is faster."""
-        return bool(self.native) and self.steps((stmt,), 1) > STEPS_PER_BUILD + step_count((stmt,)) / STORES_PER_STEP
+        if not self.native or has_loaded_trips((stmt,)):
+            return bool(self.native)
+        return self.steps((stmt,), 1) > STEPS_PER_BUILD + step_count((stmt,)) / STORES_PER_STEP
 
     def steps(self, body: Body, lanes: int) -> int:
         """How many statements Python goes through to run `body` in so many lanes."""
@@ -178,13 +193,14 @@ class Machine:
         for stmt in body:
             sizes.append(self.volume(substatements(stmt)))
             if isinstance(stmt, For) and self.plan(stmt):
-                sizes[-1] *= stmt.extent
+                sizes[-1] *= ceil(usual_trips(stmt)) if trips_of(stmt).is_loaded else stmt.extent
             elif isinstance(stmt, Block):
                 sizes += [prod(buffer.shape) for buffer in stmt.definition.allocs]
         return max(sizes)
 
-    def reduce(self, plan: Reduction, outer: Lanes) -> None:
-        for tiles in _tiles(plan, TILE // outer.size):
+    def reduce(self, plan: Reduction, outer: Lanes, span: range) -> None:
+        """Run a reduction, with its outermost loop over `span`."""
+        for tiles in _tiles(plan, TILE // outer.size, span) if span else ():
             first = outer.enter({**tiles[0], **dict.fromkeys(plan.folded, range(1))})
             if plan.init:
                 self.run((If(plan.condition, plan.init),), first)
@@ -245,10 +261,11 @@ class Machine:
                 return self.choice(condition, a, b, lanes)
             case Op(name, (index, Index(const=limit))) if name in ops.CHECKS:
                 at = self.value(index, lanes).value
-                wrong = (at < 0) | (at >= limit) if name == "in_range" else at > limit
+                is_row = name == "at_most" and row_pointer(ops.index(index)) is not None
+                wrong = (at < 0) | (at >= limit) if name == "in_range" else (at > limit) | ((at < 0) & is_row)
                 if failing := lanes.where(wrong):
                     sources = " and ".join(buffer.name for buffer in ops.loaded(index))
-                    what = "an index" if name == "in_range" else "a loop's length"
+                    what = "an index" if name == "in_range" else "a row's length" if is_row else "a loop's length"
                     raise Error(
                         f"{what} from {sources} is {_running(failing, at)[0][0]}, which is out of bounds for a buffer "
                         f"of length {limit}; correct the data"
@@ -359,16 +376,17 @@ def _running(lanes: Lanes, *arrays: Any) -> list[Any]:
     return [array[mask] for array in whole]
 
 
-def _chunks(extent: int, step: int) -> Iterator[range]:
-    return (range(start, min(start + max(step, 1), extent)) for start in range(0, extent, max(step, 1)))
+def _chunks(span: range, step: int) -> Iterator[range]:
+    return (span[at : at + max(step, 1)] for at in range(0, len(span), max(step, 1)))
 
 
-def boxes(steps: Mapping[Var, int]) -> Iterator[dict[Var, range]]:
+def boxes(steps: Mapping[Var, int], spans: Mapping[Var, range] | None = None) -> Iterator[dict[Var, range]]:
     """Cover the iterations of some loops, in order, with boxes that are at most `steps` long along each."""
-    return (dict(zip(steps, box)) for box in product(*(_chunks(var.extent, step) for var, step in steps.items())))
+    chunks = (_chunks(spans[var] if spans else range(var.extent), step) for var, step in steps.items())
+    return (dict(zip(steps, box)) for box in product(*chunks))
 
 
-def _tiles(plan: Reduction, budget: int) -> Iterator[list[dict[Var, range]]]:
+def _tiles(plan: Reduction, budget: int, span: range) -> Iterator[list[dict[Var, range]]]:
     """Cover a reduction with boxes so small that no factor or target has more than `budget` elements.
 
     Boxes that differ only along the reduction axes come in one list.
@@ -377,7 +395,8 @@ def _tiles(plan: Reduction, budget: int) -> Iterator[list[dict[Var, range]]]:
     def size(used: Sequence[Var]) -> int:
         return prod(steps[var] for var in used)
 
-    steps = {var: var.extent for var in plan.loops}
+    spans = {var: range(var.extent) for var in plan.loops} | {plan.loops[0]: span}
+    steps = {var: len(values) for var, values in spans.items()}
     arrays = [ops.variables(expr) | ops.variables(plan.condition) for expr in (*plan.factors, plan.target)]
     if plan.collides:
         arrays = [frozenset(plan.loops)]
@@ -385,6 +404,6 @@ def _tiles(plan: Reduction, budget: int) -> Iterator[list[dict[Var, range]]]:
     while size(largest := max(footprints, key=size)) > max(budget, 1):
         longest = max(largest, key=steps.__getitem__)
         steps[longest] = (steps[longest] + 1) // 2
-    parts = list(boxes({var: step for var, step in steps.items() if var in plan.folded}))
-    for box in boxes({var: step for var, step in steps.items() if var not in plan.folded}):
+    parts = list(boxes({var: step for var, step in steps.items() if var in plan.folded}, spans))
+    for box in boxes({var: step for var, step in steps.items() if var not in plan.folded}, spans):
         yield [{var: (box | part)[var] for var in plan.loops} for part in parts]

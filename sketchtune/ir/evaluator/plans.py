@@ -10,6 +10,7 @@ from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.flatten import elements
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Store, walk
+from sketchtune.ir.trips import trips_of
 
 _FOLDS = ("add", "mul", "min", "max", "bitand", "bitor", "bitxor")
 
@@ -65,6 +66,9 @@ def reduction(loop: For) -> Reduction | None:
     body: Body = (loop,)
     while len(body) == 1 and not isinstance(stmt := body[0], Store | Block | Evaluate):
         if isinstance(stmt, For):
+            # The machine covers every loop but the first up to its bound, which may be far beyond the trips.
+            if (trips := trips_of(stmt)).condition != ops.TRUE or (loops and trips.is_loaded):
+                return None
             loops.append(stmt)
         elif stmt.orelse:
             return None

@@ -9,6 +9,7 @@ from sketchtune.ir.index import MEMORY, Index, Symbolic, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import is_fixed, is_size, size_of
 from sketchtune.ir.stmt import Block, Evaluate, For, If, Stmt
+from sketchtune.ir.trips import LONGEST_BOUND, row_pointer
 from sketchtune.language.value import extent_of
 
 
@@ -45,12 +46,12 @@ def cut_short(loop: For, extent: Index) -> For:
             if index.coefficient(var) and var not in (index - var.index * index.coefficient(var)).vars
             if written.isdisjoint(load.buffer for load in accesses((Evaluate(index),)))  # else it may step back
         ]
-        if lengths and (min(lengths) < var.extent or var.extent > limits.DATA_DEPENDENT_LOOP):
+        if not lengths and var.extent > LONGEST_BOUND and row_pointer(extent):
+            lengths = [var.extent // 2]  # No row is longer than its pointers can count, and the check needs a bound.
+        if lengths and (min(lengths) < var.extent or var.extent > LONGEST_BOUND):
             var = Var(var.name, min(lengths))
             loop = replace(loop, var=var, body=_Narrow(loop.var, var).body(loop.body))
             extent = ops.index(ops.op("at_most", extent, size_of(var.extent)))
-    if not size_of(var.extent).terms:
-        limits.require(var.extent, limits.DATA_DEPENDENT_LOOP, "the bound on this loop", "state one with T.min")
     return replace(loop, body=(If(ops.op("lt", var.index, extent), loop.body),))
 
 

@@ -323,7 +323,6 @@ def test_an_error_has_file_line_and_caret():
         ("for i in T.grid(4, 4): pass", "2 loops need as many"),
         ("for i, j, k in T.grid(4, 4): pass", "3 names here for 2"),
         ("for i in range(4): pass\nB[i] = 0", "i is not defined"),
-        ("for i in range(I[0]): B[0] += 1", "state one with T.min"),
         ("x = 0.0\nfor i in range(4):\n x += A[i, i]", "a name cannot change"),
         ("with T.block('b'):\n x = I[0]\n T.where(x > 0)\n I[0] = 0\n B[0] = x", "write its value out"),
         ("T.where(True)", "belongs directly inside"),

@@ -1,0 +1,65 @@
+"""Load each trip count once, into a variable, so that the passes after this one see only tests on loop variables.
+
+    for o in range(256):                                for n in range(4097):
+        for j in vectorized(16):               ->           if n == min(max(N[i], 0), 4096):
+            if o * 16 + j < N[i]: ...                           for o in range(256):
+                                                                    for j in vectorized(16):
+                                                                        if o * 16 + j < n: ...
+
+The new loop is pinned: it takes one trip, and the emitter writes no loop for it. Tails, diagonals and tiles in
+registers then need to know nothing about data.
+"""
+
+from sketchtune.builder.tree import branch, loops_in, map_outermost, moved_by, replacing, with_body
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Expr
+from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.sizes import all_expressions
+from sketchtune.ir.stmt import Body, For, If, Stmt
+from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_invariant, margin, pinned
+from sketchtune.language.func import PrimFunc
+from sketchtune.target import Target
+
+
+def pin_counts(func: PrimFunc, target: Target) -> PrimFunc:
+    return with_body(func, map_outermost(func.root.body, _pin)) if has_loaded_trips(func.root.body) else func
+
+
+def pin_between(name: str, value: Index, lo: int, hi: int) -> tuple[Var, Index]:
+    """Make a variable for a value that is clamped to a range. Return it, and its value: the excess over `lo`."""
+    return Var(name, hi - lo + 1), ops.index(ops.op("max", ops.op("min", value, hi), lo)) - lo
+
+
+def _pin(stmt: Stmt) -> Body | None:
+    """Pin the first count that a statement is sure to load. Each lane of a vector loop may have a count of its own."""
+    conditions = entry_conditions((stmt,))
+    if isinstance(stmt, If) and stmt.orelse:
+        conditions = ops.conjuncts(stmt.condition)
+    for position, condition in enumerate(conditions):
+        count = moved_by([MEMORY], margin(condition) or Index(0))
+        if count.terms and is_invariant(count, stmt) and (body := _with_variable(count, stmt)):
+            if position and isinstance(stmt, If) and stmt.orelse:
+                return branch(conditions[:position], body, stmt.orelse)
+            return branch(conditions[:position], body)
+    return (stmt,) if isinstance(stmt, For) and stmt.kind == "vectorized" else None
+
+
+def _with_variable(count: Index, stmt: Stmt) -> Body | None:
+    """Put a variable in the place of `count` in a statement's inequalities, if any of them limits one of its loops."""
+    count = count if max(step for _, step in count.terms) > 0 else -count
+    tests: dict[Expr, tuple[int, Index]] = {}  # each is `sign * (count - threshold) >= 0`
+    for expr in all_expressions((stmt,)):
+        if (room := margin(expr)) and (data := moved_by([MEMORY], room)) in (count, -count):
+            sign = 1 if data == count else -1
+            tests[expr] = sign, count - room * sign
+    inside = {loop.var for loop in loops_in((stmt,))}
+    if all(threshold.vars.isdisjoint(inside) for _, threshold in tests.values()):
+        return None
+    # Beyond these values no test changes its outcome.
+    lo = max(min(threshold.lo - (sign > 0) for sign, threshold in tests.values()), count.lo)
+    hi = min(max(threshold.hi + (sign < 0) for sign, threshold in tests.values()), count.hi)
+    if lo >= hi:
+        return None
+    var, value = pin_between("count", count, lo, hi)
+    new = {expr: ops.op("ge", (var.index + lo - threshold) * sign, 0) for expr, (sign, threshold) in tests.items()}
+    return (pinned(var, value, map_outermost((replacing(new).stmt(stmt),), _pin)),)
