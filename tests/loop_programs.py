@@ -13,7 +13,12 @@ def program(parameters, body):
 def inputs_for(func):
     """Small whole numbers, so that the order of a sum does not show."""
     rng = np.random.default_rng(0)
-    return [rng.integers(0, 5, each.shape).astype(each.dtype) for each in func.params if each.role != "output"]
+    arrays = {
+        each.name: rng.integers(0, 5, each.shape).astype(each.dtype) for each in func.params if each.role != "output"
+    }
+    if "P" in arrays:  # row pointers that cover all of V
+        arrays["P"][:] = 0, *np.sort(rng.integers(0, len(arrays["V"]), len(arrays["P"]) - 2)), len(arrays["V"])
+    return list(arrays.values())
 
 
 PROGRAMS = {
@@ -181,6 +186,28 @@ PROGRAMS = {
             B[i, j] = A[i, j] + A[(i + 1) % 95, (j + 1) % 99]
         for i, j in T.grid(95, 99):
             A[i, j] = B[i, j] - B[(i + 94) % 95, (j + 98) % 99]
+""",
+    ),
+    "sparse_product": program(
+        "P:41:int32 J:300:int32 V:300 B:5x70 C:40x70",
+        """
+    s = T.alloc_buffer((), "float32")
+    for i, j in T.grid(40, 70):
+        s[()] = 0.0
+        for p in range(P[i], P[i + 1]):
+            s[()] += V[p] * B[J[p], j]
+        C[i, j] = s[()]
+""",
+    ),
+    "ragged_scan": program(
+        "P:41:int32 V:3000 Y:3000",
+        """
+    s = T.alloc_buffer((), "float32")
+    for i in range(40):
+        s[()] = 0.0
+        for p in range(P[i], P[i + 1]):
+            s[()] += V[p]
+            Y[p] = s[()]
 """,
     ),
     "edit_distance": program(

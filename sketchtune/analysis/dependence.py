@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from sketchtune.analysis.access import Access, accesses
 from sketchtune.analysis.image import image, injective_in, inverse
+from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.analysis.region import least, span, touched
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
@@ -166,7 +167,14 @@ def _disjoint(a: Access, b: Access) -> bool:
 
 def carried(loop: For) -> list[Buffer]:
     """The buffers through which `loop` may carry a dependence."""
-    return [b for b, found in written_in(loop).items() if conflicting(found, [loop.var])]
+    return [buffer for buffer, found in written_in(loop).items() if carries(loop, found)]
+
+
+def carries(loop: For, found: Sequence[Access]) -> bool:
+    """Whether a loop may carry a dependence through a buffer. `found` is all the accesses to that in the loop."""
+    if not conflicting(found, [loop.var]):
+        return False
+    return not (all(MEMORY in used_vars(access) for access in found) and has_own_rows(loop, found[0].buffer))
 
 
 def whole(buffer: Buffer) -> Access:

@@ -51,14 +51,47 @@ def test_on_cuda_they_bind_their_independent_axes(name):
     assert_same(sketchtune.build(sch, "cuda:arch=sm_80").emulate, func)
 
 
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("edit_distance", "softmax")])
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("edit_distance", "softmax", "ragged_scan")])
 def test_independent_axes_get_vectors(name):
     assert "vectorized" in kinds(usual(name))
 
 
-@pytest.mark.parametrize("name", ["cumsum", "cumsum_with_accumulator", "long_cumsum", "selective_scan", "time_steps"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cumsum",
+        "cumsum_with_accumulator",
+        "long_cumsum",
+        "selective_scan",
+        "time_steps",
+        "sparse_product",
+        "ragged_scan",
+    ],
+)
 def test_independent_axes_get_threads(name):
     assert "parallel" in kinds(usual(name))
+
+
+@pytest.mark.parametrize(
+    ("outer", "row", "element"),
+    [
+        ("if V[i] > 0:", "i", "p"),
+        ("if i % 2 == 0:", "i", "p"),
+        ("if i < 30:", "i // 2", "p"),
+        ("if i < 30:", "i", "p + 1"),
+    ],
+)
+def test_rows_that_may_overlap_unnoticed_stay_serial(outer, row, element):
+    body = f"""
+    for i in range(40):
+        {outer}
+            for p in range(P[{row}], P[{row} + 1]):
+                with T.block("Y"):
+                    Y[{element}] = V[i]
+"""
+    sch = Schedule(sketchtune.parse(program("P:41:int32 V:3000 Y:3000", body)))
+    with pytest.raises(ScheduleError, match="may meet at an element of Y"):
+        sch.parallel(sch.get_loops("Y")[0])
 
 
 def test_a_product_in_plain_loops_becomes_the_product():

@@ -5,10 +5,10 @@
         for t: s = s * a + X[t, i]              for i in vectorized(16): s[i] = s[i] * a + X[t, i]
 
 A temporary gets an element for each lane, unless it is uniform: the same in all of them. Loops and uniform conditions
-move outside the vector loop. Any other condition stays inside it, and becomes a mask.
+move outside the vector loop. Any other condition stays inside it and becomes a mask, and so does a loop for which each
+lane has its own count.
 """
 
-from dataclasses import replace
 from itertools import groupby
 
 from sketchtune.analysis.dependence import carried
@@ -19,7 +19,7 @@ from sketchtune.ir.edits import branch, guarded, redirect, scope
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import ZERO, Index
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt
+from sketchtune.ir.stmt import Block, Body, For, If, LoopKind, Stmt, Store
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -34,15 +34,13 @@ def _visit(loop: Stmt) -> Body | None:
     inner = loops_in(loop.body)
     if not (inner or allocated_in(loop.body)) or any(each.kind == "vectorized" for each in inner) or carried(loop):
         return None
-    if Varying(loop.var, loop.body).has_counts:
-        return (replace(loop, kind="serial"),)
     conditions, body = guarded(loop.body)
     # The guard of a split's tail lets the first lanes through.
     tail = [c for c in conditions if (room := slack(c)) is not None and _falls_with(room, loop)]
     body = branch([c for c in conditions if c not in tail], body)
     first, last = (Rewrite({loop.var: lane}) for lane in (ZERO, Index(loop.var.hi)))
     masked = branch(map(first.expr, tail), _spread(loop, tail, body))
-    if (tiled := through_tiles(loop.var, body)) == body:
+    if (tiled := through_tiles(loop.var, body)) is None:
         return masked
     return branch(map(last.expr, tail), _spread(loop, [], tiled), masked if tail else ())
 
@@ -65,7 +63,9 @@ def _spread(loop: For, tail: list[Expr], body: Body) -> Body:
     def stays_outside(stmt: Stmt) -> bool:
         if isinstance(stmt, If):
             return not varying.varies(stmt.condition)
-        return isinstance(stmt, For | Block) or stmt.buffer not in varying.buffers  # type: ignore[union-attr]
+        if isinstance(stmt, For):
+            return not varying.has_own_trips(stmt)
+        return not isinstance(stmt, Store) or stmt.buffer not in varying.buffers
 
     def spread(stmts: Body) -> Body:
         result: list[Stmt] = []
@@ -84,9 +84,9 @@ def _spread(loop: For, tail: list[Expr], body: Body) -> Body:
                 return scope((wide.get(buffer, buffer) for buffer in own.allocs), spread(own.body))
         return map_bodies(stmt, spread)
 
-    def in_lanes(stmts: Body, kind: str) -> Body:
+    def in_lanes(stmts: Body, kind: LoopKind) -> Body:
         plain = map_outermost(stmts, unscoped)
-        inner = For(lane, branch(tail, widen.body(plain)), kind, None, loop.attrs)  # type: ignore[arg-type]
+        inner = For(lane, branch(tail, widen.body(plain)), kind, None, loop.attrs)
         return scope((wide.get(buffer, buffer) for buffer in allocated_in(stmts)), (inner,))
 
     def unscoped(stmt: Stmt) -> Body | None:

@@ -18,21 +18,25 @@ from sketchtune.analysis.image import image
 from sketchtune.analysis.region import touched
 from sketchtune.builder.cpu.memory import can_transpose
 from sketchtune.builder.tree import allocated_in, map_bodies
-from sketchtune.ir.edits import branch, guarded, redirect, scope
+from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Buffer, Load, Region
 from sketchtune.ir.index import MEMORY, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body, For, Stmt, Store, nest
+from sketchtune.ir.trips import trips_of
 
 STEPS = 16  # in a tile: a cache line of floats, so that each line is visited once
 MAX_ELEMENTS = 64  # of a lane's copy; 16 lanes then take 4 KiB
 
 
-def through_tiles(lane: Var, body: Body) -> Body:
+def through_tiles(lane: Var, body: Body) -> Body | None:
+    """Rewrite the body of a vector loop. None if it has no rows to copy."""
     private = allocated_in(body)
     found = by_buffer(accesses(body))
     strided = [buffer for buffer, uses in found.items() if buffer not in private and _has_rows(lane, uses)]
-    return _visit(body, strided)
+    tiled = _visit(body, strided)
+    return tiled if len(allocated_in(tiled)) > len(private) else None
 
 
 def _has_rows(lane: Var, uses: list[Access]) -> bool:
@@ -55,7 +59,7 @@ def _visit(body: Body, strided: list[Buffer]) -> Body:
 
 def _statement(stmt: Stmt, strided: list[Buffer]) -> Body:
     """Cut a loop that steps along rows into tiles. The steps that fill no tile stay as they are."""
-    if isinstance(stmt, For) and stmt.extent > STEPS and not _is_cut_short(stmt):
+    if isinstance(stmt, For) and stmt.extent > STEPS and trips_of(stmt)[1:4] == ((), (), ops.TRUE):
         tiles, steps = Var(stmt.var.name, stmt.extent // STEPS), Var("step", STEPS)
         tile: Body = (For(steps, Rewrite({stmt.var: tiles.index * STEPS + steps.index}).body(stmt.body)),)
         found = by_buffer(accesses(tile))
@@ -64,17 +68,7 @@ def _statement(stmt: Stmt, strided: list[Buffer]) -> Body:
             rest = Var(stmt.var.name, stmt.extent % STEPS)
             tail = For(rest, Rewrite({stmt.var: rest.index + tiles.extent * STEPS}).body(stmt.body))
             return (replace(stmt, var=tiles, body=_visit(tile, strided)), *[tail] * bool(rest.extent))
-    new = map_bodies(stmt, lambda inner: _visit(inner, strided))
-    return new if any(buffer.name.endswith("_tile") for buffer in allocated_in(new)) else (stmt,)
-
-
-def _is_cut_short(loop: For) -> bool:
-    from sketchtune.ir import ops
-
-    return any(
-        not any(isinstance(e, Load) and loop.var in ops.variables(e) for e in ops.subexpressions(c))
-        for c in guarded(loop.body)[0]
-    )
+    return map_bodies(stmt, lambda inner: _visit(inner, strided))
 
 
 def _is_along(uses: list[Access], steps: Var) -> bool:

@@ -10,6 +10,7 @@ from math import prod
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer, carried, conflicting
 from sketchtune.analysis.launch import MAX_GRID, bound_loops, bound_to
+from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, serial
 from sketchtune.builder.cuda.kernels import allocated, written
 from sketchtune.builder.cuda.uniform import uniform_buffers
@@ -95,7 +96,8 @@ def form_grids(kernel: For, target: Target) -> For:
         body = substatements(body[0])
     variables = [loop.var for loop in loops]
     for buffer, found in by_buffer(accesses(kernel.body)).items():
-        if any(access.write for access in found) and (crossing := conflicting(found, variables)):
+        crossing = conflicting(found, variables) if any(access.write for access in found) else []
+        if crossing and not (len(loops) == 1 and has_own_rows(loops[0], buffer)):
             raise Error(
                 f"loop {crossing[0]} is bound to {loops[variables.index(crossing[0])].thread}, but its blocks may meet "
                 f"at an element of {buffer.name}; bind a spatial loop, rfactor a reduction, or use two nests"

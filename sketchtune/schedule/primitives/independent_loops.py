@@ -13,6 +13,7 @@ from sketchtune.ir.index import Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, definitions, nest, walk, with_bodies
+from sketchtune.ir.trips import is_unbounded, trips_of
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.primitives.cursor import Cursor
 
@@ -91,7 +92,7 @@ def _candidates(body: Body) -> Iterator[set[For]]:
         ((a.buffer, dim), index.vars) for a in found if a.buffer in written for dim, index in enumerate(a.indices)
     ]
     tried: set[Var] = set()
-    for var in (var for var in loops if var not in tried):
+    for var in (var for var in loops if var not in tried and not is_unbounded(loops[var])):
         chosen, count = {var}, 0
         while count < len(chosen):
             count, dims = len(chosen), {dim for dim, used in places if used & chosen}
@@ -152,7 +153,5 @@ def _merged(body: Body, chosen: AbstractSet[For]) -> tuple[Var, Body] | None:
 
 
 def _has_count(loop: For) -> bool:
-    match loop.body:
-        case (If(condition, _, ()),):
-            return loop.var in ops.variables(condition) and len(ops.variables(condition)) > 1
-    return False
+    _, starts, stops, condition, _ = trips_of(loop)
+    return condition != ops.TRUE or any(bound.terms for bound in (*starts, *stops))

@@ -16,6 +16,7 @@ from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, nest, walk
+from sketchtune.ir.trips import LONGEST_BOUND
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.primitives.distribution import distributed
@@ -89,7 +90,12 @@ def _element(loops: Sequence[Var], body: Body) -> tuple[Index, ...] | None:
     """The indices of the one element of its outputs that an iteration touches, if the loops choose it one to one."""
     found, outputs = accesses(body), plain_loops.written_in(body)
     elements = {access.indices for access in found if access.buffer in outputs}
-    if any(map(plain_loops.has_loops, body)) or len(elements) != 1 or _is_ragged(found):
+    if (
+        any(map(plain_loops.has_loops, body))
+        or len(elements) != 1
+        or _is_ragged(found)
+        or any(var.extent > LONGEST_BOUND and not all(a.certain for a in found) for var in loops)
+    ):
         return None
     (element,) = elements
     spatial = _spatial(loops, element)

@@ -7,7 +7,7 @@ from typing import Any
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.dataflow import dataflow
-from sketchtune.analysis.dependence import conflicting, written_in
+from sketchtune.analysis.dependence import carries, written_in
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.stmt import Attrs, Block, For, LoopKind, walk
 from sketchtune.schedule.primitives.cursor import Cursor, find
@@ -41,7 +41,7 @@ def _carrier(at: Cursor, thread: str | None, before: Cursor | None = None) -> Bu
         if before and _uses(before, buffer) == _uses(at, buffer):
             continue
         # A cache is private to most loops, and that is the quicker proof.
-        if dataflow(at.scope.definition).is_private(buffer, var) or not conflicting(found, [var]):
+        if dataflow(at.scope.definition).is_private(buffer, var) or not carries(at.loop, found):
             continue
         is_stage = (block := found[0].block) and stage.commutes(block.definition)  # Threads cannot share a tile's sum.
         if not (thread and thread.startswith("threadIdx") and is_stage and reduce_freely(at, found, [var])):

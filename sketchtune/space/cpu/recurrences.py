@@ -9,7 +9,7 @@ from math import prod
 from sketchtune.analysis.access import Access, accesses, own_accesses
 from sketchtune.analysis.dependence import carried, used_vars
 from sketchtune.analysis.lanes import Varying
-from sketchtune.ir import dtypes
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Block, Definition, For, step_count, walk
 from sketchtune.schedule.primitives import plain_loops
@@ -60,9 +60,8 @@ def _schedule(sch: Schedule, row: BlockRV, target: Target) -> None:
 
 
 def _lane_axis(row: Definition) -> Var | None:
-    """The axis along which the fewest accesses are strided, of those whose lanes would all run the same steps."""
-    body, _ = plain_loops.opened((Block(row, tuple(axis.var.index for axis in row.axes)),))
-    able = [axis.var for axis in row.axes if axis.var.extent > 1 and not Varying(axis.var, body).has_counts]
+    """The axis along which the fewest accesses are strided."""
+    able = [axis.var for axis in row.axes if axis.var.extent > 1]
 
     def cost(var: Var) -> tuple[bool, int]:
         strided = (access for access in own_accesses(row) if _step(access, var) not in (0, 1))
@@ -81,18 +80,33 @@ def _lanes(row: Definition, lane: Var, most: int, target: Target) -> tuple[list[
     )
     if not plain_loops.has_loops(Block(row)):
         return options, options[-1]
-    busiest = max(map(_runs, found))
     # A short row is copied once, however it lies.
-    busy = [
-        access for access in found if 4 * _runs(access) >= busiest and (_walks(access) or _step(access, lane) is None)
-    ]
+    walking = [access for access in found if _walks(access) or _step(access, lane) is None]
+    busy = [access for access in walking if 4 * _runs(access) >= max(map(_runs, walking))]
     steps = [_step(access, lane) for access in busy]
-    if None in steps or (set(steps) - {0, 1} and _has_vectors(row, width)):
+    if (
+        None in steps
+        or _has_gathers(row, lane)
+        or (set(steps) - {0, 1} and (_has_vectors(row, width) or _diverges(row, lane)))
+    ):
         return options, 1
     if set(steps) - {0, 1}:
         return options, min(width, TRANSPOSED, most)
     is_streaming = any(access.write for access in busy) and not _has_array_state(row)
     return options, min(width * (STREAMING if is_streaming else IN_REGISTERS), most)
+
+
+def _has_gathers(row: Definition, lane: Var) -> bool:
+    """Whether a temporary that differs between lanes is used as an index."""
+    body = plain_loops.opened(row.body)[0]
+    varying = Varying(lane, body)
+    return any(varying.buffers.intersection(ops.loaded(*access.indices)) for access in accesses(body))
+
+
+def _diverges(row: Definition, lane: Var) -> bool:
+    """Whether data decide for each lane how often it runs some loop."""
+    body = plain_loops.opened(row.body)[0]
+    return any(map(Varying(lane, body).has_own_trips, (stmt for stmt in walk(body) if isinstance(stmt, For))))
 
 
 def _walks(access: Access) -> bool:
