@@ -161,7 +161,7 @@ class Chooser:
             except Error as error:
                 problem = str(error)
                 if isinstance(error, EndlessLoopError):  # Each further try could take as long.
-                    problem += ". Correct its condition, or raise timeout= if it is only slow"
+                    problem += ". Correct its condition, or tune with a longer timeout= if it is only slow"
                     break
                 continue
             share = case.reference.unknown_share()

@@ -77,6 +77,13 @@ class Unknown:
     line: int
 
 
+@dataclass(frozen=True)
+class Unset:
+    """Stands for a name that was last assigned in the scopes of a statement that has ended."""
+
+    statement: ast.stmt
+
+
 class Interpreter:
     def __init__(self, source: Source, outside: Mapping[str, Any], *, trusted: bool) -> None:
         self.source = source
@@ -84,6 +91,7 @@ class Interpreter:
         self.trusted = trusted
         self.names: ChainMap[str, Any] = ChainMap()
         self.sizes: dict[str, Size] = {}  # those that the function does not declare itself
+        self.unset: tuple[ast.stmt, str] | None = None  # the statement and the name of an `Unset` that was looked up
         self._depth = 0
         self._items = 0
 
@@ -165,7 +173,16 @@ class Interpreter:
             raise Error("strings cannot be formatted in a script")
         return function(a, b)
 
+    def knows(self, name: str) -> bool:
+        """Whether a name has a value here."""
+        if name in self.names:
+            return not isinstance(self.names[name], Unset)
+        return any(name in names for names in (self.outside, _ALWAYS, self.sizes))
+
     def _lookup(self, name: str) -> Any:
+        if isinstance(marker := self.names.get(name), Unset):
+            self.unset = marker.statement, name
+            raise Error(f"{name} is not defined")
         if name in self.names:
             return self.names[name]
         match self.outside.get(name, found := _ALWAYS.get(name, self.sizes.get(name))):

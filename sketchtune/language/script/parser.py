@@ -32,7 +32,7 @@ def read_text(text: str | bytes, name: str | None, filename: str) -> Function:
         if isinstance(inner, ast.FunctionDef) and inner is not path[-1]:
             constants |= {arg.arg: Unknown(arg.lineno) for arg in ast.walk(inner.args) if isinstance(arg, ast.arg)}
     assert isinstance(path[-1], ast.FunctionDef)
-    return read_function(path[-1], Interpreter(source, constants, trusted=False))
+    return read_function(path[-1], lambda: Interpreter(source, constants, trusted=False))
 
 
 def parse_function(function: Callable[..., Any], caller: FrameType | None) -> Function:
@@ -55,7 +55,8 @@ def parse_function(function: Callable[..., Any], caller: FrameType | None) -> Fu
         scopes.append(dict(caller.f_locals))
         caller = caller.f_back
     assert isinstance(source.body[0], ast.FunctionDef)
-    return read_function(source.body[0], Interpreter(source, ChainMap(*scopes, function.__globals__), trusted=True))
+    outside = ChainMap(*scopes, function.__globals__)
+    return read_function(source.body[0], lambda: Interpreter(source, outside, trusted=True))
 
 
 def _functions(body: list[ast.stmt], around: _Path) -> Iterator[_Path]:

@@ -8,9 +8,11 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Region
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import Symbolic, Var
+from sketchtune.ir.rewrite import free_vars
 from sketchtune.ir.sizes import size_of
 from sketchtune.ir.spelling import Speller, identifier, literal
 from sketchtune.ir.stmt import Block, Body, Definition, Evaluate, For, If, Stmt, Store
+from sketchtune.ir.trips import ENDLESS
 
 _INDENT = "    "
 
@@ -18,6 +20,11 @@ _INDENT = "    "
 def script(func: Function, *, underline: Stmt | None = None, sizes: Mapping[Var, int] | None = None) -> str:
     """The text of `func`. `underline` marks one statement with ^^^; `sizes` gives size variables a value."""
     return _Printer(underline).function(func, sizes or {})
+
+
+def _is_while(loop: For) -> bool:
+    is_endless = loop.extent == ENDLESS and loop.kind == "serial" and not loop.attrs
+    return is_endless and loop.var not in free_vars(Definition("", (), loop.body))
 
 
 class _Printer:
@@ -82,6 +89,8 @@ class _Printer:
     def body(self, body: Body) -> None:
         for stmt in body:
             match stmt:
+                case For() if _is_while(stmt):
+                    self.while_(stmt)
                 case For():
                     self.loop(stmt)
                 case Block():
@@ -96,6 +105,15 @@ class _Printer:
                     if stmt.orelse:
                         with self.suite("else:"):
                             self.body(stmt.orelse)
+
+    def while_(self, loop: For) -> None:
+        match loop.body:
+            case (If(condition, body, ()) as guard,) if guard is not self.underline and condition != ops.TRUE:
+                test = self.spell.expr(condition)
+            case body:
+                test = "True"
+        with self.suite(f"while {test}:", loop):
+            self.body(body)
 
     def loop(self, loop: For) -> None:
         run = [loop]
@@ -118,7 +136,7 @@ class _Printer:
             self.body(run[-1].body)
 
     def is_plain(self, loop: For) -> bool:
-        return loop.kind == "serial" and not loop.attrs and loop is not self.underline
+        return loop.kind == "serial" and not loop.attrs and loop is not self.underline and not _is_while(loop)
 
     def block(self, block: Block) -> None:
         axes = block.definition.axes

@@ -1,12 +1,13 @@
 """The statements of a script, turned into the IR's."""
 
 import ast
-from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from sketchtune.analysis.access import Context
 from sketchtune.errors import Error
@@ -17,22 +18,40 @@ from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import has_extern, is_fixed
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Block, Body, Definition, Evaluate, For, If, Stmt, Store
+from sketchtune.ir.trips import ENDLESS
 from sketchtune.language.attrs import attributes, is_dialect
 from sketchtune.language.empty import settle_empty_reduction
 from sketchtune.language.script import forms
 from sketchtune.language.script.blocks import OpenBlock
 from sketchtune.language.script.buffers import ScriptBuffer, region_of
 from sketchtune.language.script.declarations import Declarations
-from sketchtune.language.script.interpreter import Interpreter
+from sketchtune.language.script.interpreter import Interpreter, Unset
+from sketchtune.language.script.jumps import Jumps, has_jump
 from sketchtune.language.script.ranges import bound_of, cut_short
-from sketchtune.language.value import Value, cast, describe, dtype_name, to_index
+from sketchtune.language.script.variables import Number, Variable, Variables
+from sketchtune.language.value import Value, as_tuple, cast, describe, dtype_name, to_index
 
 # A named value is substituted at each use if it has one use, or at most this many operations (a few indexed loads).
 _SUBSTITUTED_SIZE = 64
 
 
-def read_function(function: ast.FunctionDef, interpreter: Interpreter) -> Function:
-    reader = _Reader(interpreter)
+def read_function(function: ast.FunctionDef, new_interpreter: Callable[[], Interpreter]) -> Function:
+    """Read a function, as often as it takes to find its variables and their types."""
+    variables = Variables()
+    while True:
+        reader, variables.has_learnt = _Reader(new_interpreter(), variables), False
+        try:
+            found = _read(function, reader)
+            if not variables.has_learnt:
+                return found
+        except Error:  # It may come of taking a variable for a constant.
+            if unset := reader.interpreter.unset:
+                variables.add(*unset)
+            if not variables.has_learnt:
+                raise
+
+
+def _read(function: ast.FunctionDef, reader: "_Reader") -> Function:
     reader.declarations.read_signature(function)
     body = reader.suite(function.body, of_block=True)
     root = reader.block.close(body, Context()).definition
@@ -48,6 +67,8 @@ class _Suite:
     """A list of statements while it is being read."""
 
     of_block: bool  # whether this is the body of a block or the function, not of a loop, branch or init
+    names: MutableMapping[str, Any]  # those that belong to its scope
+    current: ast.stmt = field(default_factory=ast.Pass)
     rest: Sequence[ast.stmt] = ()  # the statements after the current one, last first
     stmts: list[Stmt] = field(default_factory=list)
     held: list[Buffer] = field(default_factory=list)
@@ -55,43 +76,67 @@ class _Suite:
 
 
 class _Reader:
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: Interpreter, variables: Variables) -> None:
         self.interpreter = interpreter
+        self.variables = variables
         self.declarations = Declarations(interpreter)
         self.attrs: dict[str, Any] = {}
         self.block = self.root = OpenBlock("root")
         self.context = Context()
         self.loops: list[forms.Counter] = []  # those inside the innermost block
         self.depth = 0
-        self.assigned: ChainMap[str, bool] = ChainMap()  # for each name, whether it is a scalar that `=` made
+        self.suites: list[_Suite] = []  # those being read, outermost first
+        self.jumps: Jumps | None = None  # of the innermost loop
         self.unnamed: set[Definition] = set()
         self.block_names = Namer()
         self.mentions = cache(_mentions)
 
     @contextmanager
     def scope(self, levels: int = 1) -> Iterator[None]:
-        saved = self.interpreter.names, self.assigned, self.context, self.block, self.loops, self.depth
-        self.interpreter.names, self.assigned = self.interpreter.names.new_child(), self.assigned.new_child()
+        saved = self.interpreter.names, self.context, self.block, self.loops, self.jumps
+        self.interpreter.names = self.interpreter.names.new_child()
         self.depth += levels
         limits.require(self.depth, limits.NESTING, "the nesting of loops, blocks and conditions", "flatten some")
         yield
-        self.interpreter.names, self.assigned, self.context, self.block, self.loops, self.depth = saved
+        self.depth -= levels
+        self.interpreter.names, self.context, self.block, self.loops, self.jumps = saved
 
-    def define(self, name: str, value: object, *, assigned: bool = False) -> None:
-        self.interpreter.names[name], self.assigned[name] = value, assigned
+    def define(self, name: str, value: object) -> None:
+        self.interpreter.names[name] = value
 
     def suite(self, nodes: Sequence[ast.stmt], *, of_block: bool = False) -> Body:
-        suite, pending = _Suite(of_block), list(reversed(nodes))
+        suite, pending = _Suite(of_block, self.interpreter.names.maps[0]), list(reversed(nodes))
+        self.suites.append(suite)
         while pending:
             node, suite.rest = pending.pop(), pending
+            suite.current = node
             try:
+                for name in self.variables.types.get(node, ()):
+                    self.declare(name, suite)
                 pending += reversed(self.statement(node, suite))
             except Exception as error:
                 raise self.interpreter.source.error(node, error) from error.__cause__
+            if isinstance(node, ast.For | ast.While | ast.If | ast.With):
+                self.leave_behind(node, suite)
+        self.suites.pop()
         if of_block or not suite.held:
             self.block.held += suite.held
             return tuple(suite.stmts)
-        return (Block(Definition(self.block_names.fresh("scope"), (), tuple(suite.stmts), allocs=tuple(suite.held))),)
+        return self.scoped(suite.held, tuple(suite.stmts))
+
+    def leave_behind(self, node: ast.stmt, suite: _Suite) -> None:
+        """Note the names that a statement assigned in its own scopes. A later use of one makes it a variable."""
+        for name in self.mentions(node).rebound:
+            is_no_number = self.variables.types.get(node, {}).get(name, "") is None
+            if is_no_number or not self.interpreter.knows(name):
+                suite.names[name] = Unset(node)
+
+    def owner(self, name: str) -> _Suite:
+        """The suite whose scope a name belongs to."""
+        return next(suite for suite in reversed(self.suites) if name in suite.names)
+
+    def scoped(self, buffers: Sequence[Buffer], body: Body) -> Body:
+        return (Block(Definition(self.block_names.fresh("scope"), (), body, allocs=tuple(buffers))),)
 
     def statement(self, node: ast.stmt, suite: _Suite) -> Sequence[ast.stmt]:
         """Add what `node` means to `suite`. Returns statements to read in its place: the branch of a constant `if`."""
@@ -99,6 +144,12 @@ class _Reader:
         match node:
             case ast.For(orelse=[]):
                 self.loop(node, suite)
+            case ast.While(orelse=[]):
+                self.while_(node, suite)
+            case ast.Break() | ast.Continue():
+                if self.jumps is None:
+                    raise Error("`break` and `continue` belong inside a loop, and not in a T.init")
+                suite.stmts.append(self.jumps.jump(node))
             case ast.With(items=[item]):
                 self.with_(node, value(item.context_expr), item.optional_vars, suite)
             case ast.If():
@@ -126,7 +177,9 @@ class _Reader:
             case ast.Pass() | ast.Import() | ast.ImportFrom():
                 pass
             case _:
-                raise Error("this kind of statement is not supported; use for, if, with T.block, stores and names")
+                raise Error(
+                    "this kind of statement is not supported; use for, while, if, with T.block, stores and names"
+                )
         return ()
 
     def branch(self, nodes: Sequence[ast.stmt], condition: Expr) -> Body:
@@ -144,6 +197,9 @@ class _Reader:
         if len(targets) != len(loops.spans) or not targets:
             raise Error(f"{len(loops.spans)} loops need as many variables")
         made: list[tuple[Var, Index]] = []
+        kept: list[Stmt] = []  # the stores of the counters that are used after the loop
+        replaced: list[tuple[_Suite, str]] = []  # the outer names that counters take over
+        outside = self.interpreter.names
         with self.scope(len(targets)):
             for name, span in targets:
                 if type(span.step) is not int or not span.step:
@@ -151,16 +207,57 @@ class _Reader:
                 start, stop = (self.end_of_loop(end, node, suite) for end in (span.start, span.stop))
                 extent = -((start - stop) // span.step)
                 made.append((var := Var(name.id, bound_of(extent)), extent))
-                self.define(name.id, counter := forms.Counter(var, start, span.step))
+                counter = forms.Counter(var, start, span.step)
+                if isinstance(outer := outside.get(name.id), Number):
+                    owner = self.owner(name.id)
+                    if isinstance(outer, Variable) and outer.site is owner.current:
+                        kept.append(self.assignment(name.id, outer, counter))
+                    else:
+                        replaced.append((owner, name.id))
+                self.define(name.id, counter)
                 self.loops = [*self.loops, counter]
                 if not is_fixed(extent):
                     self.context = self.context.assuming(ops.op("lt", var.index, extent))
                 self.context = self.context._replace(certain=self.context.certain and var.extent > 0)
-            body = self.suite(node.body)
+            body, breaks = self.loop_body(node, tuple(kept))
+        self.start(breaks, suite)
+        for owner, hint in replaced:
+            owner.names[hint] = Unset(owner.current)
         for var, extent in reversed(made):
             loop = For(var, body, loops.kind, loops.thread, attributes(loops.annotations or {}))
             body = settle_empty_reduction(loop if is_fixed(extent) else cut_short(loop, extent))
         suite.stmts += body
+
+    def while_(self, node: ast.While, suite: _Suite) -> None:
+        """Read a `while` as a loop with an endless bound, whose guard is its condition."""
+        test = self.interpreter.value(node.test)
+        if not isinstance(test, Value) and not test:
+            return
+        with self.scope():
+            condition = cast(test, "bool").expr if isinstance(test, Value) else ops.TRUE
+            self.context = self.context.assuming(condition)._replace(certain=False)
+            body, breaks = self.loop_body(node, (), condition)
+        self.start(breaks, suite)
+        suite.stmts.append(For(Var("trip", ENDLESS), body))
+
+    def loop_body(
+        self, node: ast.For | ast.While, first: Body, condition: Expr = ops.TRUE
+    ) -> tuple[Body, list[Buffer]]:
+        """Read a loop's body, to run after `first` while `condition` holds. Return it, and the flag of any `break`."""
+        jumps = self.jumps = Jumps()
+        self.context = self.context._replace(certain=self.context.certain and not has_jump(node.body))
+        body = first + self.suite(node.body)
+        body = jumps.resolved(body) if has_jump(node.body) else body
+        flags = jumps.flags_in(body)
+        if jumps.active in flags:
+            body = self.scoped([jumps.active], (Store(jumps.active, (), ops.TRUE), *body))
+        breaks = [flag for flag in flags if flag is jumps.running]
+        guard = ops.all_of([*(Load(flag, ()) for flag in breaks), condition])
+        return (body if guard == ops.TRUE else (If(guard, body),)), breaks
+
+    def start(self, flags: list[Buffer], suite: _Suite) -> None:
+        suite.held += flags
+        suite.stmts += [Store(flag, (), ops.TRUE) for flag in flags]
 
     def end_of_loop(self, end: object, loop: ast.For, suite: _Suite) -> Index:
         """Read a loop's start or stop. It is computed once, even if the loop overwrites what it loads."""
@@ -173,6 +270,7 @@ class _Reader:
             if self.block.init is not None:
                 raise Error("this block has a T.init already; put all of it in one")
             with self.scope():
+                self.jumps = None
                 init = self.suite(node.body)
             self.block.init = init
             return
@@ -240,6 +338,14 @@ class _Reader:
         if isinstance(target, ast.Subscript):
             self.store(self.interpreter.value(target), value, suite)
             return
+        if isinstance(target, ast.Tuple | ast.List) and any(map(self.is_stored, target.elts)):
+            if len(items := as_tuple(value)) != len(target.elts):
+                raise Error(f"there are {len(target.elts)} targets here for {len(items)} values")
+            # All values are taken before the first is stored, as in a swap.
+            items = tuple(self.hold("value", item, suite) if _is_loaded(item) else item for item in items)
+            for node, item in zip(target.elts, items):
+                self.assign(node, item, suite)
+            return
         for node, item in self.interpreter.unpack(target, value):
             name = node.id
             match item:
@@ -262,12 +368,45 @@ class _Reader:
                 case _:
                     self.name_value(name, item, suite)
 
+    def is_stored(self, target: ast.expr) -> bool:
+        """Whether assigning to a target is a store: to an element, or to a variable of an outer scope."""
+        names = self.interpreter.names
+        if isinstance(target, ast.Name):
+            return target.id not in names.maps[0] and isinstance(names.get(target.id), Variable)
+        return isinstance(target, ast.Subscript)
+
+    def declare(self, name: str, suite: _Suite) -> None:
+        """Turn a name into a variable, before the statement that changes it. A new one starts as 0."""
+        site, initial = suite.current, self.interpreter.names.get(name)
+        if isinstance(initial, Number):
+            self.variables.note_initial(site, name, initial)
+        else:
+            initial = 0
+        buffer = Buffer(name, (), self.variables.types[site][name] or "bool")
+        # Under a condition on data, only a scope shows that each iteration can have a copy of its own.
+        (self.block.allocs if self.context.certain else suite.held).append(buffer)
+        suite.stmts.append(Store(buffer, (), cast(initial, buffer.dtype).expr))
+        self.define(name, Variable(buffer, site))
+
+    def assignment(self, name: str, variable: Variable, value: object) -> Store:
+        self.note_change(variable.site, name, value)
+        return Store(variable.buffer, (), cast(value, variable.dtype).expr)
+
+    def note_change(self, site: ast.stmt, name: str, value: object) -> None:
+        if not isinstance(value, Number):
+            raise Error(f"{name} is a number outside this loop, block or condition, so it cannot be {describe(value)}")
+        has_doubles = any(buffer and buffer.dtype == "float64" for buffer in self.declarations.parameters.values())
+        self.variables.note(site, name, value, "float64" if has_doubles else "float32")
+
     def name_value(self, name: str, value: object, suite: _Suite) -> None:
-        if name not in self.assigned.maps[0] and self.assigned.get(name):
-            raise Error(
-                f"{name} was given its value outside this loop, block or condition, and a name cannot change; "
-                'for a variable, use T.alloc_buffer((), "float32"), and else another name'
-            )
+        value = value.item() if isinstance(value, np.generic) else value
+        if name not in suite.names and isinstance(old := self.interpreter.names.get(name), Number):
+            if isinstance(old, Variable):
+                suite.stmts.append(self.assignment(name, old, value))
+                return
+            # It is a variable from the next reading on.
+            self.note_change(self.owner(name).current, name, value)
+        value = Value(value.expr) if isinstance(value, Variable) else value
         if isinstance(value, Value) and (value.size > _SUBSTITUTED_SIZE or MEMORY in ops.variables(value.expr)):
             until = self.lifetime(name, suite)
             uses = sum(self.mentions(stmt).read.count(name) for stmt in until)
@@ -278,7 +417,7 @@ class _Reader:
         elif isinstance(value, tuple | list) and any(isinstance(item, Value) for item in value):
             held = (isinstance(item, Value) and self.overwrites(suite.rest[::-1], item) for item in value)
             value = tuple(self.hold(name, item, suite) if hold else item for item, hold in zip(value, held))
-        self.define(name, value, assigned=isinstance(value, Value | int | float))
+        self.define(name, value)
 
     def lifetime(self, name: str, suite: _Suite) -> list[ast.stmt]:
         """The statements after the current one, up to the last that may read the value being assigned to `name`."""
@@ -297,6 +436,9 @@ class _Reader:
         rebound: set[str] = set()
         for node in nodes if loaded else ():
             rebound |= self.mentions(node).rebound
+            variables = (self.interpreter.names.get(name) for name in self.mentions(node).rebound)
+            if any(isinstance(variable, Variable) and variable.buffer in loaded for variable in variables):
+                return True
             for name in self.mentions(node).stored:
                 target = self.interpreter.names.get(name)
                 if name in rebound or not isinstance(target, ScriptBuffer) or target.buffer.base in loaded:
@@ -334,6 +476,10 @@ def _mentions(stmt: ast.stmt) -> _Mentions:
             case ast.Attribute(attr="store"):
                 found.stored.add("")
     return found
+
+
+def _is_loaded(value: object) -> bool:
+    return isinstance(value, Value) and MEMORY in ops.variables(value.expr)
 
 
 def _annotated(value: object, annotation: object) -> object:
