@@ -13,6 +13,7 @@ UPDATES = {
     "from floats": 'if X[i, 0] >= 0: N[T.Cast("int32", X[i, 0] * 0.75)] += 1',
     "rows": "H[L[i], j] += X[i, j]",
     "largest": "H[L[i], j] = T.max(H[L[i], j], X[i, j])",
+    "least, by a test": "if H[L[i], j] > X[i, j]: H[L[i], j] = X[i, j]",
     "skipped labels": "if L[i] > 0: H[L[i] - 1, j] += X[i, j]",
     "each column": "H[(L[i] + j) % {bins}, j] += X[i, j]",
     "last writer": "H[L[i], j] = X[i, j]",

@@ -11,7 +11,9 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.index import MEMORY, Index, Var
-from sketchtune.ir.stmt import Block, For, If, Store, definitions, walk
+from sketchtune.ir.rewrite import free_vars
+from sketchtune.ir.sizes import has_extern
+from sketchtune.ir.stmt import Block, Definition, For, If, Stmt, Store, definitions, walk
 
 
 class Label(NamedTuple):
@@ -48,6 +50,16 @@ class Count(NamedTuple):
         return Store(buffer, indices, ops.op("add", Load(buffer, indices), ops.op("mul", times, self.step)))
 
 
+class Update(NamedTuple):
+    """The statement `if where: element = element op term`, in which the index in one dimension is loaded."""
+
+    where: Expr
+    element: Load
+    dim: int
+    operator: str
+    term: Expr
+
+
 def scattered(loop: For) -> dict[Buffer, list[Access]]:
     """The accesses in a loop to each buffer that it writes at a loaded index."""
     written = written_in(loop)
@@ -56,12 +68,27 @@ def scattered(loop: For) -> dict[Buffer, list[Access]]:
 
 def update_operator(loop: For, buffer: Buffer) -> str | None:
     """Return the operator if all that a loop does to a buffer is `x = x op term`, which may be done in any order."""
-    stores = [stmt for stmt in walk(loop.body) if isinstance(stmt, Store) and stmt.buffer.base is buffer]
-    found = [access for access in accesses(loop.body) if access.buffer is buffer]
-    if _has_views(loop) or len(found) != 2 * len(stores):
+    if _has_views(loop) or has_extern(loop.body):
         return None
-    operators = {"add" if term_of(store) else (stage.reducer(store) or [None])[0] for store in stores}
-    return operators.pop() if len(operators) == 1 else None
+    body, operators = flatten(loop.body), dict[Stmt, str | None]()
+    for stmt in walk(body):
+        match stmt:
+            case If(condition, (Store() as store,), ()) if store.buffer is buffer:
+                operators[store] = _extremum(ops.conjuncts(condition), store)
+            case Store() if stmt.buffer is buffer and not operators.get(stmt):
+                operators[stmt] = "add" if term_of(stmt) else (stage.reducer(stmt) or [None])[0]
+    kinds, count = set(operators.values()), sum(access.buffer is buffer for access in accesses(body))
+    return kinds.pop() if len(kinds) == 1 and count == 2 * len(operators) else None
+
+
+def _extremum(conditions: Sequence[Expr], store: Store) -> str | None:
+    """Recognise `if term > x: x = term`. Unlike "max" it passes over a NaN, but partial results then hold none."""
+    term, running = store.value, Load(store.buffer, store.indices)
+    for condition in conditions:
+        match condition:
+            case Op("gt" | "ge" | "lt" | "le" as name, sides) if sides in ((term, running), (running, term)):
+                return "max" if (name in ("gt", "ge")) == (sides[0] == term) else "min"
+    return None
 
 
 def label_of(loop: For) -> Label | None:
@@ -75,7 +102,7 @@ def label_of(loop: For) -> Label | None:
         {*written, *(b for block in blocks for b in block.definition.allocs)},
     )
     for index, extent in zip(first.indices, first.buffer.shape):
-        if MEMORY in index.vars and changing.isdisjoint(ops.loaded(index)) and cannot_fail(index):
+        if MEMORY in index.vars and changing.isdisjoint(ops.loaded(index)) and _cannot_fail(index):
             dims = {buffer: dim for buffer, found in written.items() for dim in _dims(found, index, extent)[:1]}
             if len(dims) == len(written):
                 return Label(index, extent, dims)
@@ -90,7 +117,9 @@ def _dims(found: Sequence[Access], index: Index, extent: int) -> list[int]:
 def count_in(loop: For) -> Count | None:
     """Describe a loop that holds only a block that counts labels, under no condition on data."""
     match loop.body:
-        case (Block(definition),) if not (definition.init or definition.regions or definition.allocs):
+        case (Block(definition),) if not (
+            definition.init or definition.regions or definition.allocs or has_extern(loop.body)
+        ):
             body, context = flatten(loop.body), Context()
         case _:
             return None
@@ -104,7 +133,25 @@ def count_in(loop: For) -> Count | None:
     return None
 
 
-def cannot_fail(index: Index) -> bool:
+def scalar_update(definition: Definition) -> Update | None:
+    """Describe a block that makes one update, to a row of bins that exists whatever the condition says."""
+    where: Expr = ops.TRUE
+    body = definition.body
+    while len(body) == 1 and isinstance(branch := body[0], If) and not branch.orelse:
+        where, body = ops.op("and", where, branch.condition), branch.body
+    if definition.init or definition.regions or free_vars(definition) or has_extern(body):
+        return None
+    match body:
+        case (Store(buffer, indices) as store,) if buffer not in definition.allocs and all(buffer.shape):
+            dims = [dim for dim, index in enumerate(indices) if MEMORY in index.vars]
+            exists = all(MEMORY in i.vars or 0 <= i.lo <= i.hi < n for i, n in zip(indices, buffer.shape))
+            found = ("add", term) if (term := term_of(store)) else stage.reducer(store)
+            if found and exists and len(dims) == 1:
+                return Update(where, Load(buffer, indices), dims[0], *found)
+    return None
+
+
+def _cannot_fail(index: Index) -> bool:
     """Whether an index can be worked out under any condition: it has no check, and its loads stay in their buffers."""
     for part in ops.subexpressions(index):
         if isinstance(part, Op) and part.name in ops.CHECKS:

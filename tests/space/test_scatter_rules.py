@@ -66,6 +66,20 @@ def test_few_bins_are_private_and_many_have_owners():
     assert forks(kernel)
 
 
+def test_plain_loops_are_scheduled_alike():
+    func = parse("""
+def f(X: T.Buffer((20000,)), H: T.Buffer((8,), "int32")):
+    for i in range(20000):
+        b = T.Cast("int32", T.floor(X[i] * 4.0))
+        if b >= 0 and b < 8:
+            H[b] += 1
+""")
+    x, sketch = np.random.default_rng(0).standard_normal(20000, "float32"), design_space(func, CPU)[0]
+    build(sketch.sample(0), CPU)(x, counts := np.zeros(8, "int32"))
+    assert {"privatize", "parallel", "cache_label"} <= steps(sketch)
+    assert np.array_equal(counts, np.histogram(x, 8, (0, 2))[0])
+
+
 def test_a_sum_has_the_same_bits_at_any_number_of_threads():
     func = scatter(UPDATES["weights"], 20000, 11, 2)
     sch, results = design_space(func, Target("cpu", cores=4))[0].sample(0), []

@@ -1,7 +1,7 @@
 """Ask for the cache lines that an innermost loop will need, in the three cases that the hardware does not follow.
 
 A loop that a schedule has given a prefetch distance asks for the rows that it gathers or scatters, or that lie far
-apart, so many iterations ahead.
+apart, so many iterations ahead. The program may also have a distance for the gathers and scatters of all other loops.
 
 In a loop with sliding windows, each step asks for the next one's rows of the parameters. A step touches a short run of
 each array and then works in the cache, so memory would be idle during the other stages.
@@ -40,6 +40,7 @@ from sketchtune.target import Target
 
 PREFETCH = "sketchtune.prefetch"  # on a loop: the buffers and the offsets in bytes that each iteration asks for
 MAX_LINES = 8  # of one array in an iteration; with more, a block is used too few times, or a row is strided through
+FAR_SHARE = 0.25  # of L3; measured: in a smaller buffer, a core overlaps the misses of single elements by itself
 MIN_RINGS = 2  # measured: with one, a step streams steadily enough and loses a tenth; with more it gains as much
 
 
@@ -52,7 +53,7 @@ class _Step(NamedTuple):
     values: int
 
 
-def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target) -> PrimFunc:
+def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_distance: object = None) -> PrimFunc:
     weights = {buffer for buffer in packed if byte_size(buffer) > target.l2_bytes // 2}
     images = {b for b in func.buffers if b not in packed and b.nbytes > target.l2_bytes * target.cores}
 
@@ -66,6 +67,9 @@ def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target) -> Prim
         wanted = [(buffer, offset) for buffer, load in loads.items() for offset in _next_panel(load, variables)]
         if distance := loop.attrs.get(PREFETCH_DISTANCE):
             wanted += later_lines(_leaping(loop, target), loop.var, distance)
+        elif isinstance(gather_distance, int) and gather_distance:
+            gathers = (access for access in _leaping(loop, target) if _waits(access, loop, target))
+            wanted += later_lines(gathers, loop.var, gather_distance)
         for step in (each for each in around if each.attrs.get(RINGS, 0) >= MIN_RINGS):
             wanted += later_lines(_leading(loop, images), step.var, 1)
         return (replace(loop, attrs={**loop.attrs, PREFETCH: wanted}),) if wanted else (loop,)
@@ -81,6 +85,15 @@ def _leaping(loop: For, target: Target) -> Iterator[Access]:
         is_apart = not access.write and abs(index.coefficient(loop.var)) * buffer.itemsize >= ALIGNMENT
         if byte_size(buffer) > target.l2_bytes and own.isdisjoint(ops.loaded(index)):
             yield from [access] * (is_apart or is_gathered(access, loop.var))
+
+
+def _waits(access: Access, loop: For, target: Target) -> bool:
+    """Whether an access gathers a whole row, or a single element from so far away that it is worth a prefetch."""
+    lanes = {inner.var for inner in loops_in(loop.body) if inner.kind == "vectorized"}
+    (index,) = access.indices
+    if not is_gathered(access, loop.var) or any(is_gathered(access, var) for var in lanes):
+        return False
+    return not lanes.isdisjoint(index.vars) or byte_size(access.buffer) > FAR_SHARE * target.l3_bytes
 
 
 def _leading(loop: For, buffers: Collection[Buffer]) -> Iterator[Access]:

@@ -3,17 +3,18 @@
 from dataclasses import replace
 from functools import partial, reduce
 
-from sketchtune.analysis.access import Facts, condition_of, own_accesses
+from sketchtune.analysis import stage
+from sketchtune.analysis.access import Facts, condition_of
 from sketchtune.analysis.dependence import written_in
-from sketchtune.analysis.scatters import Count, cannot_fail, count_in
+from sketchtune.analysis.scatters import Count, count_in, scalar_update
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Axis, Block, Body, Definition, For, If, Stmt, Store, nest
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
-from sketchtune.schedule.primitives.formulas import Formula, used
+from sketchtune.schedule.primitives.formulas import Formula
 from sketchtune.schedule.primitives.moving import guard_of
 
 MAX_BINS = 256  # the table of their pairs then has 64 KiB
@@ -98,38 +99,39 @@ def _as_block(name: str, loops: list[Axis], guard: tuple[Expr, ...], body: Body)
 
 
 def cache_label(at: Cursor) -> tuple[Block, Block]:
-    """for i in range(n):                   for i in range(n): label[i] = int(X[i] * 10)
-        H[int(X[i] * 10)] += 1       ->    for i in range(n): H[label[i]] += 1
+    """for i in range(n):                          for i in range(n):
+        if X[i] > 0:                                label[i] = int(X[i] * 10) if X[i] > 0 else 0
+            H[int(X[i] * 10)] += W[i]     ->        term[i] = W[i] if X[i] > 0 else 0
+                                                for i in range(n): H[label[i]] += term[i]
+
+    The new stage can have vectors, and the scatter is left with no branch to guess.
     """  # fmt: skip
-    definition, top = at.definition, Cursor(at.path[: len(at.scope.path) + 1])
-    axes, changing = [axis.var for axis in definition.axes], {*definition.allocs}
-    changing.update(written_in(top.loop) if isinstance(top.path[-1], For) else ())
-    stored_at = (index for access in own_accesses(definition) if access.write for index in access.indices)
-    label = next((index for index in stored_at if MEMORY in index.vars), None)
-    if label is None or definition.regions or not at.loops or top.path[-1] is not at.loops[0]:
-        raise at.refusal("is no block under loops that stores at a loaded index")
-    if not (label.vars <= {MEMORY, *axes} and changing.isdisjoint(ops.loaded(label)) and cannot_fail(label)):
-        raise at.refusal(
-            "has an index that cannot be worked out ahead: its loops change it, or it needs its conditions"
-        )
+    update = scalar_update(at.definition)
+    if update is None:
+        raise at.refusal("is not one `x = x op term` at a loaded index, for one of +, *, min, max, and, or, xor")
+    nested = at.path[len(at.scope.path) : -1]
+    reached = stage.domain(at.block, [loop.var for loop in at.loops])
+    if not nested or list(nested) != at.loops or reached != ():
+        raise at.refusal("does not run over the whole of its axes, under loops alone; cache the label first")
+    top, (where, element, dim, operator, term) = at.at(at.loops[0]), update
+    if not written_in(top.loop).keys().isdisjoint(ops.loaded(where, term, *element.indices)):
+        raise at.refusal("has a label, a term or a condition that its own loops change")
+    label, axes = element.indices[dim], [axis.var for axis in at.definition.axes]
     dtype = "int32" if dtypes.fits(label.lo, label.hi, "int32") else "int64"
-    own = used(label, axes)
-    # The cache has the name of its source, since the error for a label that is out of range names that.
-    cache = Buffer(ops.loaded(label)[0].name, tuple(var.extent for var in own), dtype)
-    element, origin = Load(cache, tuple(var.index for var in own)), Definition(f"{definition.name}_label", (), ())
-    stage = Formula(element, tuple(own), ops.cast(label, dtype), origin=origin).as_stage()
-    cached = _Replace(label, ops.index(element))
-    top = refind(
-        at.redefine(replace(definition, init=cached.body(definition.init), body=cached.body(definition.body))), top
-    )
-    root = reallocate(refind(top.replace(stage, top.loop), at.scope), add=(cache,))
-    return root, Cursor((stage,)).innermost.block
-
-
-class _Replace(Rewrite):
-    def __init__(self, old: Index, new: Index) -> None:
-        super().__init__()
-        self.old, self.new = old, new
-
-    def index(self, index: Index) -> Index:
-        return self.new if index == self.old else super().index(index)
+    # The labels have the name of their source, since the error for one that is out of range names that.
+    values = {ops.loaded(label)[0].name: ops.op("if_then_else", where, ops.cast(label, dtype), 0)}
+    if where != ops.TRUE:
+        # Unlike 0, adding -0 changes no number.
+        neutral = ops.const(-0.0, term.dtype) if operator == "add" else stage.identity(operator, term.dtype)
+        values[f"{element.buffer.name}_term"] = ops.op("if_then_else", where, term, neutral)
+    shape, point = tuple(var.extent for var in axes), tuple(var.index for var in axes)
+    stores = tuple(Store(Buffer(name, shape, value.dtype), point, value) for name, value in values.items())
+    labels, *terms = (Load(store.buffer, point) for store in stores)
+    loops = {var: Var(f"ax{number}", var.extent) for number, var in enumerate(axes)}
+    in_loops = Rewrite({var: loop.index for var, loop in loops.items()}).body(stores)
+    ahead = _as_block(f"{at.block.name}_label", list(map(Axis, loops.values())), (), in_loops)
+    element = Load(element.buffer, (*element.indices[:dim], ops.index(labels), *element.indices[dim + 1 :]))
+    body = (Store(element.buffer, element.indices, ops.op(operator, element, *terms or [term])),)
+    top = refind(at.redefine(replace(at.definition, body=body)), top)
+    root = reallocate(refind(top.replace(ahead, top.loop), at.scope), add=tuple(store.buffer for store in stores))
+    return root, Cursor((ahead,)).innermost.block

@@ -1,6 +1,6 @@
 """Primitives that make the iterations of a scatter independent: by private bins, or by an owner for each bin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sketchtune.analysis import stage
@@ -9,9 +9,9 @@ from sketchtune.analysis.dependence import conflicting, written_in
 from sketchtune.analysis.region import touched
 from sketchtune.analysis.scatters import label_of, scattered, update_operator
 from sketchtune.ir import ops
+from sketchtune.ir.edits import redirect
 from sketchtune.ir.expr import Buffer, Expr, Load, Region
 from sketchtune.ir.index import MEMORY, Index, Var
-from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Axis, Block, Body, Definition, For, If, Stmt, Store, nest, walk, with_loops
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 
@@ -48,9 +48,12 @@ def privatize(at: Cursor) -> tuple[Block, list[Block]]:
             )
         clears += _clear(copies[buffer], found, operator, loop.var if top is at else None)
         merges += _merge(copies[buffer], found, operator)
-    body = _redirected(
-        loop.body, lambda e: Load(copies[e.buffer], (loop.var.index, *e.indices)) if e.buffer in copies else e
-    )
+
+    def in_copy(element: Load) -> Load:
+        copy = copies.get(element.buffer)
+        return Load(copy, (loop.var.index, *element.indices)) if copy else element
+
+    body = redirect(in_copy).body(loop.body)
     root = at.replace(replace(loop, body=(*clears, *body) if top is at else body))
     top = refind(root, top)
     root = top.replace(*(clears if top.loop.var is not loop.var else ()), top.loop, *merges)
@@ -121,17 +124,9 @@ def partition_scatter(at: Cursor, parts: int) -> tuple[Block, Var]:
             case _:
                 raise at.refusal(f"holds more than the loops down to {needed.pop().name}, on which its label depends")
     is_own = ops.op("eq", _clamped(label.value // size, owner.extent), owner.index)
-    body = with_loops(band, (If(is_own, _redirected(band[-1].body, in_own_part)),))
+    body = with_loops(band, (If(is_own, redirect(in_own_part).body(band[-1].body)),))
     return at.replace(For(owner, body)), owner
 
 
 def _clamped(index: Index, extent: int) -> Index:
     return ops.index(ops.op("max", ops.op("min", index, extent - 1), 0))
-
-
-def _redirected(body: Body, move: Callable[[Load], Load]) -> Body:
-    def on_store(store: Store) -> Store:
-        element = move(Load(store.buffer, store.indices))
-        return Store(element.buffer, element.indices, store.value)
-
-    return Rewrite(on_load=move, on_store=on_store).body(body)

@@ -15,10 +15,10 @@ from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, accesses
-from sketchtune.analysis.scatters import count_in
+from sketchtune.analysis.dependence import carried
+from sketchtune.analysis.scatters import Update, count_in, scalar_update, scattered
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import PAIRWISE, UNROLL_PRAGMA
-from sketchtune.ir.expr import Op
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import For, walk
 from sketchtune.schedule.primitives.cursor import Cursor, child_blocks
@@ -28,7 +28,7 @@ from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt, branch, pass_over
 from sketchtune.space.cpu.classic import MAX_VECTOR
-from sketchtune.space.cpu.loops import MAX_SERIAL_INSTANCES, MIN_PARALLEL_INSTANCES
+from sketchtune.space.cpu.loops import MAX_SERIAL_INSTANCES, MIN_PARALLEL_INSTANCES, TILE_ROWS
 from sketchtune.space.scatters import Scatter, in_order, scatter_of
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
@@ -107,7 +107,7 @@ class _Ways:
     def to_update(self, at: Cursor) -> Iterator[Callable[[Schedule, _ToShare], None]]:
         is_scalar = self._is_scalar and bool(self._scatter.carriers)
         count = count_in(at.loops[-1]) if is_scalar else None
-        if is_scalar and any(map(_computes_label, self._scatter.updates)):
+        if is_scalar and (update := scalar_update(at.definition)) and _gains_from_vectors(update):
             yield self._with_labels_ahead
         elif count and count.bins <= MAX_BINS and self._has_updates_for(count.bins**2):
             yield self._in_pairs
@@ -160,10 +160,8 @@ class _Ways:
     def _plainly(self, sch: Schedule, share: _ToShare) -> None:
         carrier, parts = share(sch)
         for each in child_blocks((self._scatter.top,)):
-            last = sch.get_loops(sch.find(each))[-1]
-            if last.value in {_row(access) for access in accesses((sch.get(last),)) if access.write}:
-                with attempt(sch):
-                    sch.vectorize(last)
+            with attempt(sch):
+                _along_row(sch, sch.get_loops(sch.find(each))[-1])
         # Updates that miss the caches gain nothing from unrolling, and are prefetched one by one.
         if carrier and self._bins * self._itemsize <= self._target.l2_bytes:
             with attempt(sch):
@@ -191,7 +189,7 @@ class _Ways:
             _privatize(sch, copy)
         sch.unroll(step)
         sch.unroll(copy)
-        sch.annotate(rolled[-1], UNROLL_PRAGMA, 0)
+        sch.annotate(rolled[-1], UNROLL_PRAGMA, TILE_ROWS)
         return rolled
 
     def _in_pairs(self, sch: Schedule, share: _ToShare) -> None:
@@ -204,6 +202,17 @@ class _Ways:
         sch.annotate(sch.get_loops(rows)[-1], PAIRWISE, 1)
 
 
+def _along_row(sch: Schedule, loop: LoopRV) -> None:
+    """Vectorise a block's last loop if it goes along a row. Lanes with labels of their own are faster one by one."""
+    node = sch.get(loop)
+    if node.kind != "serial" or len(node.body) > 1 or not scattered(node) or carried(node):
+        return
+    if node.var in {_row(access) for access in accesses((node,)) if access.write}:
+        sch.vectorize(loop)
+    elif node.extent > 1:
+        sch.unroll(sch.split(loop, [None, min(node.extent, STEPS)])[1])
+
+
 def _row(access: Access) -> Var | None:
     """The loop along which a store at a loaded index writes neighbouring elements."""
     offset = patterns.offset(access)
@@ -211,10 +220,10 @@ def _row(access: Access) -> Var | None:
     return next((var for var in along if MEMORY in offset.vars and var not in (offset - var.index).vars), None)
 
 
-def _computes_label(access: Access) -> bool:
-    """Whether a store's index comes from floats."""
-    parts = (part for index in access.indices for part in ops.subexpressions(index))
-    return any(isinstance(part, Op) and dtypes.is_float(part.args[0].dtype) for part in parts)
+def _gains_from_vectors(update: Update) -> bool:
+    """Whether an update has a condition on data, or an index that comes from floats."""
+    parts = ops.subexpressions(update.element.indices[update.dim])
+    return bool(ops.loaded(update.where)) or any(dtypes.is_float(part.dtype) for part in parts)
 
 
 def _privatize(sch: Schedule, loop: LoopRV) -> None:

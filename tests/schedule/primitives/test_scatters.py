@@ -61,10 +61,14 @@ def test_counting_in_pairs_carries_past_a_byte_and_misses_no_label(name, bins, n
     check(started[0])
 
 
-def test_a_label_from_floats_can_be_worked_out_ahead():
-    sch, loop = start("from floats")
+@pytest.mark.parametrize(
+    "update", ["from floats", "weights", "if i > 0 and X[i, 1] > 0: H[L[i - 1], 2] = T.min(H[L[i - 1], 2], X[i, 0])"]
+)
+def test_a_label_and_its_condition_can_be_worked_out_ahead(update):
+    sch, loop = start(update)
     sch.compute_at(labels := sch.cache_label("scatter"), sch.split(loop, [None, 16])[0])
     sch.vectorize(sch.get_loops(labels)[-1])
+    assert "if " not in sch.func.script()
     check(sch, forks=False)
 
 
@@ -85,6 +89,7 @@ def test_a_label_out_of_range_is_an_error_that_names_the_arrays(share, label):
         (with_private_bins, "in order", "does more to H"),
         (with_private_bins, "N[L[i]] += 1; N[B[i]] *= 2", "does more to N"),
         (with_private_bins, "if N[L[i]] < 20: N[L[i]] += 1", "does more to N"),
+        (with_private_bins, "if X[i, 0] > H[L[i], 0]: H[L[i], 0] = X[i, 0]; N[L[i]] += 1", "does more to H"),
         (with_private_bins, "N[0] += L[i]", "stores at no loaded index"),
         (with_owners, "two bins", "has no one loaded index"),
         (with_owners, "N[L[i]] += N[0]", "has no one loaded index"),
@@ -92,7 +97,8 @@ def test_a_label_out_of_range_is_an_error_that_names_the_arrays(share, label):
         (with_owners, "if i > 0: N[L[i - 1]] += 1", "has no one loaded index"),
         (in_pairs, "N[L[i]] += L[i]", "adds a whole constant"),
         (in_pairs, "from floats", "under no condition on data"),
-        (lambda sch, _: sch.cache_label("scatter"), "N[N[0] % 4] += 1", "cannot be worked out ahead"),
+        (lambda sch, _: sch.cache_label("scatter"), "last writer", "is not one `x = x op term`"),
+        (lambda sch, _: sch.cache_label("scatter"), "if N[3] < 9: N[L[i]] += 1", "its own loops change"),
     ],
 )
 def test_what_would_change_the_result_is_refused(share, update, reason):
