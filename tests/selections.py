@@ -57,12 +57,20 @@ def by_te(reducer, shape, dtype="float32"):
     return te.create_prim_func([x, te.compute(shape[:1], lambda i: reducer(x[i, k], axis=k), name="best")])
 
 
+def _value_then_index(shape):
+    x, k = te.placeholder(shape, name="X"), te.reduce_axis((0, shape[1]), name="k")
+    argmin = te.comm_reducer(_choose(lambda a, b: a[0] <= b[0]), lambda v, i: (te.max_value(v), te.const(-1, i)))
+    best = te.compute(shape[:1], lambda i: argmin((x[i, k], k), axis=k, where=x[i, k] != 1), name="best")
+    return te.create_prim_func([x, *best])
+
+
 def spellings(shape):
     funcs = {name: by_reducer(combine, shape) for name, combine in COMBINERS.items()}
     funcs |= {name: by_script(*lines, shape) for name, lines in BODIES.items()}
     return funcs | {
         "te.argmax": by_te(te.argmax, shape),
         "te.argmin": by_te(te.argmin, shape),
+        "value, then index": _value_then_index(shape),
         "starts at NaN": by_reducer(COMBINERS["keeps if >="], shape, start=float("nan")),
         "starts at 1": by_reducer(_with_tie_break, shape, start=1.0),
     }

@@ -16,7 +16,6 @@ from sketchtune.space.cpu.loops import MAX_SERIAL_INSTANCES
 from sketchtune.target import Target
 
 MIN_TERMS = 32  # in a shorter row, joining the lanes twice takes longer than the row itself
-SURE_TERMS = 256  # from here on, vectors along a row always beat a row in each lane
 FEW_ROWS = 16  # fewer fill no vector
 CHUNK = 1024  # joining a chunk's lanes then costs little, and the second look at one chunk comes from L1
 MIN_CHUNKS = 4  # with fewer, reading the whole row again costs no more
@@ -25,7 +24,7 @@ MIN_CHUNKS = 4  # with fewer, reading the whole row again costs no more
 def decompose_argmaxes(sch: Schedule, target: Target) -> list[Schedule]:
     """Decompose each argmax and argmin that has long rows along memory, or too few rows to share out.
 
-    The program is also offered as it was where that may lose.
+    If the rows do not lie along memory, the program is also offered as it was.
     """
     before, may_lose = sch.copy(), False
     for node in child_blocks(sch.func.root.body):
@@ -34,7 +33,7 @@ def decompose_argmaxes(sch: Schedule, target: Target) -> list[Schedule]:
         if found and size(found.terms) >= MIN_TERMS and (_runs_along_memory(found) or size(found.rows) < FEW_ROWS):
             with attempt(sch):
                 _decompose(sch, sch.find(node), found, target)
-                may_lose |= size(found.terms) < SURE_TERMS or not _runs_along_memory(found)
+                may_lose |= not _runs_along_memory(found)
     if sch.func is before.func:
         return pass_over(sch, "it has no argmax whose rows are long, and either few or along memory")
     return [sch, before] if may_lose else [sch]
@@ -46,11 +45,10 @@ def _runs_along_memory(found: Selection) -> bool:
 
 
 def _decompose(sch: Schedule, block: BlockRV, found: Selection, target: Target) -> None:
-    has_chunks = size(found.terms) >= MIN_CHUNKS * CHUNK
-    # Afterwards a producer has several readers. With chunks, nearly all of its elements are still read only once.
-    for producer in reversed(finding.producers(sch.cursor(block))) if has_chunks else ():
-        inline.try_inline(sch, sch.find(producer))
-    sch.decompose_argmax(block, CHUNK if has_chunks else None)
+    # Afterwards a producer has several readers, and would be stored whole.
+    for producer in reversed(finding.producers(sch.cursor(block))):
+        inline.inline_if_free(sch, sch.find(producer), target)
+    sch.decompose_argmax(block, CHUNK if size(found.terms) >= MIN_CHUNKS * CHUNK else None)
     # The last nest looks short, but is not where the rows hold NaNs.
     if target.kind == "cpu" and size(found.rows) > 1 and size((*found.rows, *found.terms)) > MAX_SERIAL_INSTANCES:
         sch.parallel(tiling.fuse(sch, sch.get_loops(block)[: len(found.rows)]))
