@@ -210,6 +210,63 @@ PROGRAMS = {
             Y[p] = s[()]
 """,
     ),
+    "ragged_softmax": program(
+        "P:41:int32 V:3000 Y:3000",
+        """
+    for i in range(40):
+        top = -1e30
+        for p in range(P[i], P[i + 1]):
+            top = T.max(top, V[p])
+        total = 0.0
+        for p in range(P[i], P[i + 1]):
+            Y[p] = T.exp(V[p] - top)
+            total += Y[p]
+        for p in range(P[i], P[i + 1]):
+            Y[p] = Y[p] / total
+""",
+    ),
+    "collatz": program(
+        "X:53x71:int32 Y:53x71:int32",
+        """
+    for i, j in T.grid(53, 71):
+        x = X[i, j] + i * j + 1
+        steps = 0
+        while x != 1:
+            steps += 1
+            if x % 2 == 0:
+                x = x // 2
+                continue
+            x = 3 * x + 1
+        Y[i, j] = steps
+""",
+    ),
+    "first_match": program(
+        "X:37x301 Y:37:int32",
+        """
+    for i in range(37):
+        Y[i] = -1
+        for j in range(300):
+            if X[i, j] + X[i, j + 1] * 5 + T.min(j - i * 9, 0) > 23:
+                Y[i] = j
+                break
+""",
+    ),
+    "nearest": program(
+        "X:70x9 C:21x9 Y:70:int32",
+        """
+    for i in range(70):
+        best = 1e30
+        at = 0
+        for c in range(21):
+            d = 0.0
+            for k in range(9):
+                d += (X[i, k] - C[c, k]) * (X[i, k] - C[c, k])
+            if d < best:
+                best = d
+                at = c
+        Y[i] = at
+""",
+    ),
     "edit_distance": program(
         "A:40:int32 B:300:int32 D:41x301:int32",
         """

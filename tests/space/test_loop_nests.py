@@ -51,7 +51,14 @@ def test_on_cuda_they_bind_their_independent_axes(name):
     assert_same(sketchtune.build(sch, "cuda:arch=sm_80").emulate, func)
 
 
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name not in ("edit_distance", "softmax", "ragged_scan")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in PROGRAMS
+        if name not in ("edit_distance", "softmax", "ragged_scan", "ragged_softmax", "first_match")
+    ],
+)
 def test_independent_axes_get_vectors(name):
     assert "vectorized" in kinds(usual(name))
 
@@ -127,6 +134,11 @@ def test_a_value_that_flows_back_keeps_its_statements_in_one_loop():
 def test_a_scan_along_memory_moves_whole_vectors():
     source = sketchtune.build(usual("cumsum"), CPU).source
     assert "shufflevector" in source and "fadd <" in source
+
+
+@pytest.mark.parametrize(("name", "instruction"), [("ragged_softmax", "fadd <"), ("first_match", "fcmp ogt <")])
+def test_a_row_that_runs_alone_has_vectors_for_its_sums_and_searches(name, instruction):
+    assert instruction in sketchtune.build(usual(name), CPU).source
 
 
 def test_a_scans_result_is_an_output_of_the_call():

@@ -22,6 +22,8 @@ from sketchtune.builder.cpu.group_transposes import OVER_COLUMNS
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.cpu.memory import advance, any_lane
 from sketchtune.builder.cpu.prefetch import PREFETCH
+from sketchtune.builder.cpu.screen_steps import SCREENED, screen_of
+from sketchtune.builder.tree import loops_in
 from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr
@@ -96,7 +98,9 @@ class _Function:
                 case Store():
                     self.exprs.store(stmt, mask)
                 case If():
-                    self._branch(stmt.condition, mask, partial(self.body, stmt.body), stmt.orelse)
+                    is_costly = MEMORY in ops.variables(stmt.condition) and loops_in(stmt.body)
+                    then = partial(self._if_any_lane if is_costly else self.body, stmt.body)
+                    self._branch(stmt.condition, mask, then, stmt.orelse)
                 case Block():
                     self._scope(stmt, mask)
                 case For(kind="parallel"):
@@ -120,6 +124,15 @@ class _Function:
         with code.nested() as second:
             self.body(orelse, mask)
         code.branch(self._defined(condition, test), first, second)
+
+    def _if_any_lane(self, body: Body, mask: Value) -> None:
+        """Emit a body that is skipped when all its lanes are masked off."""
+        if mask.lanes == 1 or mask.known is not None:
+            self.body(body, mask)
+            return
+        with self.code.nested() as lines:
+            self.body(body, mask)
+        self.code.branch(self.code.freeze(any_lane(self.code, mask)), lines, [])
 
     def _defined(self, value: Value, expr: Expr) -> Value:
         """Make a value fit to branch on: it may come from an element that was never written."""
@@ -166,8 +179,21 @@ class _Function:
             with self.code.nested() as lines:  # What is remembered about the variable must not outlive this value.
                 self.body(without([entry_conditions(loop.body)[0]], loop.body), mask)
             self.code.scopes[-1].lines += lines
+        elif SCREENED in loop.attrs and (screen := screen_of(loop)):
+            self._screened(loop, screen, mask)
         else:
             self.loop(loop, constant(0, "index"), constant(loop.extent, "index"), mask)
+
+    def _screened(self, loop: For, screen: Expr, mask: Value) -> None:
+        """Emit a loop that is skipped unless the condition holds for one of its steps, tested as a vector."""
+        self.exprs.fixed[loop.var] = range(loop.extent)
+        with self.code.nested() as test:
+            acts = self.code.freeze(any_lane(self.code, self.exprs.value(screen, mask)))
+        del self.exprs.fixed[loop.var]
+        self.code.scopes[-1].lines += test
+        with self.code.nested() as steps:
+            self.loop(loop, constant(0, "index"), constant(loop.extent, "index"), mask)
+        self.code.branch(acts, steps, [])
 
     def _prefetch(self, buffer: Buffer, offset: Index) -> None:
         """Prefetch a line into L2, for reading. A prefetch never faults, so it may lie past the buffer's end."""

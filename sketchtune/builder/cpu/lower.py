@@ -14,6 +14,7 @@ from sketchtune.builder.cpu.merge_loops import merge_loops
 from sketchtune.builder.cpu.pin_counts import pin_counts
 from sketchtune.builder.cpu.prefetch_steps import prefetch_steps
 from sketchtune.builder.cpu.roll_buffers import roll_buffers
+from sketchtune.builder.cpu.screen_steps import screen_steps
 from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_diagonals import split_diagonals
 from sketchtune.builder.cpu.split_edges import split_edges
@@ -21,6 +22,7 @@ from sketchtune.builder.cpu.split_tails import split_tails
 from sketchtune.builder.cpu.spread_lanes import spread_lanes
 from sketchtune.builder.cpu.unroll import unroll
 from sketchtune.builder.cpu.vectorize import vectorize
+from sketchtune.builder.cpu.vectorize_reductions import vectorize_reductions
 from sketchtune.builder.flatten_buffers import flatten_buffers
 from sketchtune.builder.hoist_guards import hoist_guards
 from sketchtune.builder.open_blocks import open_blocks
@@ -44,7 +46,9 @@ PASSES = (
     pin_counts,
     hoist_checks,
     merge_loops,
+    vectorize_reductions,
     vectorize,
+    screen_steps,
     group_transposes,
     hoist_guards,
     fold_pairwise,

@@ -6,7 +6,7 @@ Sizes count operations on one native vector. A multiply-add into memory is six: 
 from math import ceil
 
 from sketchtune.builder.cpu.elementary import FUNCTIONS
-from sketchtune.builder.tree import STRAIGHT_LINE, stores_in
+from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, stores_in
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr, Extern, Load, Op
 from sketchtune.ir.index import Index, Var
@@ -18,8 +18,8 @@ FUNCTION_SIZE = 20  # about the instructions of `exp`
 DOT_PRODUCT_SIZE = 5  # as a multiply-add with its loads
 SCATTERED_LANE_SIZE = 3  # an address, a load or a store, and a move between the lane and a scalar
 
-# Each step of a polynomial waits for the last, and the processor looks too few instructions ahead to find the next
-# vector's. So those of this many registers are interleaved.
+# Each step of a polynomial, or of a lane's own loop, waits for the last, and the processor looks too few instructions
+# ahead to find the next vector's. So those of this many registers are interleaved.
 INTERLEAVED = 4
 MAX_LANES = 64  # a mask must fit in an integer
 
@@ -28,7 +28,8 @@ def lanes(loop: For, target: Target) -> int:
     """How many iterations of a vector loop are emitted as one vector, which may be several registers wide."""
     names = {op.name for store in stores_in(loop.body) for op in ops.subexpressions(store.value) if isinstance(op, Op)}
     native = _in_register(loop, target)
-    return native if names.isdisjoint(FUNCTIONS) else max(min(native * INTERLEAVED, MAX_LANES), native)
+    is_chain = not names.isdisjoint(FUNCTIONS) or loops_in(loop.body)
+    return native if not is_chain else max(min(native * INTERLEAVED, MAX_LANES), native)
 
 
 def _in_register(loop: For, target: Target) -> int:

@@ -10,16 +10,19 @@ lane has its own count.
 """
 
 from itertools import groupby
+from math import prod
 
 from sketchtune.analysis.dependence import carried
 from sketchtune.analysis.lanes import Varying
+from sketchtune.builder.cpu.keep_in_registers import REGISTER
+from sketchtune.builder.cpu.size import MAX_LANES
 from sketchtune.builder.cpu.transpose_tiles import through_tiles
 from sketchtune.builder.tree import allocated_in, loops_in, map_bodies, map_outermost, slack, with_body
 from sketchtune.ir.edits import branch, guarded, redirect, scope
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import ZERO, Index
+from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, LoopKind, Stmt, Store
+from sketchtune.ir.stmt import Block, Body, For, If, LoopKind, Stmt, Store, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -53,11 +56,8 @@ def _falls_with(room: Index, loop: For) -> bool:
 def _spread(loop: For, tail: list[Expr], body: Body) -> Body:
     lane, varying = loop.var, Varying(loop.var, body)
     private = allocated_in(body)
-    wide = {
-        buffer: Buffer(buffer.name, (*buffer.shape, lane.extent), buffer.dtype, buffer.scope)
-        for buffer in private
-        if buffer in varying.buffers
-    }
+    in_masks = [s for s in walk(body) if isinstance(s, For) and varying.has_own_trips(s)]
+    wide = {buffer: _widened(buffer, lane, bool(in_masks)) for buffer in private if buffer in varying.buffers}
     widen = redirect(lambda at: Load(wide[at.buffer], (*at.indices, lane.index)) if at.buffer in wide else at)
 
     def stays_outside(stmt: Stmt) -> bool:
@@ -93,3 +93,10 @@ def _spread(loop: For, tail: list[Expr], body: Body) -> Body:
         return map_outermost(stmt.definition.body, unscoped) if isinstance(stmt, Block) else None
 
     return spread(body)
+
+
+def _widened(buffer: Buffer, lane: Var, is_masked: bool) -> Buffer:
+    """Give a temporary an element for each lane. Masked stores would pin a scalar to memory, so that gets registers."""
+    if is_masked and prod(buffer.shape) == 1 and lane.extent <= MAX_LANES // 2:
+        return Buffer(buffer.name, (*buffer.shape, MAX_LANES), buffer.dtype, REGISTER)  # room for the last vector
+    return Buffer(buffer.name, (*buffer.shape, lane.extent), buffer.dtype, buffer.scope)

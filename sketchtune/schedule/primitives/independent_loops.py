@@ -12,10 +12,12 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.spelling import Namer
-from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, definitions, nest, walk, with_bodies
+from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, definitions, nest, step_count, walk, with_bodies
 from sketchtune.ir.trips import is_unbounded, trips_of
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.primitives.cursor import Cursor
+
+FEW_STEPS = 64  # such as the start of an accumulator, or of a short state
 
 
 def hoist_independent_loops(at: Cursor) -> tuple[Block, list[Block]]:
@@ -34,8 +36,10 @@ def hoist_independent_loops(at: Cursor) -> tuple[Block, list[Block]]:
     first = last
     while first and _initialises(own.body[first - 1], top):
         first -= 1
-    if first < last and len(_axes(own, first, last + 1)) < max(len(_axes(own, last, last + 1)), 1):
-        first = last
+    if first < last:
+        joined, alone = (len(_axes(own, start, last + 1)) for start in (first, last))
+        # With no axes to share, only a few stores join: a longer nest does better with threads of its own.
+        first = first if joined >= alone and (joined or step_count(own.body[first:last]) <= FEW_STEPS) else last
     before, after = own.body[:first], own.body[last + 1 :]
     body, allocs = _privatised(own, first, last + 1)
     rows, names = list[Block](), Namer(each.name for each in (own, *definitions(before + after)))

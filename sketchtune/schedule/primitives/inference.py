@@ -16,7 +16,7 @@ from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, nest, walk
-from sketchtune.ir.trips import LONGEST_BOUND
+from sketchtune.ir.trips import is_unbounded, trips_of
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.primitives.distribution import distributed
@@ -90,17 +90,18 @@ def _element(loops: Sequence[Var], body: Body) -> tuple[Index, ...] | None:
     """The indices of the one element of its outputs that an iteration touches, if the loops choose it one to one."""
     found, outputs = accesses(body), plain_loops.written_in(body)
     elements = {access.indices for access in found if access.buffer in outputs}
-    if (
-        any(map(plain_loops.has_loops, body))
-        or len(elements) != 1
-        or _is_ragged(found)
-        or any(var.extent > LONGEST_BOUND and not all(a.certain for a in found) for var in loops)
-    ):
+    if any(map(plain_loops.has_loops, body)) or len(elements) != 1 or _is_ragged(found) or _ends_early(loops, body):
         return None
     (element,) = elements
     spatial = _spatial(loops, element)
     is_own = all(MEMORY not in index.vars for index in element) and injective_in(element, (), spatial) == {*spatial}
     return element if is_own else None
+
+
+def _ends_early(loops: Sequence[Var], body: Body) -> bool:
+    """Whether a loop runs until a condition fails, or has no real bound."""
+    found = [stmt for stmt in walk(nest(loops, body)) if isinstance(stmt, For)]
+    return any(is_unbounded(loop) or trips_of(loop).condition != ops.TRUE for loop in found)
 
 
 def _is_ragged(found: Sequence[Access]) -> bool:

@@ -10,7 +10,7 @@ from sketchtune.analysis.privatisation import is_fresh, is_scope, written_by
 from sketchtune.errors import ScheduleError
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import ZERO, Var
 from sketchtune.ir.rewrite import Rewrite, free_vars
 from sketchtune.ir.sizes import has_extern
 from sketchtune.ir.spelling import Namer
@@ -45,6 +45,8 @@ def opened(body: Body) -> tuple[Body, list[Buffer]]:
 
     def statement(stmt: Stmt) -> Body:
         match stmt:
+            case For(extent=1):
+                return plain(Rewrite({stmt.var: ZERO}).body(stmt.body))
             case For():
                 inner = plain(stmt.body)
                 return (For(stmt.var, inner),) if inner else ()

@@ -1,7 +1,7 @@
 """The element-wise stages before and after a reduction that its planner may compute inside its loops."""
 
 from sketchtune.analysis import stage
-from sketchtune.analysis.access import writes
+from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.stmt import Block
@@ -47,5 +47,5 @@ def _epilogue(at: Cursor) -> list[Block]:
     match finding.consumers(at):
         case [only] if _is_element_wise(refind(at.root, only)) and patterns.reads_in_order(only.definition):
             is_as_large = patterns.size(only.definition) == patterns.size(at.definition, False)
-            return [only] if is_as_large else []
+            return [only] if is_as_large and writes(at.definition)[0] in reads(only.definition) else []
     return []

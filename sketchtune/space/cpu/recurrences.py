@@ -6,12 +6,13 @@ one, unless a row has vectors of its own.
 
 from math import prod
 
+from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, accesses, own_accesses
 from sketchtune.analysis.dependence import carried, used_vars
 from sketchtune.analysis.lanes import Varying
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.index import Var
-from sketchtune.ir.stmt import Block, Definition, For, step_count, walk
+from sketchtune.ir.stmt import Block, Definition, For, Store, step_count, walk
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
@@ -26,6 +27,7 @@ VECTORS = (1, 2, 4, 8, 16, 64)  # of lanes that run together
 # memory instead, a page at a time suits the prefetchers.
 IN_REGISTERS, STREAMING = 4, 64
 TRANSPOSED = 8  # lanes; rows may all map to one set of the L1 cache, which has 8 ways or more
+MOST_IN_REGISTERS = 32  # lanes whose scalars lowering keeps in registers under masks
 SHORT_ROW = 64  # elements; lowering gives each lane a copy of so many
 
 
@@ -92,6 +94,8 @@ def _lanes(row: Definition, lane: Var, most: int, target: Target) -> tuple[list[
         return options, 1
     if set(steps) - {0, 1}:
         return options, min(width, TRANSPOSED, most)
+    if _diverges(row, lane):
+        return options, min(2 * width, MOST_IN_REGISTERS, most)
     is_streaming = any(access.write for access in busy) and not _has_array_state(row)
     return options, min(width * (STREAMING if is_streaming else IN_REGISTERS), most)
 
@@ -125,7 +129,12 @@ def _has_vectors(row: Definition, width: int) -> bool:
     write = max((access for access in accesses(row.body) if access.write), key=_runs, default=None)
     if write is None or not write.loops or write.loops[-1].extent < width:
         return False
-    return not carried(loops[write.loops[-1]]) and _step(write, write.loops[-1]) == 1
+    loop = loops[write.loops[-1]]
+    sums = {store.buffer for store in walk(loop.body) if isinstance(store, Store) and stage.reducer(store)}
+    found = accesses(loop.body)
+    sums = {buffer for buffer in sums if sum(access.buffer is buffer for access in found) == 2}  # and so no scans
+    steps = {_step(access, loop.var) for access in found}
+    return sums.issuperset(carried(loop)) and steps <= {0, 1}
 
 
 def _step(access: Access, var: Var) -> int | None:
