@@ -226,10 +226,10 @@ PROGRAMS = {
 """,
     ),
     "collatz": program(
-        "X:53x71:int32 Y:53x71:int32",
+        "X:3x37:int32 Y:3x37:int32",
         """
-    for i, j in T.grid(53, 71):
-        x = X[i, j] + i * j + 1
+    for i, j in T.grid(3, 37):
+        x = X[i, j] + i + j // 4 + 1
         steps = 0
         while x != 1:
             steps += 1

@@ -1,6 +1,6 @@
 """Programs that are written as loops get blocks, threads and vectors, and keep their results."""
 
-from functools import partial
+from functools import cache, partial
 from random import Random
 
 import numpy as np
@@ -22,8 +22,13 @@ def results(call, func):
     return [*arrays, *(() if returned is None else returned if isinstance(returned, tuple) else [returned])]
 
 
+@cache
+def expected(func):
+    return results(partial(sketchtune.evaluate, func), func)
+
+
 def assert_same(call, func):
-    for got, wanted in zip(results(call, func), results(partial(sketchtune.evaluate, func), func), strict=True):
+    for got, wanted in zip(results(call, func), expected(func), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
 
 

@@ -46,9 +46,7 @@ def vectorize_reductions(func: PrimFunc, target: Target) -> PrimFunc:
 
 def _with_partials(loop: For, target: Target) -> Body | None:
     updates = [store for store in stores_in(loop.body) if store.indices[0].vars.isdisjoint((loop.var, MEMORY))]
-    reducers = [
-        found for store in updates if (found := stage.reducer(store)) and store.value.dtype not in dtypes.HALVES
-    ]
+    reducers = [pair for store in updates if (pair := stage.reducer(store)) and store.value.dtype not in dtypes.HALVES]
     if not updates or len(reducers) < len(updates) or loop.extent < (width := lanes(loop, target)):
         return None
     found = accesses(loop.body)
