@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.dataflow import dataflow
-from sketchtune.analysis.dependence import conflicting, written_in
+from sketchtune.analysis.dependence import carried, conflicting, written_in
 from sketchtune.analysis.region import touched
 from sketchtune.analysis.scatters import label_of, scattered, update_operator
 from sketchtune.ir import dtypes
@@ -48,7 +48,9 @@ def scatter_of(at: Cursor) -> Scatter | None:
         is_open = not any("schedule_rule" in definition.attrs for definition in definitions((top,)))
         if is_open and child_blocks((top,))[-1] is at.block and scattered(top):
             scatter = _described(at.at(top))
-            if scatter.independent or scatter.commutes or scatter.labels:
+            if top.var in scatter.carriers and not carried(top):
+                return None  # Each iteration has a ragged row of its own.
+            if scatter.commutes or scatter.labels:
                 return scatter
     return None
 
@@ -56,15 +58,15 @@ def scatter_of(at: Cursor) -> Scatter | None:
 def _described(at: Cursor) -> Scatter:
     top, flow, label = at.loop, dataflow(at.scope.definition), label_of(at.loop)
     band = [stmt.var for stmt in at.innermost.path[len(at.path) - 1 :] if isinstance(stmt, For)]
-    carried = {
+    carrying = {
         buffer: loops
         for buffer, found in written_in(top).items()
         if (loops := [var for var in conflicting(found, band) if not flow.is_private(buffer, var)])
     }
-    carriers = [var for var in band if any(var in loops for loops in carried.values())]
+    carriers = [var for var in band if any(var in loops for loops in carrying.values())]
     independent, buffers = [var for var in band if var not in carriers], scattered(top)
     # Partial sums of half floats would be rounded, where lowering adds up the whole in float32.
-    excluded = {buffer: (None, "add") if buffer.dtype in dtypes.HALVES else (None,) for buffer in (*buffers, *carried)}
+    excluded = {buffer: (None, "add") if buffer.dtype in dtypes.HALVES else (None,) for buffer in (*buffers, *carrying)}
     return Scatter(
         top,
         independent,

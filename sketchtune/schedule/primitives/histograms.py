@@ -131,7 +131,7 @@ def cache_label(at: Cursor) -> tuple[Block, Block]:
     in_loops = Rewrite({var: loop.index for var, loop in loops.items()}).body(stores)
     ahead = _as_block(f"{at.block.name}_label", list(map(Axis, loops.values())), (), in_loops)
     element = Load(element.buffer, (*element.indices[:dim], ops.index(labels), *element.indices[dim + 1 :]))
-    body = (Store(element.buffer, element.indices, ops.op(operator, element, *terms or [term])),)
+    body = (Store(element.buffer, element.indices, ops.op(operator, element, terms[0] if terms else term)),)
     top = refind(at.redefine(replace(at.definition, body=body)), top)
     root = reallocate(refind(top.replace(ahead, top.loop), at.scope), add=tuple(store.buffer for store in stores))
     return root, Cursor((ahead,)).innermost.block

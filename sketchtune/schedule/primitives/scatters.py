@@ -9,10 +9,10 @@ from sketchtune.analysis.dependence import conflicting, written_in
 from sketchtune.analysis.region import touched
 from sketchtune.analysis.scatters import label_of, scattered, update_operator
 from sketchtune.ir import ops
-from sketchtune.ir.edits import redirect
+from sketchtune.ir.edits import branch, redirect
 from sketchtune.ir.expr import Buffer, Expr, Load, Region
 from sketchtune.ir.index import MEMORY, Index, Var
-from sketchtune.ir.stmt import Axis, Block, Body, Definition, For, If, Stmt, Store, nest, walk, with_loops
+from sketchtune.ir.stmt import Axis, Block, Body, Definition, For, Stmt, Store, nest, walk, with_loops
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 
 
@@ -124,7 +124,7 @@ def partition_scatter(at: Cursor, parts: int) -> tuple[Block, Var]:
             case _:
                 raise at.refusal(f"holds more than the loops down to {needed.pop().name}, on which its label depends")
     is_own = ops.op("eq", _clamped(label.value // size, owner.extent), owner.index)
-    body = with_loops(band, (If(is_own, redirect(in_own_part).body(band[-1].body)),))
+    body = with_loops(band, branch([is_own], redirect(in_own_part).body(band[-1].body)))
     return at.replace(For(owner, body)), owner
 
 
