@@ -7,8 +7,9 @@ from sketchtune.analysis.access import Access, accesses
 from sketchtune.analysis.image import image, injective_in, inverse
 from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.analysis.region import least, span, touched
-from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Op
+from sketchtune.ir.index import MEMORY, ZERO, Index, Opaque, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import For
 
@@ -141,8 +142,27 @@ def conflicting(found: Sequence[Access], band: Sequence[Var]) -> list[Var]:
         box = touched(found, set(shared))
         offsets = [Var("offset", size) for size in box.sizes]
         indices, inner = tuple(start + var.index for start, var in zip(box.starts, offsets)), [*shared, *offsets]
-    apart = injective_in(indices, facts, inner)
+    data: list[Var] = []
+    apart = injective_in([_with_any_data(index, data) for index in indices], facts, [*inner, *data])
     return [var for var in band if var.extent > 1 and var not in apart]
+
+
+def _with_any_data(index: Index, data: list[Var]) -> Index:
+    """Replace each loaded term of an index by a new variable with its range, and add that to `data`.
+
+    A check at run time is taken to pass, since the call is an error otherwise.
+    """
+    if MEMORY not in index.vars:
+        return index
+    result = Index(index.const, tuple(term for term in index.terms if MEMORY not in term[0].vars))
+    for atom, coefficient in index.terms:
+        match atom:
+            case Opaque(Op(ops.CHECK, (Index() as checked, *_))) if index.atom is atom:
+                return _with_any_data(checked, data)
+            case _ if MEMORY in atom.vars:
+                data.append(Var("data", atom.hi - atom.lo + 1))
+                result += (data[-1].index + atom.lo) * coefficient
+    return result
 
 
 def _moves_alike(access: Access, other: Access, shared: int) -> bool:

@@ -8,5 +8,6 @@ INTRINSIC = "sketchtune.intrinsic"  # on a tensorized block: the intrinsic's nam
 REQUIRES = "sketchtune.requires"  # on the same block: the features that the intrinsic needs of a target
 INSTRUCTION = "sketchtune.instruction"  # on the outermost loop of a built-in intrinsic: its name
 PREFETCH_DISTANCE = "sketchtune.prefetch_distance"  # on a loop: how many iterations ahead its streams are prefetched
+GATHER_DISTANCE = "sketchtune.gather_distance"  # on the root: the same for the gathers and scatters of other loops
 WINOGRAD = "winograd"  # on a function: if false, the design space keeps its convolutions as direct sums
 UNLIKELY = "sketchtune.unlikely"  # on a loop: ordinary data never reach it, so an estimate should leave it out

@@ -14,12 +14,15 @@ from sketchtune.schedule.intrinsics import definition_of, from_definition, regis
 from sketchtune.schedule.primitives import (
     caches,
     conditions,
+    histograms,
     inlining,
     marks,
     packing,
     placement,
     reductions,
     rolling,
+    scatters,
+    selections,
     signs,
     storage,
     tiles,
@@ -290,6 +293,40 @@ class Schedule(Algorithms):
     def skip_zero_terms(self, block: BlockRef) -> None:
         """Leave out the terms of a sum that a condition makes 0, even where the other factor is infinite or NaN."""
         self._commit(reductions.skip_zero_terms(self._block(block)))
+
+    @primitive
+    def decompose_argmax(self, block: BlockRef, chunk: int | None = None) -> None:
+        """Find the best term of an argmax or argmin by plain reductions: over the whole row, or first over chunks."""
+        length = None if chunk is None else integer(chunk, "chunk")
+        self._commit_nested(selections.decompose_argmax(self._block(block), length))
+
+    # Scatters
+
+    @primitive
+    def privatize(self, loop: LoopRV) -> list[BlockRV]:
+        """Give each iteration bins of its own. Returns, for each buffer, the blocks that clear and that merge them."""
+        root, made = scatters.privatize(self._loop(loop))
+        self._commit_nested(root)
+        return handles(made)
+
+    @primitive
+    def partition_scatter(self, loop: LoopRV, parts: int | ExprRV) -> LoopRV:
+        """Repeat a scatter for each part of its output, with only the updates to that part. Returns the new loop."""
+        root, owner = scatters.partition_scatter(self._loop(loop), integer(parts, "parts"))
+        self._commit(root, moves=True)
+        return LoopRV(owner)
+
+    @primitive
+    def count_in_pairs(self, loop: LoopRV) -> list[BlockRV]:
+        """Count labels two at a time in a table. Returns the blocks that count, and sum its rows and its columns."""
+        root, made = histograms.count_in_pairs(self._loop(loop))
+        self._commit_nested(root)
+        return handles(made)
+
+    @primitive
+    def cache_label(self, block: BlockRef) -> BlockRV:
+        """Work out a scatter's index and condition in a stage of its own, which can have vectors, and return that."""
+        return self._commit_block(*histograms.cache_label(self._block(block)))
 
     # Tiles and intrinsics
 

@@ -4,10 +4,12 @@ from sketchtune import ScheduleError
 from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.products import factors as factors_of
+from sketchtune.analysis.scatters import count_in, scattered
 from sketchtune.analysis.stage import sole_store, zero_factor
 from sketchtune.analysis.windows import live_window
 from sketchtune.ir.stmt import Block, walk
 from sketchtune.schedule.primitives.plain_loops import has_loops
+from sketchtune.schedule.primitives.selections import selection_at
 
 WEIGHTS = {
     "split": 10,
@@ -40,6 +42,11 @@ WEIGHTS = {
     "hoist_independent_loops": 2,
     "carry_in_scalars": 2,
     "split_scan": 2,
+    "decompose_argmax": 8,
+    "privatize": 8,
+    "partition_scatter": 6,
+    "count_in_pairs": 4,
+    "cache_label": 2,
 }
 
 INDEX_MAPS = [
@@ -138,6 +145,14 @@ def _arguments(name, sch, rng):
             return block, rng.sample(range(len(node.bindings)), len(node.bindings))
         case "merge_reductions" if len(blocks) > 1:
             return block, sch.find(rng.choice([other for other in blocks if other is not node]))
+        case "decompose_argmax" if selection_at(sch.cursor(block)):
+            return block, rng.choice([None, 1, 2, 3])
+        case "privatize" | "partition_scatter" if loops and scattered(sch.get(loops[0])):
+            return rng.choice(loops), *([rng.choice([1, 2, 3])] if name == "partition_scatter" else [])
+        case "count_in_pairs" if loops and count_in(sch.get(loops[-1])):
+            return (loops[-1],)
+        case "cache_label" if loops and scattered(sch.get(loops[-1])):
+            return (block,)
         case "decompose_reduction" if loops:
             return block, rng.choice(loops)
         case "rfactor" if loops:

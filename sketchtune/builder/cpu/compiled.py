@@ -12,6 +12,7 @@ from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.cpu.prefetch import prefetch
 from sketchtune.builder.passes import run_passes
 from sketchtune.builder.tree import Pass
+from sketchtune.ir.annotations import GATHER_DISTANCE
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -40,8 +41,8 @@ class CpuCompiled:
 def compile_cpu(func: PrimFunc, target: Target, passes: Sequence[Pass] = PASSES) -> CpuCompiled:
     """Lower and compile both phases of a program: `prepare`, which packs constant weights, and `run`."""
 
-    def prefetch_weights(lowered: PrimFunc, target: Target) -> PrimFunc:
-        return prefetch(lowered, lowered.buffers[len(func.buffers) :], target)
+    def prefetch_lines(lowered: PrimFunc, target: Target) -> PrimFunc:
+        return prefetch(lowered, lowered.buffers[len(func.buffers) :], target, func.root.attrs.get(GATHER_DISTANCE))
 
     def read_by(phase: PrimFunc) -> frozenset[int]:
         return frozenset(position for position, buffer in enumerate(func.buffers) if buffer in reads(phase.root))
@@ -49,7 +50,7 @@ def compile_cpu(func: PrimFunc, target: Target, passes: Sequence[Pass] = PASSES)
     prepare, run = phases(func)
     first = run_passes(replace(prepare, name=f"{func.name}_prepare"), target, passes)
     second = run_passes(
-        replace(run, attrs={**run.attrs, CHECKS: first.attrs[CHECKS]}), target, (*passes, prefetch_weights)
+        replace(run, attrs={**run.attrs, CHECKS: first.attrs[CHECKS]}), target, (*passes, prefetch_lines)
     )
     source, packed, scratch = emit(Phases(first, second), len(func.buffers), target)
     object_code, checks = toolchain.object_code(source, target.arch), second.attrs[CHECKS]

@@ -26,6 +26,7 @@ from sketchtune.builder.cpu.screen_steps import SCREENED, screen_of
 from sketchtune.builder.tree import loops_in
 from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
+from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.stmt import Block, Body, For, If, Store
@@ -100,7 +101,8 @@ class _Function:
                 case If():
                     is_costly = MEMORY in ops.variables(stmt.condition) and loops_in(stmt.body)
                     then = partial(self._if_any_lane if is_costly else self.body, stmt.body)
-                    self._branch(stmt.condition, mask, then, stmt.orelse)
+                    is_rare = any(isinstance(inner, For) and UNLIKELY in inner.attrs for inner in stmt.body)
+                    self._branch(stmt.condition, mask, then, stmt.orelse, is_rare)
                 case Block():
                     self._scope(stmt, mask)
                 case For(kind="parallel"):
@@ -110,7 +112,9 @@ class _Function:
                 case For():
                     self._serial(stmt, mask)
 
-    def _branch(self, test: Expr, mask: Value, then: Callable[[Value], None], orelse: Body = ()) -> None:
+    def _branch(
+        self, test: Expr, mask: Value, then: Callable[[Value], None], orelse: Body = (), is_rare: bool = False
+    ) -> None:
         """Emit both sides of a condition. `then` emits the first, given its mask."""
         code = self.code
         condition = self.exprs.value(test, mask)
@@ -123,7 +127,7 @@ class _Function:
             then(mask)
         with code.nested() as second:
             self.body(orelse, mask)
-        code.branch(self._defined(condition, test), first, second)
+        code.branch(self._defined(condition, test), first, second, is_rare=is_rare)
 
     def _if_any_lane(self, body: Body, mask: Value) -> None:
         """Emit a body that is skipped when all its lanes are masked off."""

@@ -12,7 +12,6 @@ from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
 from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
 from sketchtune.builder.cpu.pin_counts import pin_counts
-from sketchtune.builder.cpu.prefetch_steps import prefetch_steps
 from sketchtune.builder.cpu.roll_buffers import roll_buffers
 from sketchtune.builder.cpu.screen_steps import screen_steps
 from sketchtune.builder.cpu.skip_unread import skip_unread
@@ -58,7 +57,6 @@ PASSES = (
     split_diagonals,
     split_tails,
     split_edges,
-    prefetch_steps,
 )
 
 # All that a program without blocks needs in order to run as it is written, with no vectors and no threads.

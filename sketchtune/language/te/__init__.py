@@ -2,6 +2,8 @@
 
 from sketchtune.language.functions import *  # noqa: F403
 from sketchtune.language.te.create import create_prim_func as create_prim_func
+from sketchtune.language.te.reducers import argmax as argmax
+from sketchtune.language.te.reducers import argmin as argmin
 from sketchtune.language.te.reducers import comm_reducer as comm_reducer
 from sketchtune.language.te.reducers import max as max
 from sketchtune.language.te.reducers import min as min

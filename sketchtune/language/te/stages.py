@@ -42,6 +42,8 @@ def compute(
     attrs = dict(attrs or {})
     stage = Stage(layout_free=tuple(tensor.buffer for tensor in attrs.pop("layout_free_placeholders", ())))
     names = [name] if len(values) == 1 else [f"{name}_v{position}" for position in range(len(values))]
+    if hidden := reduction.hidden if reduction is not None else 0:
+        names[0] = name
     if rounded_to := reduction.rounded_to if reduction is not None else None:
         names = [f"{name}_sum"]
     stage.outputs = tuple(TensorBuffer(each, shape, value.dtype, stage=stage) for each, value in zip(names, values))
@@ -65,6 +67,8 @@ def compute(
         stage.allocs, stage.outputs = stage.outputs, (TensorBuffer(name, shape, rounded_to, stage=stage),)
         rounding = Store(stage.outputs[0], at, ops.cast(Load(stage.allocs[0], at), rounded_to))
         stage.body += in_loops(Definition(f"{name}_rounded", (), (rounding,)), spatial, ())
+    if hidden:
+        stage.outputs, stage.allocs = stage.outputs[:-hidden], stage.outputs[-hidden:]
     return _tensors(stage.outputs)
 
 

@@ -36,6 +36,8 @@ def _guarded(conditions: Sequence[Expr], body: Body) -> Body:
             return replace(stmt, body=_guarded(conditions, stmt.body))
         if isinstance(stmt, Block):
             return replace(stmt, guard=(*conditions, *stmt.guard))
+        if isinstance(stmt, If):
+            return If(ops.all_of([*conditions, stmt.condition]), stmt.body, _guarded(conditions, stmt.orelse))
         return If(ops.all_of(conditions), (stmt,))
 
     return tuple(map(guard, body))

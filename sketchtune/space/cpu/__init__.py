@@ -1,12 +1,13 @@
 """The CPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, intrinsics, loop_nests, normal_form, postprocess, siblings
+from sketchtune.space import argmax, inline, intrinsics, loop_nests, normal_form, postprocess, siblings
 from sketchtune.space.algorithms import contraction_order, long_rows
 from sketchtune.space.cpu import (
     caches,
     chain_plans,
     chains,
     classic,
+    gathers,
     intrinsic_tiles,
     lanes,
     location,
@@ -16,6 +17,7 @@ from sketchtune.space.cpu import (
     recurrences,
     registers,
     resampling,
+    scatters,
     winograd,
 )
 from sketchtune.space.planning import Planners
@@ -30,6 +32,7 @@ _CLASSIC: list[Rule] = [
 ]
 _HARDWARE: list[Rule] = [
     inline.inline_if_free,
+    scatters.share_scatter,
     intrinsics.use_intrinsics(intrinsic_tiles.tile_around, shifts=True),
     chains.fuse_rows,
     registers.register_tiles,
@@ -57,6 +60,7 @@ REWRITES: list[Rewrite] = [
     normal_form.split_divided_axes,
     siblings.merge_siblings,
     normal_form.transpose_operands,
+    argmax.decompose_argmaxes,
     long_rows.run_softmax_online,
     long_rows.split_long_sums,
 ]
@@ -69,4 +73,5 @@ POSTPROCS = [
     postprocess.decompose,
     loops.parallelize,
     postprocess.unroll,
+    gathers.prefetch_gathers,
 ]

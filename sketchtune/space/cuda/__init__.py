@@ -1,6 +1,6 @@
 """The GPU's rule sets and post-processors."""
 
-from sketchtune.space import inline, intrinsics, loop_nests, postprocess
+from sketchtune.space import argmax, inline, intrinsics, loop_nests, postprocess
 from sketchtune.space.cuda import (
     binding,
     classic,
@@ -10,6 +10,7 @@ from sketchtune.space.cuda import (
     kernels,
     recurrences,
     rows,
+    scatters,
     screen,
     streaming,
     tensor_cores,
@@ -29,6 +30,7 @@ _HARDWARE: list[Rule] = [
     inline.inline_either_way,
     rows.reduce_rows,
     inline.inline_either_way,  # again, into the copies out of registers that have just been made
+    scatters.bind_scatter,
     streaming.element_wise,
     recurrences.thread_per_row,
     classic.unroll,
@@ -36,7 +38,7 @@ _HARDWARE: list[Rule] = [
 ]
 
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
-REWRITES: list[Rewrite] = [loop_nests.infer_blocks, loop_nests.split_scans]
+REWRITES: list[Rewrite] = [loop_nests.infer_blocks, loop_nests.split_scans, argmax.decompose_argmaxes]
 
 POSTPROCS = (
     binding.bind_unbound,
