@@ -49,5 +49,6 @@ def no_registered_intrinsics(monkeypatch):
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Even the short sums of random programs are then added in blocks, and those in blocks again."""
-    for name, value in {"BLOCK": 2, "BLOCKS": 2, "LONG_BLOCK": 3, "LONGEST_CHAIN": {"cpu": 3, "cuda": 3}}.items():
+    lengths = {"BLOCK": 2, "BLOCKS": 2, "LONG_BLOCK": 3, "SHORTEST_PATH": 1, "LONGEST_CHAIN": {"cpu": 3, "cuda": 3}}
+    for name, value in lengths.items():
         monkeypatch.setattr(f"sketchtune.builder.block_sums.{name}", value)

@@ -35,7 +35,7 @@ def _flatten(stmt: Stmt, values: Mapping[Var, Index]) -> Body:
         case For() if stmt.extent <= 1:
             return flatten(stmt.body, {**values, stmt.var: ZERO}) if stmt.extent else ()
         case For():
-            return (For(stmt.var, flatten(stmt.body, values)),)
+            return (For(stmt.var, inside),) if (inside := flatten(stmt.body, values)) else ()
         case If():
             return _branch(resolve.expr(stmt.condition), flatten(stmt.body, values), flatten(stmt.orelse, values))
         case Store():
@@ -54,7 +54,7 @@ def _flatten(stmt: Stmt, values: Mapping[Var, Index]) -> Body:
     reduced = [axis.var for axis in own.axes if axis.reduce]
     iteration = ravel([inner[var] for var in reduced], [var.extent for var in reduced])
     body = (*saved, *_branch(ops.op("eq", iteration, 0), flatten(own.init, inner)), *flatten(own.body, inner))
-    if allocs := own.allocs + tuple(store.buffer for store in saved):
+    if body and (allocs := own.allocs + tuple(store.buffer for store in saved)):
         body = (Block(Definition(own.name, (), body, allocs=allocs)),)
     return _branch(resolve.expr(ops.all_of(stmt.guard)), body)
 

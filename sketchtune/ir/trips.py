@@ -17,7 +17,7 @@ from sketchtune.ir import dtypes, limits, ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Opaque, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, memoised, substatements, walk
+from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, memoised, substatements, walk
 
 ENDLESS = limits.ELEMENTS  # the bound of a `while` loop, which no run lives to reach
 # A bound above this comes from the range of a type, and says nothing about how long the loop runs.
@@ -245,6 +245,18 @@ def has_loaded_trips(body: Body) -> bool:
 def is_unbounded(loop: For) -> bool:
     """Whether a loop relies on its guard to end, because its extent is no real bound."""
     return loop.extent == ENDLESS or (loop.extent > LONGEST_BOUND and trips_of(loop).is_loaded)
+
+
+@memoised
+def has_unbounded_loop(root: Definition) -> bool:
+    return any(isinstance(stmt, For) and is_unbounded(stmt) for stmt in walk(root.body))
+
+
+@memoised
+def static_trips(stmt: Stmt) -> int:
+    """The most iterations of any nest in a statement, if a loop whose trips are loaded counts as one."""
+    own = stmt.extent if isinstance(stmt, For) and not trips_of(stmt).is_loaded else 1
+    return own * max(map(static_trips, substatements(stmt)), default=1)
 
 
 def row_pointer(length: Index) -> tuple[Load, int] | None:

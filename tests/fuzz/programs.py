@@ -1,5 +1,6 @@
 """Random programs, as TVMScript. Their values stay small integers, so every order of evaluation is exact."""
 
+import re
 from dataclasses import dataclass
 from math import prod
 
@@ -28,16 +29,22 @@ class Program:
         self.rng = rng
         self.dtype = rng.choice(["float32", "float32", "float32", "int32", "float64", "int64"])
         self.tensors, self.lines = [], []
+        self.steering = []  # integer parameters that only indices and loops use
         for _ in range(rng.randint(1, 2)):
             self.tensor(self.shape(rng.randint(1, 3)), is_param=True)
-        kinds = [self.elementwise, self.reduction, self.update, self.scan, self.argmax, self.partial]
-        for stage in rng.choices(kinds, [10, 7, 1, 0.5, 0.5, 0.5], k=rng.randint(1, 4)):
+        for stage in self.stages():
             stage()
+
+    def stages(self):
+        kinds = [self.elementwise, self.reduction, self.update, self.scan, self.argmax, self.partial]
+        return self.rng.choices(kinds, [10, 7, 1, 0.5, 0.5, 0.5], k=self.rng.randint(1, 4))
 
     def script(self):
         for tensor in self.tensors:
             tensor.is_param |= not tensor.is_read
-        params = ", ".join(f'{t.name}: T.Buffer({t.shape}, "{t.dtype}")' for t in self.tensors if t.is_param)
+        params = ", ".join(
+            f'{t.name}: T.Buffer({t.shape}, "{t.dtype}")' for t in self.tensors + self.steering if t.is_param
+        )
         allocs = [f'{t.name} = T.alloc_buffer({t.shape}, "{t.dtype}")' for t in self.tensors if not t.is_param]
         return "\n    ".join([f"@T.prim_func\ndef main({params}):", *allocs, *self.lines])
 
@@ -206,5 +213,10 @@ class Program:
 
 
 def arguments(func, seed):
-    rng = np.random.default_rng(seed)
-    return [rng.integers(-3, 4, param.shape).astype(param.dtype) for param in func.params]
+    """Small integers. A parameter named UPTO9_... goes from 0 to 9, and one named ROWS9_... does so in order."""
+    rng, arrays = np.random.default_rng(seed), []
+    for param in func.params:
+        kind, most = match.groups() if (match := re.match(r"(UPTO|ROWS)(\d+)_", param.name)) else ("", 3)
+        values = rng.integers(0 if kind else -3, int(most) + 1, param.shape)
+        arrays.append(np.array(np.sort(values) if kind == "ROWS" else values, param.dtype))
+    return arrays

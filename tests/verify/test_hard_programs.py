@@ -14,6 +14,7 @@ from sketchtune.ir.evaluator.magnitudes import Magnitudes, magnitude_of
 from sketchtune.runner.quick import QuickCheck
 from sketchtune.verify.evaluate import evaluate_elements
 from sketchtune.verify.native_reference import run_natively
+from tests.fuzz.loops import LoopProgram
 from tests.fuzz.programs import Program, arguments
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no working record")
@@ -101,7 +102,7 @@ def f(X: T.Buffer((3, 40)), Y: T.Buffer((3, 40), "float16")):
 @pytest.mark.parametrize("wary", [False, True])
 @pytest.mark.parametrize("seed", [None, *range(20)])
 def test_the_native_reference_gives_the_evaluators_values_and_magnitudes(seed, wary, monkeypatch):
-    func = parse(RECURRENCE if seed is None else Program(Random(seed)).script())
+    func = parse(RECURRENCE if seed is None else (LoopProgram if seed % 2 else Program)(Random(seed)).script())
     arrays, options = arguments(func, seed or 0), {"wide": True, "magnitudes": Magnitudes(1e-6, wary)}
     expected = evaluate_elements(func, arrays, **options)
     monkeypatch.setattr(machine, "STEPS_PER_BUILD", -1000)

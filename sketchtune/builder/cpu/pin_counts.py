@@ -11,7 +11,7 @@ registers then need to know nothing about data.
 """
 
 from sketchtune.builder.tree import branch, loops_in, map_outermost, moved_by, replacing, with_body
-from sketchtune.ir import ops
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import all_expressions
@@ -27,6 +27,8 @@ def pin_counts(func: PrimFunc, target: Target) -> PrimFunc:
 
 def pin_between(name: str, value: Index, lo: int, hi: int) -> tuple[Var, Index]:
     """Make a variable for a value that is clamped to a range. Return it, and its value: the excess over `lo`."""
+    if not dtypes.fits(value.lo, value.hi, "int64"):  # It wraps when it is computed, and only then has a range.
+        value = ops.index(ops.cast(value, "int64"))
     return Var(name, hi - lo + 1), ops.index(ops.op("max", ops.op("min", value, hi), lo)) - lo
 
 

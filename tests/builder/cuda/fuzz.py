@@ -17,6 +17,7 @@ from sketchtune import Schedule, Target
 from sketchtune.analysis.launch import PIPELINE_STAGES
 from sketchtune.builder.tree import map_loops
 from sketchtune.ir.rewrite import Rewrite
+from tests.fuzz.loops import LoopProgram
 from tests.fuzz.programs import Program, arguments
 from tests.fuzz.schedules import schedule_at_random
 
@@ -42,7 +43,7 @@ def bound_at_random(func, rng):
 def check_case(seed):
     """Every third program gets a candidate of the default rules, which must not be refused. Returns what happened."""
     rng = Random(seed)
-    func = sketchtune.parse(Program(rng).script())
+    func = sketchtune.parse((LoopProgram if seed % 6 == 3 else Program)(rng).script())
     if seed % 3 == 0:
         kernel = sketchtune.build(rng.choice(sketchtune.design_space(func, TARGET)).sample(seed), TARGET)
     else:
