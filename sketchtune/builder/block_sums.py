@@ -24,7 +24,7 @@ from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store
-from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_stop, trips_of
+from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_stop, is_unbounded, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -154,7 +154,7 @@ def _bins(found: Sum, reduction: frozenset[Var]) -> dict[int, Var]:
     return {
         dim: Var("bin", extent)
         for dim, (index, extent) in enumerate(zip(store.indices, store.buffer.shape))
-        if MEMORY in index.vars and (index.vars & reduction or changing.intersection(ops.loaded(index)))
+        if index.vars & reduction or (MEMORY in index.vars and changing.intersection(ops.loaded(index)))
     }
 
 
@@ -163,7 +163,8 @@ def _blocked(body: Body, found: Sum, length: int, is_whole: bool) -> tuple[Body,
     store, around, _ = found.site
     top, count = (found.loops[0], found.loops[0].extent) if is_whole else _cut(found, length)
     outside, inside = around[: around.index(top)], around[around.index(top) :]
-    reduction = found.reduction.intersection(loop.var for loop in inside)
+    # A loop without a bound cannot be an axis of the block. The dimension that it walks is one, as in a scatter.
+    reduction = frozenset(loop.var for loop in inside if loop.var in found.reduction or is_unbounded(loop))
     # The lanes of a vector loop share what is allocated inside it, so each needs an element of its own.
     lanes = [loop for loop in outside if loop.kind == "vectorized"]
     tile, bins = [loop for loop in inside if loop.var not in reduction], _bins(found, reduction)

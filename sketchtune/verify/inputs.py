@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from sketchtune.analysis.access import accesses
 from sketchtune.builder.tree import moved_by
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
@@ -17,7 +18,7 @@ from sketchtune.ir.flatten import elements, flatten
 from sketchtune.ir.index import MEMORY, Index, Opaque, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import For, Store, walk
+from sketchtune.ir.stmt import Block, For, Store, walk
 from sketchtune.ir.trips import ENDLESS, UNKNOWN_TRIPS, is_unbounded, row_pointer, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import plain_array
@@ -176,7 +177,7 @@ class Uses:
             if MEMORY in index.vars:
                 self._limit(self._origins([index]), *_safe_range(index, extent))
         self.pointers: dict[Buffer, Array] = {}  # the row pointers, with contents for them
-        loops = [stmt for stmt in walk(body) if isinstance(stmt, For)]
+        loops = [stmt for stmt in walk(func.root.body) if isinstance(stmt, For)]
         for loop in loops:
             for stop in trips_of(loop).stops:
                 self._limit_trips(loop, stop)
@@ -212,11 +213,13 @@ class Uses:
 
     def _limit_trips(self, loop: For, stop: Index) -> None:
         """Keep a loaded trip count as small as in real use, where the rows share out the buffers that they walk."""
+        if MEMORY not in stop.vars:
+            return
         entries = min(_entries(loop), default=None)
         match stop.atom:
             case Opaque(Op("at_most", (Index() as length, _))) if row := row_pointer(length):
                 buffer, dim = row[0].buffer, row[1]
-                total = min(buffer.shape[dim] * UNKNOWN_TRIPS if entries is None else entries, stop.hi)
+                total = min(stop.hi, buffer.shape[dim] * UNKNOWN_TRIPS if entries is None else entries)
                 if buffer not in self.pointers or total < self.pointers[buffer].max():
                     self.pointers[buffer] = _row_pointers(buffer, dim, total)
                 return
@@ -242,12 +245,14 @@ def _loaded(expr: Expr) -> Iterator[Buffer]:
 
 
 def _entries(loop: For) -> Iterator[int]:
-    """For each dimension that a loop walks from a loaded start, yield how many steps it has room for."""
-    for access in elements(loop.body):
-        for index, extent in zip(access.indices, access.buffer.shape):
-            if (step := index.coefficient(loop.var)) > 0 and MEMORY in index.vars:
-                rest = index - moved_by([loop.var, MEMORY], index)
-                yield max((extent - 1 - rest.hi) // step + 1, 0)
+    """For each axis or dimension that a loop is sure to walk from a loaded start, yield the steps it has room for."""
+    body = trips_of(loop).body
+    walked = [pair for a in accesses(body) if a.certain for pair in zip(a.indices, a.buffer.shape)]
+    walked += [(i, var.extent) for s in walk(body) if isinstance(s, Block) for var, i in s.axis_values.items()]
+    for index, extent in walked:
+        if (step := index.coefficient(loop.var)) > 0 and MEMORY in index.vars:
+            rest = index - moved_by([loop.var, MEMORY], index)
+            yield max((extent - 1 - rest.hi) // step + 1, 0)
 
 
 def _row_pointers(buffer: Buffer, dim: int, total: int) -> Array:

@@ -96,6 +96,13 @@ def test_a_long_row_is_summed_in_blocks():
     assert kernel(n, np.full(n, 0.1, "float32"))[0] == pytest.approx(n * 0.1, rel=3e-6)
 
 
+def test_a_long_sum_may_hold_a_loop_without_a_bound():
+    body = "for k in range(3000):\n  for p in range(n):\n   if X[k] > 0:\n    Y[p] += X[k]"
+    for run in runs(parse(f"def f(n: T.int64, X: T.Buffer(3000), Y: T.Buffer(8)):\n {body}"))[1:]:
+        run(3, np.ones(3000, "float32"), y := np.ones(8, "float32"))
+        assert y.tolist() == [3001] * 3 + [1] * 5
+
+
 def test_the_walk_along_a_row_is_checked_once():
     loops = [text.partition("br label %latch")[0] for text in build(spmm(8, 900, 16)).source.split("phi i64")]
     # The copy of the loop for valid rows checks only the column.
