@@ -82,19 +82,17 @@ def is_stop(condition: Expr, loop: For) -> bool:
 
 def pinned(var: Var, value: Index, body: Body) -> For:
     """Make a loop that takes one trip, with `var` at a value that is in its range and that `body` leaves alone."""
-    return For(var, (If(_is_at(var, value), body),))
+    return For(var, (If(Op("eq", (var.index, value), "bool"), body),))
 
 
 def pinned_value(loop: For) -> Index | None:
     """Return the value of the variable of a loop that is `pinned`, or None for any other loop."""
-    match trips_of(loop):
-        case Trips(_, (value, *_), (stop, *_)) if stop == value + 1 and 0 <= value.lo <= value.hi < loop.extent:
-            return value if entry_conditions(loop.body)[0] == _is_at(loop.var, value) else None
+    match loop.body:
+        case (If(condition, _, ()),):
+            match ops.conjuncts(condition)[:1]:
+                case (Op("eq", (Index(atom=loop.var), Index() as value)),) if loop.var not in value.vars:
+                    return value if 0 <= value.lo <= value.hi < loop.extent and is_invariant(value, loop) else None
     return None
-
-
-def _is_at(var: Var, value: Index) -> Expr:
-    return Op("eq", (var.index, value), "bool")
 
 
 def entry_conditions(body: Body) -> tuple[Expr, ...]:

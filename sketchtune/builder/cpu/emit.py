@@ -231,7 +231,9 @@ class _Function:
                 self.exprs.values[buffer] = self.stack[block, buffer]
                 if buffer.scope == REGISTER:
                     # Without this, a tile that is filled under a guard would stay live from one use to the next.
-                    args = self.stack[block, buffer], constant(0, "uint8"), constant(nbytes, "index")
+                    # The padding after a scalar is left out, since LLVM would keep that part of it in memory.
+                    cleared = buffer.nbytes if buffer.shape == (1,) else nbytes
+                    args = self.stack[block, buffer], constant(0, "uint8"), constant(cleared, "index")
                     self.code.line(self.code.call("void", "llvm.memset.p0.i64", *args, constant(False, "bool")))
             else:
                 large.append(buffer)

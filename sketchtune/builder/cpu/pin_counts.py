@@ -15,14 +15,15 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Body, For, If, Stmt
-from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_invariant, margin, pinned
+from sketchtune.ir.stmt import Body, For, If, Stmt, walk
+from sketchtune.ir.trips import entry_conditions, is_invariant, margin, pinned
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 
 def pin_counts(func: PrimFunc, target: Target) -> PrimFunc:
-    return with_body(func, map_outermost(func.root.body, _pin)) if has_loaded_trips(func.root.body) else func
+    has_counts = any(isinstance(stmt, If) and MEMORY in ops.variables(stmt.condition) for stmt in walk(func.root.body))
+    return with_body(func, map_outermost(func.root.body, _pin)) if has_counts else func
 
 
 def pin_between(name: str, value: Index, lo: int, hi: int) -> tuple[Var, Index]:
