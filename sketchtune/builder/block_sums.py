@@ -71,7 +71,8 @@ def block_sums(func: PrimFunc, target: Target) -> PrimFunc:
             long = next(((each, length) for each in found if (length := block_length(each, blocks))), None)
             if long is None:
                 return _with_products_marked(body, found)
-            is_half = long[0].site.store.buffer.dtype in dtypes.HALVES
+            buffer = long[0].site.store.buffer
+            is_half = buffer.dtype in dtypes.HALVES
             if (
                 target.kind == "cpu"
                 and not is_half
@@ -79,7 +80,7 @@ def block_sums(func: PrimFunc, target: Target) -> PrimFunc:
                 and not _level(long[0], blocks)
             ):
                 versioned |= long[0].reduction
-                body = _with_short_path(body, long[0], LONGEST_CHAIN["cpu"])
+                body = _with_short_path(body, long[0], BLOCK if buffer in partial else LONGEST_CHAIN["cpu"])
                 continue
             body, block = _blocked(body, *long, is_whole=is_half)
             blocks |= {} if is_half else {block: _level(long[0], blocks) + 1}
@@ -97,7 +98,11 @@ def _with_short_path(body: Body, found: Sum, longest: int) -> Body:
     loop = found.loops[0]
     trips, short = trips_of(loop), Var(loop.var.name, longest // (found.length // loop.extent))
     count = next((each for each in entry_conditions(loop.body) if loop.var in ops.variables(each)), ops.TRUE)
-    if short.extent < SHORTEST_PATH or MEMORY not in ops.variables(count) or not is_stop(count, loop):
+    if (
+        not SHORTEST_PATH <= short.extent < loop.extent
+        or MEMORY not in ops.variables(count)
+        or not is_stop(count, loop)
+    ):
         return body
     is_long = [trips.before, Rewrite({loop.var: Index(short.extent)}).expr(count)]
     copy = replace(loop, var=short, body=Rewrite({loop.var: short.index}).body(loop.body))

@@ -7,34 +7,43 @@ from dataclasses import replace
 from itertools import takewhile
 from math import gcd
 
-from sketchtune.builder.tree import branch, guarded, loops_in, map_loops, moved_by, slack, with_body
+from sketchtune.builder.tree import (
+    branch,
+    guarded,
+    has_data_conditions,
+    loops_in,
+    map_loops,
+    moved_by,
+    slack,
+    with_body,
+)
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Body, For
-from sketchtune.ir.trips import entry_conditions, pinned_value
+from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 
 def hoist_guards(func: PrimFunc, target: Target) -> PrimFunc:
     counts = {loop.var for loop in loops_in(func.root.body) if pinned_value(loop)}
+    has_data = has_data_conditions(func.root.body)
 
     def visit(loop: For) -> Body:
-        return (loop,) if loop.var in counts else hoisted(_with_own_count(loop, counts) if counts else loop)
+        return (loop,) if loop.var in counts else hoisted(_with_own_count(loop, counts) if has_data else loop)
 
     return with_body(func, map_loops(func.root.body, visit))
 
 
 def _with_own_count(loop: For, counts: set[Var]) -> For:
-    """Give the outer loop of a split its share of a pinned count as a guard. Later passes hide the inner loop's."""
-    own = guarded(loop.body)[0]
-    implied = [
-        condition
-        for condition in entry_conditions(loop.body)
-        if condition not in own and (room := slack(condition)) and loop.var in room.vars and room.vars & counts
-    ]
-    return replace(loop, body=branch(implied, loop.body)) if implied and loop.kind != "vectorized" else loop
+    """Give the outer loop of a split a guard for its share of a loaded count. Later passes hide the inner loop's."""
+    if loop.kind == "vectorized" or loop.thread:
+        return loop
+    (own, body), entry = guarded(loop.body), entry_conditions(loop.body)
+    implied = [each for each in entry if (room := slack(each)) and loop.var in room.vars and room.vars & counts]
+    guard = dict.fromkeys([*own, *(entry if trips_of(loop).is_loaded else implied)])
+    return replace(loop, body=branch(guard, body)) if len(guard) > len(own) else loop
 
 
 def hoisted(loop: For) -> Body:

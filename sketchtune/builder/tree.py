@@ -141,6 +141,10 @@ def allocated_in(body: Body) -> list[Buffer]:
     return [buffer for stmt in walk(body) if isinstance(stmt, Block) for buffer in stmt.definition.allocs]
 
 
+def has_data_conditions(body: Body) -> bool:
+    return any(isinstance(stmt, If) and MEMORY in ops.variables(stmt.condition) for stmt in walk(body))
+
+
 def under_vector_loops(body: Body) -> set[Var]:
     """Return the variables of the loops that are nested in a vector loop."""
     return {inner.var for loop in loops_in(body) if loop.kind == "vectorized" for inner in loops_in(loop.body)}

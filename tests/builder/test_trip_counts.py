@@ -103,6 +103,20 @@ def test_a_long_sum_may_hold_a_loop_without_a_bound():
         assert y.tolist() == [3001] * 3 + [1] * 5
 
 
+def test_the_outer_loop_of_a_split_while_ends_too():
+    body = "for i, w, v in T.grid(4, 1 << 50, 2):\n  if N[i] > 0:\n   N[i] -= T.if_then_else(i < 2, 1, 2)"
+    build(parse(f'def f(N: T.Buffer(4, "int32")):\n {body}'))(n := np.full(4, 5, "int32"))
+    assert n.tolist() == [0, 0, -1, -1]
+
+
+def test_row_sums_that_are_summed_in_turn_are_blocked_once():
+    rows = "for i in range(2):\n  Y[i] = 0.0\n  for p in range(P[i], P[i + 1]):\n   Y[i] += X[p]"
+    head = 'def f(P: T.Buffer(3, "int32"), X: T.Buffer(5000), Y: T.Buffer(2), Z: T.Buffer(1)):'
+    kernel = build(parse(f"{head}\n {rows}\n Z[0] = 0.0\n for i in range(2):\n  Z[0] += Y[i]"))
+    y, z = kernel(np.array([0, 200, 5000], "int32"), np.ones(5000, "float32"))
+    assert y.tolist() == [200, 4800] and z[0] == 5000
+
+
 def test_the_walk_along_a_row_is_checked_once():
     loops = [text.partition("br label %latch")[0] for text in build(spmm(8, 900, 16)).source.split("phi i64")]
     # The copy of the loop for valid rows checks only the column.

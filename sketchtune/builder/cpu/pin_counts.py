@@ -10,20 +10,19 @@ The new loop is pinned: it takes one trip, and the emitter writes no loop for it
 registers then need to know nothing about data.
 """
 
-from sketchtune.builder.tree import branch, loops_in, map_outermost, moved_by, replacing, with_body
+from sketchtune.builder.tree import branch, has_data_conditions, loops_in, map_outermost, moved_by, replacing, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Body, For, If, Stmt, walk
+from sketchtune.ir.stmt import Body, For, If, Stmt
 from sketchtune.ir.trips import entry_conditions, is_invariant, margin, pinned
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 
 def pin_counts(func: PrimFunc, target: Target) -> PrimFunc:
-    has_counts = any(isinstance(stmt, If) and MEMORY in ops.variables(stmt.condition) for stmt in walk(func.root.body))
-    return with_body(func, map_outermost(func.root.body, _pin)) if has_counts else func
+    return with_body(func, map_outermost(func.root.body, _pin)) if has_data_conditions(func.root.body) else func
 
 
 def pin_between(name: str, value: Index, lo: int, hi: int) -> tuple[Var, Index]:

@@ -127,7 +127,7 @@ class _Reader:
     def leave_behind(self, node: ast.stmt, suite: _Suite) -> None:
         """Note the names that a statement assigned in its own scopes. A later use of one makes it a variable."""
         for name in self.mentions(node).rebound:
-            is_no_number = self.variables.types.get(node, {}).get(name, "") is None
+            is_no_number = name in suite.names and self.variables.types.get(node, {}).get(name, "") is None
             if is_no_number or not self.interpreter.knows(name):
                 suite.names[name] = Unset(node)
 
@@ -378,6 +378,8 @@ class _Reader:
     def declare(self, name: str, suite: _Suite) -> None:
         """Turn a name into a variable, before the statement that changes it. A new one starts as 0."""
         site, initial = suite.current, self.interpreter.names.get(name)
+        if isinstance(initial, Number) and name not in suite.names:
+            return  # An earlier reading took it for this scope's own.
         if isinstance(initial, Number):
             self.variables.note_initial(site, name, initial)
         else:

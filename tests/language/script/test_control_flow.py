@@ -32,6 +32,7 @@ PROGRAMS = {
     "a break before the end of a buffer": "for i in range(n * 1000):\n if i == 11:\n  break\n B[i + 1] = A[i]",
     "an inner break": "for i in range(4):\n for j in range(9):\n  B[i] += 1\n  if j > i:\n   break\n B[i] *= 2",
     "a name as counter": "i = 7\nfor i in range(n - 3):\n B[i] = 1\nB[11] = i\nfor i in range(2):\n B[i] += 1",
+    "changed at two depths": "x = 1\nfor i in range(3):\n x += 1\n for j in range(2):\n  x *= 2\nB[0] = x",
     "while True": "k = 0\nwhile True:\n k += 1\n if k % 2:\n  continue\n if k > n:\n  break\n B[k] = k",
     "a continue": "for i in range(12):\n if A[i] < 0:\n  continue\n B[i] = A[i]",
     "nested jumps": (
