@@ -27,17 +27,19 @@ from sketchtune.target import Target
 
 
 def hoist_guards(func: PrimFunc, target: Target) -> PrimFunc:
-    counts = {loop.var for loop in loops_in(func.root.body) if pinned_value(loop)}
-    has_data = has_data_conditions(func.root.body)
+    body = with_own_counts(func.root.body)
+    return with_body(func, map_loops(body, lambda loop: (loop,) if pinned_value(loop) else hoisted(loop)))
 
-    def visit(loop: For) -> Body:
-        return (loop,) if loop.var in counts else hoisted(_with_own_count(loop, counts) if has_data else loop)
 
-    return with_body(func, map_loops(func.root.body, visit))
+def with_own_counts(body: Body) -> Body:
+    """Give the outer loop of a split a guard for its share of a loaded count. A pass may hide the inner loop's."""
+    if not has_data_conditions(body):
+        return body
+    counts = {loop.var for loop in loops_in(body) if pinned_value(loop)}
+    return map_loops(body, lambda loop: (loop if loop.var in counts else _with_own_count(loop, counts),))
 
 
 def _with_own_count(loop: For, counts: set[Var]) -> For:
-    """Give the outer loop of a split a guard for its share of a loaded count. Later passes hide the inner loop's."""
     if loop.kind == "vectorized" or loop.thread:
         return loop
     (own, body), entry = guarded(loop.body), entry_conditions(loop.body)

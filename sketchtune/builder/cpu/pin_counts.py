@@ -10,6 +10,7 @@ The new loop is pinned: it takes one trip, and the emitter writes no loop for it
 registers then need to know nothing about data.
 """
 
+from sketchtune.builder.hoist_guards import with_own_counts
 from sketchtune.builder.tree import branch, has_data_conditions, loops_in, map_outermost, moved_by, replacing, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr
@@ -22,7 +23,8 @@ from sketchtune.target import Target
 
 
 def pin_counts(func: PrimFunc, target: Target) -> PrimFunc:
-    return with_body(func, map_outermost(func.root.body, _pin)) if has_data_conditions(func.root.body) else func
+    body = func.root.body
+    return with_body(func, with_own_counts(map_outermost(body, _pin))) if has_data_conditions(body) else func
 
 
 def pin_between(name: str, value: Index, lo: int, hi: int) -> tuple[Var, Index]:
