@@ -4,6 +4,8 @@ The nest is built as it is written, by none of the passes that make kernels fast
 rewritten to compute in float64, and to keep a magnitude beside each value.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from threading import Timer
@@ -64,18 +66,21 @@ def run_natively(stmt: Stmt, machine: Machine, timeout: float = TIMEOUT) -> None
     arrays[_ALARM] = alarm = np.zeros(_ALARM.shape, _ALARM.dtype)
     compiled, code = _built(PrimFunc("reference", tuple(arrays), Definition("root", (), translation.body((stmt,)))))
     args = np.array([array.ctypes.data for array in arrays.values()], np.uintp)
-    timer = Timer(timeout, alarm.fill, [1])
-    if translation.may_not_end:
-        timer.start()
-    try:
+    with _ringing(alarm, timeout) if translation.may_not_end else nullcontext():
         call_entry(code.run, compiled, args, None, [buffer.name for buffer in arrays])
-    except Error:
-        if not alarm[0]:
-            raise
+
+
+@contextmanager
+def _ringing(alarm: Array, timeout: float) -> Iterator[None]:
+    """Set the alarm after so many seconds. That is then the error, whatever went wrong once loops were cut short."""
+    (timer := Timer(timeout, alarm.fill, [1])).start()
+    try:
+        yield
     finally:
         timer.cancel()
-    if alarm[0]:
-        raise EndlessLoopError(f"a loop had not ended after {timeout:g} s")
+        timer.join()
+        if alarm[0]:
+            raise EndlessLoopError(f"a loop had not ended after {timeout:g} s") from None
 
 
 @lru_cache(maxsize=32)  # One check runs the same nests on several sets of inputs.

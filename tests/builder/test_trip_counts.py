@@ -1,5 +1,7 @@
 """A loop takes only its own trips. The bounds here are so large that a loop that ran to them would never finish."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -162,6 +164,14 @@ def test_threads_share_ragged_rows_with_the_same_result():
             np.testing.assert_array_equal(kernel(*arrays), expected)
     finally:
         set_num_threads(usable_cores())
+
+
+def test_an_export_steals_too(tmp_path):
+    arrays, expected = sparse_product(range(300), 32)
+    library, _ = build(spmm(300, len(arrays[1]), 32, "T.parallel"), Target("cpu", cores=2)).export(tmp_path / "f.so")
+    result = np.empty((300, 32), "float32")
+    assert ctypes.CDLL(library).f(*(ctypes.c_void_p(array.ctypes.data) for array in (*arrays, result))) == 0
+    np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize(("stop", "steals"), [("i + 1", True), ("512", False)])

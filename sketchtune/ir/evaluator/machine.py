@@ -151,8 +151,9 @@ class Machine:
         trips, plan = trips_of(loop), self.plan(loop)
         if not (entering := lanes.where(np.array(self.value(trips.before, lanes).value))):
             return
-        starts, stops = ([_running(entering, self.index(b, entering))[0] for b in ends] for ends in trips[1:3])
-        span = range(max([0, *(int(at.min()) for at in starts)]), min([loop.extent, *(int(at.max()) for at in stops)]))
+        starts = [int(_running(entering, self.index(bound, entering))[0].min()) for bound in trips.starts]
+        stops = [int(_running(entering, self.index(bound, entering))[0].max()) for bound in trips.stops]
+        span = range(max([0, *starts]), min([loop.extent, *stops]))
         if isinstance(plan, Reduction):
             self.reduce(plan, lanes, span)
             return
