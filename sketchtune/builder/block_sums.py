@@ -24,7 +24,7 @@ from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, Store
-from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_stop, trips_of
+from sketchtune.ir.trips import entry_conditions, has_loaded_trips, is_stop, is_unbounded, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -71,7 +71,8 @@ def block_sums(func: PrimFunc, target: Target) -> PrimFunc:
             long = next(((each, length) for each in found if (length := block_length(each, blocks))), None)
             if long is None:
                 return _with_products_marked(body, found)
-            is_half = long[0].site.store.buffer.dtype in dtypes.HALVES
+            buffer = long[0].site.store.buffer
+            is_half = buffer.dtype in dtypes.HALVES
             if (
                 target.kind == "cpu"
                 and not is_half
@@ -79,7 +80,7 @@ def block_sums(func: PrimFunc, target: Target) -> PrimFunc:
                 and not _level(long[0], blocks)
             ):
                 versioned |= long[0].reduction
-                body = _with_short_path(body, long[0], LONGEST_CHAIN["cpu"])
+                body = _with_short_path(body, long[0], BLOCK if buffer in partial else LONGEST_CHAIN["cpu"])
                 continue
             body, block = _blocked(body, *long, is_whole=is_half)
             blocks |= {} if is_half else {block: _level(long[0], blocks) + 1}
@@ -97,7 +98,11 @@ def _with_short_path(body: Body, found: Sum, longest: int) -> Body:
     loop = found.loops[0]
     trips, short = trips_of(loop), Var(loop.var.name, longest // (found.length // loop.extent))
     count = next((each for each in entry_conditions(loop.body) if loop.var in ops.variables(each)), ops.TRUE)
-    if short.extent < SHORTEST_PATH or MEMORY not in ops.variables(count) or not is_stop(count, loop):
+    if (
+        not SHORTEST_PATH <= short.extent < loop.extent
+        or MEMORY not in ops.variables(count)
+        or not is_stop(count, loop)
+    ):
         return body
     is_long = [trips.before, Rewrite({loop.var: Index(short.extent)}).expr(count)]
     copy = replace(loop, var=short, body=Rewrite({loop.var: short.index}).body(loop.body))
@@ -154,7 +159,7 @@ def _bins(found: Sum, reduction: frozenset[Var]) -> dict[int, Var]:
     return {
         dim: Var("bin", extent)
         for dim, (index, extent) in enumerate(zip(store.indices, store.buffer.shape))
-        if MEMORY in index.vars and (index.vars & reduction or changing.intersection(ops.loaded(index)))
+        if index.vars & reduction or (MEMORY in index.vars and changing.intersection(ops.loaded(index)))
     }
 
 
@@ -163,7 +168,8 @@ def _blocked(body: Body, found: Sum, length: int, is_whole: bool) -> tuple[Body,
     store, around, _ = found.site
     top, count = (found.loops[0], found.loops[0].extent) if is_whole else _cut(found, length)
     outside, inside = around[: around.index(top)], around[around.index(top) :]
-    reduction = found.reduction.intersection(loop.var for loop in inside)
+    # A loop without a bound cannot be an axis of the block. The dimension that it walks is one, as in a scatter.
+    reduction = frozenset(loop.var for loop in inside if loop.var in found.reduction or is_unbounded(loop))
     # The lanes of a vector loop share what is allocated inside it, so each needs an element of its own.
     lanes = [loop for loop in outside if loop.kind == "vectorized"]
     tile, bins = [loop for loop in inside if loop.var not in reduction], _bins(found, reduction)

@@ -1,5 +1,7 @@
 """A loop takes only its own trips. The bounds here are so large that a loop that ran to them would never finish."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -96,6 +98,27 @@ def test_a_long_row_is_summed_in_blocks():
     assert kernel(n, np.full(n, 0.1, "float32"))[0] == pytest.approx(n * 0.1, rel=3e-6)
 
 
+def test_a_long_sum_may_hold_a_loop_without_a_bound():
+    body = "for k in range(3000):\n  for p in range(n):\n   if X[k] > 0:\n    Y[p] += X[k]"
+    for run in runs(parse(f"def f(n: T.int64, X: T.Buffer(3000), Y: T.Buffer(8)):\n {body}"))[1:]:
+        run(3, np.ones(3000, "float32"), y := np.ones(8, "float32"))
+        assert y.tolist() == [3001] * 3 + [1] * 5
+
+
+def test_the_outer_loop_of_a_split_while_ends_too():
+    body = "for i, w, v in T.grid(4, 1 << 50, 2):\n  if N[i] > 0:\n   N[i] -= T.if_then_else(i < 2, 1, 2)"
+    build(parse(f'def f(N: T.Buffer(4, "int32")):\n {body}'))(n := np.full(4, 5, "int32"))
+    assert n.tolist() == [0, 0, -1, -1]
+
+
+def test_row_sums_that_are_summed_in_turn_are_blocked_once():
+    rows = "for i in range(2):\n  Y[i] = 0.0\n  for p in range(P[i], P[i + 1]):\n   Y[i] += X[p]"
+    head = 'def f(P: T.Buffer(3, "int32"), X: T.Buffer(5000), Y: T.Buffer(2), Z: T.Buffer(1)):'
+    kernel = build(parse(f"{head}\n {rows}\n Z[0] = 0.0\n for i in range(2):\n  Z[0] += Y[i]"))
+    y, z = kernel(np.array([0, 200, 5000], "int32"), np.ones(5000, "float32"))
+    assert y.tolist() == [200, 4800] and z[0] == 5000
+
+
 def test_the_walk_along_a_row_is_checked_once():
     loops = [text.partition("br label %latch")[0] for text in build(spmm(8, 900, 16)).source.split("phi i64")]
     # The copy of the loop for valid rows checks only the column.
@@ -141,6 +164,14 @@ def test_threads_share_ragged_rows_with_the_same_result():
             np.testing.assert_array_equal(kernel(*arrays), expected)
     finally:
         set_num_threads(usable_cores())
+
+
+def test_an_export_steals_too(tmp_path):
+    arrays, expected = sparse_product(range(300), 32)
+    library, _ = build(spmm(300, len(arrays[1]), 32, "T.parallel"), Target("cpu", cores=2)).export(tmp_path / "f.so")
+    result = np.empty((300, 32), "float32")
+    assert ctypes.CDLL(library).f(*(ctypes.c_void_p(array.ctypes.data) for array in (*arrays, result))) == 0
+    np.testing.assert_array_equal(result, expected)
 
 
 @pytest.mark.parametrize(("stop", "steals"), [("i + 1", True), ("512", False)])
