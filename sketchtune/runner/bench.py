@@ -27,6 +27,7 @@ from sketchtune.runtime.cuda.device import wake_device
 from sketchtune.target import Target
 from sketchtune.verify.cases import Case, Chooser
 from sketchtune.verify.check import Check
+from sketchtune.verify.native_reference import TIMEOUT
 from sketchtune.verify.reference import Reference, Tolerance
 
 SAMPLE_SECONDS = 0.0005  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
@@ -63,6 +64,7 @@ class Bench:
     cold_cache: bool | ColdWeights = False
     seed: int = 0
     gpu: GpuId | None = None
+    timeout: float = TIMEOUT  # for a loop of the reference that may never end
     device: CpuDevice | GpuDevice = field(init=False)
     ring: WeightRing | None = None
     checks: list[Check] = field(init=False)  # for the kernels at hand; see `allow`
@@ -82,7 +84,9 @@ class Bench:
         self.device = CpuDevice(*setting) if self.gpu is None else GpuDevice(*setting, self.gpu.number)
         given = {self.func.buffers[position]: array for position, array in self.inputs.items()}
         chain, seed = LONGEST_CHAIN[self.target.kind], self.seed % 2**64
-        self._chooser = Chooser(self.func, chain, given, self.tolerance, seed, self.device.allocate, effort)
+        self._chooser = Chooser(
+            self.func, chain, given, self.tolerance, seed, self.device.allocate, effort, self.timeout
+        )
         self.checks = self._by_slack[1] = list(map(self._check_of, self._chooser.cases(retyped)))
 
     def allow(self, slack: float) -> None:

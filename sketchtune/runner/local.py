@@ -63,6 +63,7 @@ class LocalRunner:
         require_memory(func)
         tolerance, inputs = Tolerance(given.rtol, given.atol), checked_inputs(func, given.inputs)
         self._bench = Bench(func, self.target, inputs, tolerance, given.cold_cache, given.seed or 0, self._gpu)
+        self._bench.timeout = given.timeout or self._bench.timeout
         self._timeout = given.timeout or DEFAULT_TIMEOUT
         self._time_slice = FIRST_TIME_SLICE
         self._grace = GPU_CUT_OFF_GRACE if self._gpu else CUT_OFF_GRACE + func.nbytes / PACKED_BYTES_PER_SECOND

@@ -19,6 +19,7 @@ from sketchtune.ir.expr import Const
 from sketchtune.ir.index import Var
 from sketchtune.ir.sizes import require_concrete
 from sketchtune.ir.stmt import Block, definitions
+from sketchtune.ir.trips import has_unbounded_loop, static_trips
 from sketchtune.language.func import PrimFunc
 from sketchtune.language.value import Value
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, find
@@ -27,6 +28,9 @@ from sketchtune.schedule.sampling import Choices, Decider
 from sketchtune.schedule.trace import RV, BlockRV, ExprRV, Instruction, LoopRV, Trace, map_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# A primitive that makes a nest so many times longer has parted a loop from its trip count. Recomputing costs less.
+LOST_COUNT = 1 << 16
 
 
 class _Primitive(NamedTuple):
@@ -180,6 +184,10 @@ class Traced:
         """Adopt a primitive's result. If it `moves` accesses, check that concurrent loops gain no dependence."""
         if root is self._root:
             return
+        if has_unbounded_loop(self.original.root) and static_trips(root) > LOST_COUNT * static_trips(self._root):
+            raise ScheduleError(
+                "a loop that has no bound would lose the condition that ends it; keep that around all of its body"
+            )
         if moves:
             check_marks(self._root, root)
         self._root, self._func = root, None

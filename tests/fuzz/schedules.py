@@ -117,9 +117,9 @@ def _arguments(name, sch, rng):
             return (block,)
         case "cache_read" if reads(node.definition):
             return block, rng.randrange(len(reads(node.definition))), "local", rng.choice([None, [block]])
-        case "cache_write":
+        case "cache_write" if writes(node.definition):
             return block, rng.randrange(len(writes(node.definition))), rng.choice(["global", "local"])
-        case "transform_layout" if writes(node.definition)[0].shape:
+        case "transform_layout" if writes(node.definition) and writes(node.definition)[0].shape:
             return block, ("write", 0), rng.choice(INDEX_MAPS)
         case "skip_zero_terms" if zero_factor(node.definition):
             return (block,)

@@ -20,7 +20,8 @@ def as_guards(at: Cursor) -> Block:
 
     Each condition between a loop or block and its scope becomes a guard of the blocks under it.
     """  # fmt: skip
-    while len(at.path) > 1 and (branch := next((s for s in at.path[len(at.scope.path) :] if isinstance(s, If)), None)):
+    while len(at.path) > 1 and (branches := [s for s in at.path[len(at.scope.path) :] if isinstance(s, If)]):
+        branch = branches[-1]  # An outer condition would only wrap an inner one again.
         if changed := written_by(branch).intersection(ops.loaded(branch.condition)):
             raise at.refusal(
                 f"is under a condition on {min(b.name for b in changed)}, which changes under it, so it stays there"

@@ -129,7 +129,8 @@ def _in_blocks(piece: Stmt, names: Namer) -> Stmt:
 
 def _lone_block(stmt: Stmt) -> Block | None:
     """The block of a nest in which each serial loop is one of its axes."""
-    loops, (block, *others) = perfect_nest(stmt)
+    loops, body = perfect_nest(stmt)
+    block, *others = body or [None]
     if others or not isinstance(block, Block) or block.guard or plain_loops.obstacle(stmt) or not _is_leaf(block):
         return None
     is_plain = all(each.kind == "serial" for each in walk((stmt,)) if isinstance(each, For))

@@ -10,7 +10,7 @@ from sketchtune.analysis.access import Access, guard_context
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.dependence import conflicting, written_in
 from sketchtune.analysis.region import greatest
-from sketchtune.ir import ops
+from sketchtune.ir import limits, ops
 from sketchtune.ir.index import Index, Var, ravel, unravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, nest, with_loops
@@ -68,6 +68,8 @@ def fuse(cursors: Sequence[Cursor]) -> tuple[Block, Var]:
                 inner, f"is not all that loop {outer.var.name} holds; fuse directly nested loops, outer first"
             )
     extents = tuple(loop.extent for loop in loops)
+    if prod(extents) > limits.ELEMENTS:
+        raise cursors[0].refusal("would count past 2^56 if fused; leave a loop that has no bound on its own")
     fused = Var("_".join(loop.var.name for loop in loops) + "_fused", prod(extents))
     values = dict(zip([loop.var for loop in loops], unravel(fused.index, extents)))
     if fused.extent == 1:  # The fused loop stays bound, so that it is still known as spatial or reducing.

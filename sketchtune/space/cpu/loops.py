@@ -88,7 +88,7 @@ def parallelize(sch: Schedule, target: Target) -> None:
             if loop.extent > 1 and loop_role(loop) == "reduce":
                 break
             count, extent = count + 1, extent * loop.extent
-            if len(loop.body) > 1:
+            if len(loop.body) != 1:
                 break
             loop = loop.body[0]
         loops = outer_loops(sch, nest)[:count] if extent > 1 and _instances(nest) >= MIN_PARALLEL_INSTANCES else []

@@ -134,3 +134,15 @@ def test_a_loop_that_was_split_or_is_another_schedules_is_refused():
     sch.split(i, [None, 2])
     with pytest.raises(ScheduleError, match="loop i is not in the program any more"):
         sch.parallel(i)
+
+
+def test_a_loop_without_a_bound_is_not_parted_from_its_condition():
+    text = (
+        'def f(N: T.Buffer(4, "int32")):\n for i in range(4):\n  while N[i] > 0:\n   with T.block("N"):\n    N[i] -= 1'
+    )
+    sch = Schedule(parse(text))
+    rows, trips = sch.get_loops("N")
+    with pytest.raises(ScheduleError, match="would lose the condition that ends it"):
+        sch.reorder(trips, rows)
+    with pytest.raises(ScheduleError, match="leave a loop that has no bound on its own"):
+        sch.fuse(rows, trips)
