@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sketchtune.analysis import lengths
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Handle, Load, Op, Region
 from sketchtune.ir.index import MEMORY, Index, Var
@@ -42,19 +43,26 @@ class Access(NamedTuple):
     only_at_zero: tuple[Index, ...] = ()  # in an init: the values of the reduction axes, which are all 0 when it runs
 
 
-def facts_of(condition: Expr, holds: bool = True) -> tuple[Facts, bool]:
-    """Return the facts that a condition, or its negation, implies, and whether they are equivalent to it."""
+def facts_of(condition: Expr, holds: bool = True, is_given: lengths.IsGiven | None = None) -> tuple[Facts, bool]:
+    """Return the facts that a condition, or its negation, implies, and whether they are equivalent to it.
+
+    They load from no buffer, but for the lengths in those that are given.
+    """
     match condition:
         case Op("not", (inner,)):
-            return facts_of(inner, not holds)
-        case Op("and" | "or" as name, (left, right)) if holds == (name == "and"):
-            (first, first_complete), (second, second_complete) = facts_of(left, holds), facts_of(right, holds)
+            return facts_of(inner, not holds, is_given)
+        case Op("and" | "or" as name, sides) if holds == (name == "and"):
+            (first, first_complete), (second, second_complete) = (facts_of(side, holds, is_given) for side in sides)
             return first + second, first_complete and second_complete
         case Op(name, (Index() as a, Index() as b)) if name in ops.COMPARISONS and MEMORY not in a.vars | b.vars:
             if name in ("eq", "ne"):
                 return ((a - b, b - a), True) if holds == (name == "eq") else ((), False)
             slack = (b - a if name in ("lt", "le") else a - b) - (name in ("lt", "gt"))
             return (slack if holds else -slack - 1,), True
+        case Op("lt" | "le" | "gt" | "ge" as name, (a, b)) if is_given:
+            greater, less = (a, b) if (name in ("gt", "ge")) == holds else (b, a)
+            if found := lengths.at_least(greater, less, (name in ("lt", "gt")) == holds, is_given):
+                return found[:1], found[1]
     return (), False
 
 

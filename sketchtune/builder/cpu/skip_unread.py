@@ -1,4 +1,4 @@
-"""Skip the tiles of an intermediate that nothing reads, such as the masked half of attention's scores.
+"""Skip the tiles of an intermediate that nothing reads, such as the scores behind a causal mask or past a length.
 
     for i, o in grid(64, 4):                        for i, o in grid(64, 4):
         for j in vectorized(16):                        if o * 16 <= i:
@@ -9,15 +9,17 @@ A tile is computed whole or not at all, so it needs no masks. It may read elemen
 nothing reads what it computes from those.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-from sketchtune.analysis.access import Facts, accesses, condition_of, facts_of
-from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, branch, for_some, map_bodies, map_outermost, with_body
-from sketchtune.ir.expr import Buffer
+from sketchtune.analysis import lengths
+from sketchtune.analysis.access import Facts, condition_of, facts_of, guarded_loads
+from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, branch, for_some, map_bodies, map_outermost, stores_in, with_body
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Body, Evaluate, For, If, Stmt, Store, substatements
+from sketchtune.ir.stmt import Body, For, If, Stmt, Store, substatements
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -39,45 +41,79 @@ def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
 def _needed(body: Body) -> dict[Stmt, Facts]:
     """For each store, find facts about its loop variables that hold wherever its result is read."""
     places = {buffer: [Var("place", extent) for extent in buffer.shape] for buffer in allocated_in(body)}
+    changing = {store.buffer for store in stores_in(body)}.union(places)
     used: dict[Buffer, Facts] = {}  # the facts that all later reads of a buffer share, about its coordinates
     written: set[Buffer] = set()
     needed: dict[Stmt, Facts] = {}
+
+    def facts(conditions: tuple[Expr, ...]) -> Facts:
+        return facts_of(ops.all_of(conditions), is_given=lambda buffer: buffer not in changing)[0]
+
     for stmt, around in reversed(list(_statements(body, ())) if places else []):
-        own = (stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
+        own = Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
         needed[stmt] = ()
-        if own and own[0] in places and not any(MEMORY in index.vars for index in own[1]):
-            needed[stmt] = Rewrite(dict(zip(places[own[0]], own[1]))).indices(used.get(own[0], ()))
-            written.add(own[0])
-        for read in accesses((stmt,)):
-            if read.buffer in places and (read.buffer, read.indices) != own:
+        if own and own.buffer in places and not _is_loaded(own):
+            needed[stmt] = Rewrite(dict(zip(places[own.buffer], own.indices))).indices(used.get(own.buffer, ()))
+            written.add(own.buffer)
+        exprs = (stmt.value, *stmt.indices) if isinstance(stmt, Store) else (stmt.condition,)
+        reads = [(load, tests) for expr in exprs for load, tests in guarded_loads(expr) if isinstance(load, Load)]
+        # The rest of a tile must not take an index from an element that was skipped: its check could fail.
+        is_steered = any(not places.keys().isdisjoint(ops.loaded(*load.indices)) for load, _ in reads)
+        for read, tests in reads:
+            if read.buffer in places and read != own:
                 if read.buffer in written:  # in a loop, this may read what a later store has left
                     return {}
-                facts = _at_places(around + read.facts + needed[stmt], read.indices, places[read.buffer])
-                used[read.buffer] = tuple(fact for fact in used.get(read.buffer, facts) if fact in facts)
+                known = facts(around + tests) + (() if is_steered else needed[stmt])
+                found = _at_places(known, read.indices, places[read.buffer])
+                used[read.buffer] = _shared(used.get(read.buffer, found), found)
     return needed
 
 
-def _statements(body: Body, facts: Facts) -> Iterator[tuple[Stmt, Facts]]:
-    """Yield the stores and the conditions in program order, each with the facts that hold where it runs."""
+def _shared(first: Facts, second: Facts) -> Facts:
+    """Find facts that hold wherever all the first do, and also wherever all the second do. None implies another."""
+
+    def follows(fact: Index, facts: Iterable[Index]) -> bool:
+        return any(lengths.implies(known, fact) for known in facts)
+
+    kept: list[Index] = []
+    for fact in first + second:
+        if follows(fact, first) and follows(fact, second) and not follows(fact, kept):
+            kept = [*(known for known in kept if not follows(known, [fact])), fact]
+    return tuple(kept)
+
+
+def _is_loaded(element: Load) -> bool:
+    return any(MEMORY in index.vars for index in element.indices)
+
+
+def _statements(body: Body, around: tuple[Expr, ...]) -> Iterator[tuple[Store | If, tuple[Expr, ...]]]:
+    """Yield the stores and the branches in program order, each with the conditions that hold where it runs."""
     for stmt in body:
         if isinstance(stmt, Store):
-            yield stmt, facts
+            yield stmt, around
         elif isinstance(stmt, If):
-            yield Evaluate(stmt.condition), facts
-            yield from _statements(stmt.body, facts + facts_of(stmt.condition)[0])
-            yield from _statements(stmt.orelse, facts + facts_of(stmt.condition, False)[0])
+            yield stmt, around
+            yield from _statements(stmt.body, (*around, stmt.condition))
+            yield from _statements(stmt.orelse, (*around, ops.op("not", stmt.condition)))
         else:
-            yield from _statements(substatements(stmt), facts)
+            yield from _statements(substatements(stmt), around)
 
 
 def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> Facts:
     """Restate facts in terms of `places`, the coordinates of the element at `indices`. Keep those that exclude some."""
+    moving = [(index, place) for index, place in zip(indices, places) if index.terms and MEMORY not in index.vars]
+
+    def coordinate(own: Index, extent: int) -> Index:
+        """Restate where a length is loaded from. Several rows may share one, as the heads of a sequence do."""
+        steps = ((index, place, step) for index, place in moving for step in (1, -(-place.extent // max(extent, 1))))
+        return next((place.index // step for index, place, step in steps if own.terms and index // step == own), own)
+
+    rows = Rewrite(on_load=lambda load: Load(load.buffer, tuple(map(coordinate, load.indices, load.buffer.shape))))
     found = []
-    for fact in facts:
-        for index, place in zip(indices, places):
-            if index.terms and MEMORY not in index.vars:
-                atom, step = index.terms[0]
-                fact += (place.index - index) * (fact.coefficient(atom) // step)
-        if fact.lo < 0 and fact.vars <= set(places):
+    for fact in rows.indices(facts):
+        for index, place in moving:
+            atom, step = index.terms[0]
+            fact += (place.index - index) * (fact.coefficient(atom) // step)
+        if fact.lo < 0 and fact.vars <= {*places, MEMORY} and lengths.is_safe_to_load(fact):
             found.append(fact)
-    return tuple(dict.fromkeys(found))
+    return tuple(found)

@@ -1,10 +1,11 @@
 """Cutting long reductions into parts, so that threads share them, or so that a part stays in a cache."""
 
+from sketchtune.analysis.dataflow import dataflow
 from sketchtune.schedule.primitives.formulas import Formula, formulas, size
 from sketchtune.schedule.primitives.weighted_sums import weighted_sums
 from sketchtune.schedule.sampling import divisors
 from sketchtune.schedule.schedule import Schedule
-from sketchtune.space import patterns
+from sketchtune.space import masked, patterns
 from sketchtune.space.branching import branch, pass_over
 from sketchtune.target import Target
 
@@ -15,6 +16,7 @@ TILE_VECTORS = 16  # the outputs of a good register tile; a thread with fewer wa
 MIN_WORK_PER_CORE = 1 << 16  # multiplications: a few microseconds, which pays for one more stage
 MIN_TERMS_PER_PART = 256  # joining the parts then costs under a percent
 MOST_PARTS_PER_CORE = 8  # tried in search of parts of equal length
+TURN = 1 << 13  # multiplications in a thread's turn at masked terms: eight pages, so the prefetcher gets up to speed
 
 
 def run_softmax_online(sch: Schedule, target: Target) -> list[Schedule]:
@@ -43,8 +45,11 @@ def split_long_sums(sch: Schedule, target: Target) -> list[Schedule]:
     """Offer to give each thread a part of the terms of every reduction that has too few outputs to share.
 
     The parts are fixed in the trace and joined in order, so the result does not depend on how many threads run.
+    Masked terms are dealt to the parts in turns, so that each gets its share of those that count.
     """
-    narrow = [formula for formula in formulas(sch.func.root).values() if _starves_threads(formula, target)]
+    known, flow = formulas(sch.func.root).values(), dataflow(sch.func.root)
+    dealt = {formula for formula in known if masked.savings(formula.block.definition, flow)}
+    narrow = [formula for formula in known if _starves_threads(formula, formula in dealt, target)]
     if not narrow:
         return pass_over(sch, "every long reduction has outputs enough for the threads, or runs along memory")
     results: list[Schedule] = []
@@ -52,24 +57,30 @@ def split_long_sums(sch: Schedule, target: Target) -> list[Schedule]:
         for formula in narrow:
             loops = shared.get_loops(shared.find(formula.block))
             longest = max(patterns.with_role(shared, loops, "reduce"), key=lambda loop: loop.value.extent)
-            position = loops.index(longest)
-            part, _ = shared.split(longest, [_parts(longest.value.extent, target.cores), None])
-            if position:
-                shared.reorder(part, *loops[:position])
+            outside, extent = loops[: loops.index(longest)], longest.value.extent
+            if formula in dealt:
+                turn = max(TURN * extent // (size(formula.spatial) * size(formula.reduced)), 1)
+                turns, part, _ = shared.split(longest, [None, target.cores, 1 << (turn.bit_length() - 1)])
+                outside.append(turns)
+            else:
+                part, _ = shared.split(longest, [_parts(extent, target.cores), None])
+            if outside:
+                shared.reorder(part, *outside)
             shared.rfactor(part, 0)
     return [*results, sch]
 
 
-def _starves_threads(formula: Formula, target: Target) -> bool:
-    """A reduction along memory does not count, since the rule for vector accumulators shares it out."""
+def _starves_threads(formula: Formula, is_masked: bool, target: Target) -> bool:
+    """A reduction along memory counts only if it is masked: the rule for vector accumulators shares it in halves."""
     if not formula.reduced or target.cores == 1:
         return False
     outputs, longest = size(formula.spatial), max(var.extent for var in formula.reduced)
     operands = patterns.inputs(formula.block.definition)
     largest = max(operands, key=lambda access: size(patterns.used_vars(access)), default=None)
+    is_along = largest and patterns.offset(largest).coefficient(formula.reduced[-1]) == 1
+    most_outputs = TILE_VECTORS * target.vector_bytes * target.cores // formula.buffer.itemsize
     return (
-        not (largest and patterns.offset(largest).coefficient(formula.reduced[-1]) == 1)
-        and outputs * formula.buffer.itemsize <= TILE_VECTORS * target.vector_bytes * target.cores
+        (is_masked and outputs < 2 * target.cores if is_along else outputs <= most_outputs)
         and outputs * size(formula.reduced) >= MIN_WORK_PER_CORE * target.cores
         and longest >= MIN_TERMS_PER_PART * target.cores
     )

@@ -5,7 +5,7 @@ from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
-from sketchtune.analysis import stage
+from sketchtune.analysis import masks, stage
 from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Loop, Nest
@@ -196,6 +196,7 @@ class _Product:
         self._terms = [axis.var for axis in definition.axes if axis.reduce]
         # A tile stays in registers only over blocks whose first terms all its rows take: not if a mask starts late.
         facts = [fact for access in patterns.inputs(definition) for fact in access.facts]
+        facts += masks.guard_facts(definition)
         starts_late = any(fact.coefficient(var) > 0 for fact in facts for var in self._terms)
         self._depths = [*(n for n in TERMS if n < self._terms[-1].extent and not starts_late), self._terms[-1].extent]
         self._constants, self._shared = constant_buffers(sch.func), {}

@@ -20,7 +20,7 @@ from sketchtune.schedule.primitives.cursor import Cursor, child_blocks, refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
-from sketchtune.space.branching import attempt, branch, pass_over
+from sketchtune.space.branching import branch, pass_over
 from sketchtune.space.cpu import lanes
 from sketchtune.space.cpu.chain_plans import KIND, Link, shares_operand
 from sketchtune.space.planning import claim
@@ -35,8 +35,7 @@ def fuse_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     links, results = _chain(sch.cursor(block), target), list[Schedule]()
     if not links:
         return pass_over(sch, "it ends no chain of stages that share their rows and a reduction")
-    flow = dataflow(sch.cursor(block).scope.definition)
-    is_masked = any(masks.live_terms(link.definition, flow) for link in links)
+    is_masked = any(masks.guard_facts(link.definition) for link in links)
     with branch(sch, results) as fused:
         _claim(fused, links, is_masked)
     has_rows = prod(var.extent for var in links[0].rows) >= MIN_ROWS_PER_CORE * target.cores
@@ -111,11 +110,8 @@ def _is_movable(at: Cursor) -> bool:
 
 
 def _claim(sch: Schedule, links: list[Link], is_masked: bool) -> None:
-    """Leave out what a mask makes needless, inline what is cheap, and give the planner the stages that remain."""
+    """Inline what is cheap, and give the planner the stages that remain."""
     blocks = [sch.find(Block(link.definition)) for link in links]
-    for block in blocks if is_masked else ():
-        with attempt(sch):
-            sch.skip_zero_terms(block)
     operands = {buffer for link in links if link.column for buffer in reads(link.definition)}
     for block, link in zip(blocks[1:], links[1:]):
         if _is_cheap(sch.cursor(block)) and operands.isdisjoint(writes(link.definition)):

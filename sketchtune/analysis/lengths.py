@@ -1,0 +1,95 @@
+"""Lengths: integers that a program is given and does not write, such as `n` in `t < n` or `L[b]` in `t < L[b]`.
+
+A comparison of a position with a length becomes a fact like any other, in which the length is one atom.
+"""
+
+from collections.abc import Callable
+
+from sketchtune.ir import dtypes, ops
+from sketchtune.ir.expr import Buffer, Expr, Extern, Load, Op
+from sketchtune.ir.index import MEMORY, ZERO, Index, Opaque
+
+IsGiven = Callable[[Buffer], bool]  # whether nothing writes a buffer while the facts are in use
+
+# Beyond every position, and far enough from the ends of 64 bits that sums of a few lengths cannot overflow.
+FAR = 1 << 40
+
+
+def at_least(a: Expr, b: Expr, gap: int, is_given: IsGiven) -> tuple[Index, bool] | None:
+    """Return a fact that follows from `a >= b + gap`, and whether the two are equivalent.
+
+    Return None unless the comparison is of a position with a length.
+    """
+    if a.dtype not in ("index", "int32", "int64") or not all(_loads_only(side, is_given) for side in (a, b)):
+        return None
+    sides = [_apart(side) for side in (a, b)]
+    (a_position, a_length), (b_position, b_length) = sides
+    position, (least, most) = a_position - b_position - gap, dtypes.limits(a.dtype)
+    if not position.terms or max(-position.lo, position.hi) >= FAR:
+        return None
+    # A side that wraps round is not the sum of its parts, and then nothing follows. Nor does it from two far lengths.
+    tests = []
+    for own, length in sides:
+        lo, hi = (-FAR, FAR) if a_length.terms and b_length.terms else (least, most)
+        tests += [ops.op("ge", length, max(lo, least - min(own.lo, 0)))]
+        tests += [ops.op("le", length, min(hi, most - max(own.hi, 0)))]
+    is_safe = ops.all_of(tests)
+    offset = ops.op("select", is_safe, _near(a_length) - _near(b_length), -position.lo)
+    return position + ops.index(offset), is_safe == ops.TRUE
+
+
+def length_in(fact: Index) -> Index:
+    """Return the terms of a fact that are known only at run time."""
+    return Index(0, tuple(term for term in fact.terms if MEMORY in term[0].vars))
+
+
+def implies(fact: Index, other: Index) -> bool:
+    """Whether `other` holds wherever `fact` does, as `t < max(n, 1)` does where `t < n`."""
+    for atom, step in other.terms:
+        match atom:
+            case Opaque(Op("max", (Index() as a, Index() as b))) if step > 0 and not fact.coefficient(atom):
+                return any(implies(fact, other + (side - Index(0, ((atom, 1),))) * step) for side in (a, b))
+    return (other - fact).lo >= 0
+
+
+def is_safe_to_load(fact: Index) -> bool:
+    """Whether a fact's lengths lie inside their buffers wherever it is tested."""
+    loads = (part for part in ops.subexpressions(fact) if isinstance(part, Load))
+    return all(i.lo >= 0 and i.hi < extent for load in loads for i, extent in zip(load.indices, load.buffer.shape))
+
+
+def _loads_only(expr: Expr, is_given: IsGiven) -> bool:
+    """Whether an expression has no effect, and loads only what is given."""
+    return not any(
+        isinstance(part, Extern)
+        or (isinstance(part, Op) and part.name in (*ops.CHECKS, ops.CHECK))
+        or (isinstance(part, Load) and not is_given(part.buffer))
+        for part in ops.subexpressions(expr)
+    )
+
+
+def _apart(side: Expr) -> tuple[Index, Index]:
+    """Split a side of a comparison into a position and a length, whose sum it is unless it wraps round."""
+    position, length = _summands(side)
+    if length is None:
+        return position, ZERO
+    return (position, ops.index(length)) if position.terms else (ZERO, ops.index(side))
+
+
+def _summands(expr: Expr) -> tuple[Index, Expr | None]:
+    if (index := ops.exact_index(expr)) is not None:
+        length = length_in(index)
+        return index - length, ops.cast(length, expr.dtype) if length.terms else None
+    match expr:
+        case Op("add" | "sub" as name, (left, right)):
+            (first, a), (second, b) = _summands(left), _summands(right)
+            position = first + second if name == "add" else first - second
+            return position, a if b is None else ops.op(name, a or ops.const(0, expr.dtype), b)
+    return ZERO, expr
+
+
+def _near(length: Index) -> Index:
+    """Clamp a length that may be too far for arithmetic. That changes no comparison with a position."""
+    if max(-length.lo, length.hi) <= 8 * FAR:
+        return length
+    return ops.index(ops.op("min", ops.op("max", length, -FAR), FAR))
