@@ -1,10 +1,11 @@
-"""Split a loop where its tile crosses a diagonal, such as that of a causal mask.
+"""Split a loop where its tile crosses a diagonal, such as that of a causal mask, or the end of a length.
 
     for k in range(512):                            for k in range(o * 6 + 1):
         for i in unroll(6):                 ->          for i in unroll(6): ...
             if k <= o * 6 + i: ...                  for k in range(o * 6 + 1, o * 6 + 6): the tile as it was
 
-The long loop then has no test. Between two diagonals, as in a sliding window, the loop is only shortened.
+The long loop then has no test. Between two diagonals, as in a sliding window, the loop is only shortened. A loop that
+runs beside a diagonal, as the sum of a triangular result does, takes all its trips in one of the copies, or in neither.
 """
 
 from dataclasses import replace
@@ -13,8 +14,9 @@ from sketchtune.builder.cpu.tiles import HOLDS, Test, assume, is_tile, tests_in
 from sketchtune.builder.tree import branch, guarded, loop_pass, slack
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import Index, Var
 from sketchtune.ir.stmt import Body, For
+from sketchtune.ir.trips import pinned_value
 from sketchtune.target import Target
 
 MIN_EXTENT = 16  # a shorter loop, such as one over a convolution's taps, has too little to skip
@@ -24,8 +26,8 @@ MIN_EXTENT = 16  # a shorter loop, such as one over a convolution's taps, has to
 def split_diagonals(loop: For, target: Target) -> Body:
     conditions, body = guarded(loop.body)
     match body:
-        case (For() as tile,) if loop.kind == "serial" and is_tile(tile):
-            crossed = [test for test in _whole_guards(tile) if _crosses(loop.var, test)]
+        case (For() as tile,) if loop.kind == "serial" and not pinned_value(loop) and _is_a_few_tiles(tile):
+            crossed = [test for test in _whole_guards(tile) if _meets(loop.var, test)]
         case _:
             return (loop,)
     anywhere = [*conditions, *(ops.op("ge", test.outer + test.inner.hi, 0) for test in crossed)]
@@ -38,11 +40,25 @@ def split_diagonals(loop: For, target: Target) -> Body:
     return tuple(replace(loop, body=part) for part in parts if part)
 
 
-def _crosses(var: Var, test: Test) -> bool:
-    """Whether a test is a diagonal that `var` crosses: linear in it, and between two indices, unlike a tail's guard."""
-    signs = {step > 0 for _, step in (test.outer + test.inner).terms}
-    is_even = [atom for atom, _ in test.outer.terms if var in atom.vars] == [var]
-    return is_even and len(signs) == 2 and abs(test.outer.coefficient(var)) * var.extent >= MIN_EXTENT
+def is_diagonal(test: Test) -> bool:
+    """Whether a test compares two long indices, unlike that of a tail or of padding."""
+    terms = (test.outer + test.inner).terms
+    sides = [Index(0, tuple(term for term in terms if (term[1] > 0) == side)) for side in (False, True)]
+    return all(side.hi - side.lo + 1 >= MIN_EXTENT for side in sides)
+
+
+def _meets(var: Var, test: Test) -> bool:
+    """Whether a test is a diagonal that a long loop crosses in even steps, or runs beside."""
+    is_even = [atom for atom, _ in test.outer.terms if var in atom.vars] in ([], [var])
+    return is_even and is_diagonal(test) and max(abs(test.outer.coefficient(var)), 1) * var.extent >= MIN_EXTENT
+
+
+def _is_a_few_tiles(loop: For) -> bool:
+    """Whether a loop is a tile, or a short loop over one, which is what a tile too large to unroll becomes."""
+    match guarded(loop.body)[1]:
+        case (For() as inner,) if loop.kind == "serial" and loop.extent < MIN_EXTENT:
+            return is_tile(inner) and not pinned_value(loop)
+    return is_tile(loop)
 
 
 def _whole_guards(tile: For) -> list[Test]:

@@ -4,9 +4,11 @@
         P[...] = A[...] if o * 16 + j >= 3 else 0    ->       for j in vectorized(16): P[...] = A[...]
                                                           else: the tile as it was
 
-The tiles at the edges keep their tests, as masks and branches.
+The tiles at the edges keep their tests, as masks and branches. Many tiles lie wholly beyond a diagonal, so those get
+a third copy, which is empty if the test is a guard.
 """
 
+from sketchtune.builder.cpu.split_diagonals import is_diagonal
 from sketchtune.builder.cpu.tiles import FAILS, HOLDS, assume, is_tile, tests_in
 from sketchtune.builder.tree import branch, loops_in, map_outermost, with_body
 from sketchtune.ir import ops
@@ -27,10 +29,13 @@ def _split(stmt: Stmt) -> Body | None:
     outcomes = {}
     for test in tests_in(stmt):
         outer, inner, is_guard = test
-        usually_holds = is_guard or outer.hi + outer.lo + 2 * inner.hi >= 0
+        usually_holds = is_guard or is_diagonal(test) or outer.hi + outer.lo + 2 * inner.hi >= 0
         throughout = ops.op("ge", outer + inner.lo, 0) if usually_holds else ops.op("lt", outer + inner.hi, 0)
         # The guard of a loop that stays a loop is its trip count, and costs nothing.
         if throughout != ops.FALSE and not (is_guard and stmt.kind == "serial"):
             conditions.append(throughout)
             outcomes[test] = HOLDS if usually_holds else FAILS
-    return branch(dict.fromkeys(conditions), assume((stmt,), outcomes), (stmt,)) if outcomes else (stmt,)
+    edge: Body = (stmt,)
+    if diagonal := next(filter(is_diagonal, outcomes), None):
+        edge = branch([ops.op("ge", diagonal.outer + diagonal.inner.hi, 0)], edge, assume(edge, {diagonal: FAILS}))
+    return branch(dict.fromkeys(conditions), assume((stmt,), outcomes), edge) if outcomes else (stmt,)
