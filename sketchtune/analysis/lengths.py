@@ -3,16 +3,21 @@
 A comparison of a position with a length becomes a fact like any other, in which the length is one atom.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import reduce
+from itertools import product
+from math import prod
 
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load, Op
-from sketchtune.ir.index import MEMORY, ZERO, Index, Opaque
+from sketchtune.ir.index import MEMORY, ZERO, Index, Opaque, Var
+from sketchtune.ir.rewrite import Rewrite
 
 IsGiven = Callable[[Buffer], bool]  # whether nothing writes a buffer while the facts are in use
 
 # Beyond every position, and far enough from the ends of 64 bits that sums of a few lengths cannot overflow.
 FAR = 1 << 40
+MAX_ROWS = 32  # whose lengths are compared in one expression; no register tile is higher
 
 
 def at_least(a: Expr, b: Expr, gap: int, is_given: IsGiven) -> tuple[Index, bool] | None:
@@ -22,19 +27,15 @@ def at_least(a: Expr, b: Expr, gap: int, is_given: IsGiven) -> tuple[Index, bool
     """
     if a.dtype not in ("index", "int32", "int64") or not all(_loads_only(side, is_given) for side in (a, b)):
         return None
-    sides = [_apart(side) for side in (a, b)]
-    (a_position, a_length), (b_position, b_length) = sides
-    position, (least, most) = a_position - b_position - gap, dtypes.limits(a.dtype)
-    if not position.terms or max(-position.lo, position.hi) >= FAR:
+    (a_position, a_length), (b_position, b_length) = sides = _apart(a), _apart(b)
+    position, safe = a_position - b_position - gap, min(FAR, dtypes.limits(a.dtype)[1] // 2)
+    if not position.terms or any(max(-own.lo, own.hi) >= safe for own, _ in sides):
         return None
-    # A side that wraps round is not the sum of its parts, and then nothing follows. Nor does it from two far lengths.
-    tests = []
-    for own, length in sides:
-        lo, hi = (-FAR, FAR) if a_length.terms and b_length.terms else (least, most)
-        tests += [ops.op("ge", length, max(lo, least - min(own.lo, 0)))]
-        tests += [ops.op("le", length, min(hi, most - max(own.hi, 0)))]
-    is_safe = ops.all_of(tests)
-    offset = ops.op("select", is_safe, _near(a_length) - _near(b_length), -position.lo)
+    # A side that wraps round is not the sum of its parts, and two far lengths may cancel. Nothing follows then.
+    may_cancel = bool(a_length.terms and b_length.terms) and any(_near(n) != n for _, n in sides)
+    risky = [n for own, n in sides if may_cancel or not dtypes.fits(own.lo + n.lo, own.hi + n.hi, a.dtype)]
+    is_safe = ops.all_of(ops.op("and", ops.op("ge", length, -safe), ops.op("le", length, safe)) for length in risky)
+    offset = ops.op("select", is_safe, _near(a_length) - _near(b_length), 2 * FAR)
     return position + ops.index(offset), is_safe == ops.TRUE
 
 
@@ -50,6 +51,23 @@ def implies(fact: Index, other: Index) -> bool:
             case Opaque(Op("max", (Index() as a, Index() as b))) if step > 0 and not fact.coefficient(atom):
                 return any(implies(fact, other + (side - Index(0, ((atom, 1),))) * step) for side in (a, b))
     return (other - fact).lo >= 0
+
+
+def over_rows(extreme: str, fact: Index, variables: Collection[Var]) -> Index | None:
+    """Replace the length in a fact by its "max" or "min" as these variables run. None if they take too many values."""
+    length = length_in(fact)
+    rows = [var for var in variables if var in length.vars]
+    if not rows or prod(var.extent for var in rows) > MAX_ROWS:
+        return None if rows else fact
+
+    def inside(load: Load) -> Load:
+        """The rows past the end of a partial tile have no length, and take the last row's."""
+        ends = zip(load.indices, load.buffer.shape)
+        return Load(load.buffer, tuple(ops.index(ops.op("max", ops.op("min", i, n - 1), 0)) for i, n in ends))
+
+    points = product(*(map(Index, range(var.extent)) for var in rows))
+    values = [Rewrite(dict(zip(rows, point)), on_load=inside).index(length) for point in points]
+    return fact - length + reduce(lambda a, b: ops.index(ops.op(extreme, a, b)), values)
 
 
 def is_safe_to_load(fact: Index) -> bool:

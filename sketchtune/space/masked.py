@@ -3,10 +3,12 @@
 The rule here only guards their terms. Lowering turns the guards into loop bounds, and skips what then goes unread.
 """
 
-from sketchtune.analysis import guards, masks
+from collections.abc import Collection
+
+from sketchtune.analysis import guards, lengths, masks
 from sketchtune.analysis.access import Facts
 from sketchtune.analysis.dataflow import Dataflow, dataflow
-from sketchtune.ir.index import MEMORY
+from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
@@ -25,6 +27,17 @@ def skip_masked_terms(sch: Schedule, block: BlockRV, target: Target) -> list[Sch
         return pass_over(sch, "it is not a reduction with a length or a triangle that masks its terms")
     sch.skip_zero_terms(block)
     return [sch]
+
+
+def is_uneven(definition: Definition, rows: Collection[Var]) -> bool:
+    """Whether a mask starts late, or gives each of these rows a length of its own.
+
+    A tile of sums that is resumed for each block of terms then does not stay in registers.
+    """
+    guard = masks.guard_facts(definition)
+    facts = [*guard, *(fact for access in patterns.inputs(definition) for fact in access.facts)]
+    is_late = any(fact.coefficient(axis.var) > 0 for fact in facts for axis in definition.axes if axis.reduce)
+    return is_late or any(lengths.length_in(fact).vars.intersection(rows) for fact in guard)
 
 
 def savings(definition: Definition, flow: Dataflow) -> Facts:

@@ -32,7 +32,8 @@ def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
             inner = (*tile, stmt.var) if stmt.kind in STRAIGHT_LINE else ()
             return map_bodies(stmt, lambda body: map_outermost(body, partial(visit, tile=inner)))
         if isinstance(stmt, Store):
-            return branch([condition_of(for_some(tile, fact)) for fact in needed[stmt]], (stmt,))
+            facts = filter(None, (lengths.over_rows("max", fact, tile) for fact in needed[stmt]))
+            return branch([condition_of(for_some(tile, fact)) for fact in facts], (stmt,))
         return None
 
     return with_body(func, map_outermost(func.root.body, visit)) if any(needed.values()) else func
@@ -103,17 +104,19 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> F
     """Restate facts in terms of `places`, the coordinates of the element at `indices`. Keep those that exclude some."""
     moving = [(index, place) for index, place in zip(indices, places) if index.terms and MEMORY not in index.vars]
 
-    def coordinate(own: Index, extent: int) -> Index:
-        """Restate where a length is loaded from. Several rows may share one, as the heads of a sequence do."""
-        steps = ((index, place, step) for index, place in moving for step in (1, -(-place.extent // max(extent, 1))))
-        return next((place.index // step for index, place, step in steps if own.terms and index // step == own), own)
-
-    rows = Rewrite(on_load=lambda load: Load(load.buffer, tuple(map(coordinate, load.indices, load.buffer.shape))))
-    found = []
-    for fact in rows.indices(facts):
+    def restated(value: Index) -> Index:
         for index, place in moving:
             atom, step = index.terms[0]
-            fact += (place.index - index) * (fact.coefficient(atom) // step)
-        if fact.lo < 0 and fact.vars <= {*places, MEMORY} and lengths.is_safe_to_load(fact):
-            found.append(fact)
-    return tuple(found)
+            value += (place.index - index) * (value.coefficient(atom) // step)
+        return value
+
+    def coordinate(own: Index, extent: int) -> Index:
+        """Restate where a length is loaded from. Several rows may share one, as the heads of a sequence do."""
+        for index, place in moving if own.terms else ():
+            if index // (rows := -(-place.extent // max(extent, 1))) == own:
+                return place.index // rows
+        return restated(own)
+
+    moved = Rewrite(on_load=lambda load: Load(load.buffer, tuple(map(coordinate, load.indices, load.buffer.shape))))
+    found = map(restated, moved.indices(facts))
+    return tuple(f for f in found if f.lo < 0 and f.vars <= {*places, MEMORY} and lengths.is_safe_to_load(f))

@@ -16,7 +16,7 @@ TILE_VECTORS = 16  # the outputs of a good register tile; a thread with fewer wa
 MIN_WORK_PER_CORE = 1 << 16  # multiplications: a few microseconds, which pays for one more stage
 MIN_TERMS_PER_PART = 256  # joining the parts then costs under a percent
 MOST_PARTS_PER_CORE = 8  # tried in search of parts of equal length
-TURN = 1 << 13  # multiplications in a thread's turn at masked terms: eight pages, so the prefetcher gets up to speed
+TURN = 1 << 15  # multiplications in a thread's turn at masked terms; turns of a quarter of that cost a fifth more
 
 
 def run_softmax_online(sch: Schedule, target: Target) -> list[Schedule]:

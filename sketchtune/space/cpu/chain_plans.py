@@ -5,7 +5,7 @@ from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
-from sketchtune.analysis import masks, stage
+from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Loop, Nest
@@ -16,7 +16,7 @@ from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
-from sketchtune.space import patterns
+from sketchtune.space import masked, patterns
 from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import loops, nests, panels, widening
 from sketchtune.space.cpu.microkernels import RegisterTiles
@@ -194,11 +194,8 @@ class _Product:
         self.stage = Stage.of(definition, parameters, target, wide=widening.wide_types(definition))
         self._tiles = RegisterTiles(definition, column, [row], target)
         self._terms = [axis.var for axis in definition.axes if axis.reduce]
-        # A tile stays in registers only over blocks whose first terms all its rows take: not if a mask starts late.
-        facts = [fact for access in patterns.inputs(definition) for fact in access.facts]
-        facts += masks.guard_facts(definition)
-        starts_late = any(fact.coefficient(var) > 0 for fact in facts for var in self._terms)
-        self._depths = [*(n for n in TERMS if n < self._terms[-1].extent and not starts_late), self._terms[-1].extent]
+        depths = () if masked.is_uneven(definition, [row]) else TERMS
+        self._depths = [*(n for n in depths if n < self._terms[-1].extent), self._terms[-1].extent]
         self._constants, self._shared = constant_buffers(sch.func), {}
         for access in patterns.inputs(definition):
             dim = panels.panel_dim(definition, access, column, self._constants)
