@@ -16,7 +16,7 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Const, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Definition, If, Store
+from sketchtune.ir.stmt import Definition, If, Store, memoised
 
 # How many stages back a mask is looked for; each may double the work. Attention's is three behind its weights.
 MAX_STAGES = 6
@@ -45,16 +45,22 @@ def skipping(definition: Definition, flow: Dataflow) -> Definition | None:
     if mask.needs_a_term and not _leaves_a_term(kept, reduced):
         kept, complete = _with_a_term(kept, reduced), False
     if complete:
-        store = Store(store.buffer, store.indices, ops.op(operator, Load(store.buffer, store.indices), _live(term, mask)))
+        store = replace(store, value=ops.op(operator, Load(store.buffer, store.indices), _live(term, mask)))
     is_static = MEMORY not in ops.variables(mask.condition)
     conditions = ops.conjuncts(mask.condition) if complete and is_static else map(condition_of, kept)
     new = ops.all_of(dict.fromkeys((*ops.conjuncts(guard), *conditions)))
     return None if new == guard else replace(definition, body=(If(new, (store,)),))
 
 
+@memoised
 def guard_facts(definition: Definition) -> Facts:
     """Return the facts that hold for every term that a reduction adds, with their lengths."""
     return facts_of(_guarded_store(definition)[0], is_given=lambda buffer: True)[0]
+
+
+def guard_lengths(definition: Definition) -> list[Index]:
+    """Return the lengths that limit a reduction's terms."""
+    return [lengths.length_in(fact) for fact in guard_facts(definition) if MEMORY in fact.vars]
 
 
 def _guarded_store(definition: Definition) -> tuple[Expr, Store | None]:

@@ -5,8 +5,7 @@ The rule here only guards their terms. Lowering turns the guards into loop bound
 
 from collections.abc import Collection
 
-from sketchtune.analysis import guards, lengths, masks
-from sketchtune.analysis.access import Facts
+from sketchtune.analysis import guards, masks
 from sketchtune.analysis.dataflow import Dataflow, dataflow
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Definition
@@ -23,7 +22,7 @@ MAX_SHARE, MIN_LENGTH = 0.75, 32
 
 def skip_masked_terms(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     at = sch.cursor(block)
-    if not patterns.is_plain_reduction(at) or not savings(at.definition, dataflow(at.scope.definition)):
+    if not patterns.is_plain_reduction(at) or not would_save(at.definition, dataflow(at.scope.definition)):
         return pass_over(sch, "it is not a reduction with a length or a triangle that masks its terms")
     sch.skip_zero_terms(block)
     return [sch]
@@ -34,17 +33,20 @@ def is_uneven(definition: Definition, rows: Collection[Var]) -> bool:
 
     A tile of sums that is resumed for each block of terms then does not stay in registers.
     """
-    guard = masks.guard_facts(definition)
-    facts = [*guard, *(fact for access in patterns.inputs(definition) for fact in access.facts)]
+    facts = [*masks.guard_facts(definition), *(fact for access in patterns.inputs(definition) for fact in access.facts)]
     is_late = any(fact.coefficient(axis.var) > 0 for fact in facts for axis in definition.axes if axis.reduce)
-    return is_late or any(lengths.length_in(fact).vars.intersection(rows) for fact in guard)
+    return is_late or any(length.vars.intersection(rows) for length in masks.guard_lengths(definition))
 
 
-def savings(definition: Definition, flow: Dataflow) -> Facts:
-    """Return the facts by which a mask could spare a reduction much of its work."""
-    guarded = masks.skipping(definition, flow)
-    return tuple(
-        fact
-        for fact in (masks.guard_facts(guarded) if guarded else ())
-        if MEMORY in fact.vars or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
+def is_masked(definition: Definition) -> bool:
+    """Whether a reduction has a guard that may spare it much of its work."""
+    return any(
+        MEMORY in fact.vars or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
+        for fact in masks.guard_facts(definition)
     )
+
+
+def would_save(definition: Definition, flow: Dataflow) -> bool:
+    """Whether `skip_zero_terms` would give a reduction such a guard."""
+    guarded = masks.skipping(definition, flow)
+    return guarded is not None and is_masked(guarded)

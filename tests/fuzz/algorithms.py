@@ -39,8 +39,9 @@ def chain_of_products(rng):
         used = sorted({axis for axes, _ in factors for axis in axes})
         kept = rng.sample(used, rng.randint(1, len(used)))
         summed = {axis: te.reduce_axis((0, extents[axis])) for axis in used if axis not in kept}
+        start = rng.choice([None, None, 2])
 
-        def formula(*i, factors=factors, kept=kept, summed=summed, start=rng.choice([None, None, 2])):
+        def formula(*i, factors=factors, kept=kept, summed=summed, start=start):
             term = reduce(mul, (read(dict(zip(kept, i)) | summed) for _, read in factors))
             return te.sum(term, list(summed.values()), init=start) if summed else term
 

@@ -39,7 +39,10 @@ def attention(x, w, masked, r, rng):
     (m, capacity), d = x.shape, w.shape[1]
     c = te.reduce_axis((0, d))
     scores = rng.choice([x, te.compute(x.shape, lambda i, t: te.sum(x[i, c % capacity] * w[t, c] * 0.25, c), "S")])
-    spellings = [lambda i, t: masked(i, t, scores[i, t], MINUS_INF), lambda i, t: scores[i, t] + masked(i, t, 0.0, MINUS_INF)]  # fmt: skip
+    spellings = [
+        lambda i, t: masked(i, t, scores[i, t], MINUS_INF),
+        lambda i, t: scores[i, t] + masked(i, t, 0.0, MINUS_INF),
+    ]
     z = te.compute(x.shape, rng.choice(spellings), "Z")
     top = te.compute((m,), lambda i: te.max(z[i, r], r), "M")
     powers = te.compute(x.shape, lambda i, t: te.exp(z[i, t] - top[i]), "E")

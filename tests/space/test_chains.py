@@ -112,19 +112,19 @@ def test_any_chain_whose_stages_share_their_rows_is_fused(func, formula):
 
 
 @pytest.mark.parametrize(
-    ("sees", "is_skipped"),
+    "sees",
     [
-        (lambda i, j: j <= i, True),
-        (lambda i, j: j >= i, True),
-        (lambda i, j: (j <= i) & (j > i - 20), True),
-        (lambda i, j: j < i, False),  # the first row is all masked, and so NaN
+        lambda i, j: j <= i,
+        lambda i, j: j >= i,
+        lambda i, j: (j <= i) & (j > i - 20),
+        lambda i, j: j < i,  # the first row is all masked, and so NaN
     ],
     ids=["causal", "ahead", "window", "strict"],
 )
-def test_masked_terms_are_skipped_unless_a_row_has_no_others(sees, is_skipped):
+def test_masked_terms_are_skipped(sees):
     func = plain_attention(83, 16, sees)
     sch, (q, k, v) = fused(func), normal(func)
-    assert ("skip_zero_terms" in str(sch.trace)) == is_skipped
+    assert "skip_zero_terms" in str(sch.trace)
     expected = softmax(np.where(sees(*np.indices((83, 83))), q @ k.T, -np.inf)) @ v
     np.testing.assert_allclose(sketchtune.build(sch)(q, k, v), expected, rtol=1e-4, atol=1e-4)
 

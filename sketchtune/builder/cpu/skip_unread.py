@@ -9,15 +9,24 @@ A tile is computed whole or not at all, so it needs no masks. It may read elemen
 nothing reads what it computes from those.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
 from sketchtune.analysis import lengths
 from sketchtune.analysis.access import Facts, condition_of, facts_of, guarded_loads
-from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, branch, for_some, map_bodies, map_outermost, stores_in, with_body
+from sketchtune.builder.tree import (
+    STRAIGHT_LINE,
+    allocated_in,
+    branch,
+    for_some,
+    map_bodies,
+    map_outermost,
+    stores_in,
+    with_body,
+)
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body, For, If, Stmt, Store, substatements
 from sketchtune.language.func import PrimFunc
@@ -32,8 +41,7 @@ def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
             inner = (*tile, stmt.var) if stmt.kind in STRAIGHT_LINE else ()
             return map_bodies(stmt, lambda body: map_outermost(body, partial(visit, tile=inner)))
         if isinstance(stmt, Store):
-            facts = filter(None, (lengths.over_rows("max", fact, tile) for fact in needed[stmt]))
-            return branch([condition_of(for_some(tile, fact)) for fact in facts], (stmt,))
+            return branch([condition_of(_for_some(tile, fact)) for fact in needed[stmt]], (stmt,))
         return None
 
     return with_body(func, map_outermost(func.root.body, visit)) if any(needed.values()) else func
@@ -83,6 +91,11 @@ def _shared(first: Facts, second: Facts) -> Facts:
     return tuple(kept)
 
 
+def _for_some(variables: Collection[Var], fact: Index) -> Index:
+    """Like `for_some`, but rows that have lengths of their own get the longest of those."""
+    return for_some(variables, lengths.over_rows("max", fact, variables) or ZERO)
+
+
 def _is_loaded(element: Load) -> bool:
     return any(MEMORY in index.vars for index in element.indices)
 
@@ -107,7 +120,10 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> F
     def restated(value: Index) -> Index:
         for index, place in moving:
             atom, step = index.terms[0]
-            value += (place.index - index) * (value.coefficient(atom) // step)
+            weight = value.coefficient(atom)
+            if isinstance(atom, Digit) and (fused := atom.source.atom):  # a value may hold its digits already joined
+                weight += value.coefficient(fused) * atom.divisor
+            value += (place.index - index) * (weight // step)
         return value
 
     def coordinate(own: Index, extent: int) -> Index:
@@ -118,5 +134,11 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> F
         return restated(own)
 
     moved = Rewrite(on_load=lambda load: Load(load.buffer, tuple(map(coordinate, load.indices, load.buffer.shape))))
-    found = map(restated, moved.indices(facts))
-    return tuple(f for f in found if f.lo < 0 and f.vars <= {*places, MEMORY} and lengths.is_safe_to_load(f))
+    found = []
+    for fact in map(restated, moved.indices(facts)):
+        # An operand that several rows share is needed as far as the longest of them reaches.
+        rows = sorted(fact.vars - {*places, MEMORY}, key=lambda var: var.name)
+        fact = _for_some(rows, fact) if MEMORY in fact.vars else fact
+        if fact.lo < 0 and fact.vars <= {*places, MEMORY} and lengths.is_safe_to_load(fact):
+            found.append(fact)
+    return tuple(found)

@@ -48,17 +48,18 @@ def split_long_sums(sch: Schedule, target: Target) -> list[Schedule]:
     Masked terms are dealt to the parts in turns, so that each gets its share of those that count.
     """
     known, flow = formulas(sch.func.root).values(), dataflow(sch.func.root)
-    dealt = {formula for formula in known if masked.savings(formula.block.definition, flow)}
+    dealt = {formula for formula in known if masked.would_save(formula.block.definition, flow)}
     narrow = [formula for formula in known if _starves_threads(formula, formula in dealt, target)]
     if not narrow:
         return pass_over(sch, "every long reduction has outputs enough for the threads, or runs along memory")
     results: list[Schedule] = []
     with branch(sch, results) as shared:
         for formula in narrow:
-            loops = shared.get_loops(shared.find(formula.block))
+            loops = shared.get_loops(block := shared.find(formula.block))
             longest = max(patterns.with_role(shared, loops, "reduce"), key=lambda loop: loop.value.extent)
             outside, extent = loops[: loops.index(longest)], longest.value.extent
             if formula in dealt:
+                shared.skip_zero_terms(block)  # now, so that an empty row keeps one term, and not one in each part
                 turn = max(TURN * extent // (size(formula.spatial) * size(formula.reduced)), 1)
                 turns, part, _ = shared.split(longest, [None, target.cores, 1 << (turn.bit_length() - 1)])
                 outside.append(turns)

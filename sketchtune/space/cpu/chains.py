@@ -10,7 +10,7 @@ No intermediate is then larger than one tile's, and each is still in a cache whe
 
 from math import prod
 
-from sketchtune.analysis import masks, stage
+from sketchtune.analysis import stage
 from sketchtune.analysis.access import own_accesses, reads, writes
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.ir import ops
@@ -19,7 +19,7 @@ from sketchtune.ir.stmt import Block, Definition
 from sketchtune.schedule.primitives.cursor import Cursor, child_blocks, refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
-from sketchtune.space import inline, patterns
+from sketchtune.space import inline, masked, patterns
 from sketchtune.space.branching import branch, pass_over
 from sketchtune.space.cpu import lanes
 from sketchtune.space.cpu.chain_plans import KIND, Link, shares_operand
@@ -35,7 +35,7 @@ def fuse_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     links, results = _chain(sch.cursor(block), target), list[Schedule]()
     if not links:
         return pass_over(sch, "it ends no chain of stages that share their rows and a reduction")
-    is_masked = any(masks.guard_facts(link.definition) for link in links)
+    is_masked = any(masked.is_masked(link.definition) for link in links)
     with branch(sch, results) as fused:
         _claim(fused, links, is_masked)
     has_rows = prod(var.extent for var in links[0].rows) >= MIN_ROWS_PER_CORE * target.cores
