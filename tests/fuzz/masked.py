@@ -1,6 +1,6 @@
 """Random programs with a mask on positions, under the default rules, for lengths inside and outside their capacity.
 
-usage: python -m tests.fuzz.masked FIRST_SEED COUNT
+usage: python -m tests.fuzz.masked FIRST_SEED COUNT [TARGET]
 """
 
 import sys
@@ -14,6 +14,7 @@ from sketchtune import te
 from tests.builder.building import fenced
 from tests.fuzz.differential import check_round_trips
 
+TARGET = "cpu:cores=2"
 MINUS_INF = -te.infinity("float32")
 
 # Which places `t` row `i` sees, given a length.
@@ -113,27 +114,28 @@ def arguments(func, rng):
         yield *arrays, fenced(lengths) if n.shape else lengths.item()
 
 
-def check_case(seed, tally, target="cpu:cores=2"):
+def check_case(seed, tally, target=TARGET):
     rng = Random(seed)
     func = program(rng)
     sch = rng.choice(sketchtune.design_space(func, target)).sample(seed)
     tally["skip_zero_terms" in str(sch.trace)] += 1
     try:
         kernel = sketchtune.build(sch, target)
+        run = kernel.emulate if sketchtune.Target.of(target).kind == "cuda" else kernel
         for inputs in arguments(func, np.random.default_rng(seed)):
             expected = sketchtune.evaluate(func, *inputs)
-            np.testing.assert_allclose(kernel(*inputs), expected, rtol=1e-4, atol=1e-4, err_msg=f"lengths {inputs[2]}")
+            np.testing.assert_allclose(run(*inputs), expected, rtol=1e-4, atol=1e-4, err_msg=f"lengths {inputs[2]}")
         check_round_trips(sch)
     except Exception as error:
         error.add_note(f"seed {seed}\n{func.script()}\n{sch.trace}\n\n{sch.func.script()}")
         raise
 
 
-def main(first, count):
+def main(first, count, target=TARGET):
     tally, failed = Counter(), 0
     for seed in range(first, first + count):
         try:
-            check_case(seed, tally)
+            check_case(seed, tally, target)
         except Exception as error:
             failed += 1
             print(f"seed {seed}: {error!r}"[:200] if count > 1 else f"{error!r}\n{error.__notes__[0]}", flush=True)
@@ -142,4 +144,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:3]), *sys.argv[3:]))
