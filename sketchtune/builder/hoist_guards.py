@@ -21,7 +21,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Body, For
-from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of
+from sketchtune.ir.trips import entry_conditions, is_harmless, is_invariant, pinned_value, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -56,7 +56,7 @@ def hoisted(loop: For) -> Body:
     shared = [
         condition
         for condition in parts[0][0]
-        if condition in leading or ops.variables(condition).isdisjoint((MEMORY, loop.var))
+        if condition in leading or _is_the_same_throughout(condition, loop)
         if all(condition in conditions for conditions, _ in parts)
     ]
     if not shared:
@@ -66,6 +66,13 @@ def hoisted(loop: For) -> Body:
     )
     own = [condition for condition in shared if loop.var in ops.variables(condition)]
     return branch((condition for condition in shared if condition not in own), (replace(loop, body=branch(own, body)),))
+
+
+def _is_the_same_throughout(condition: Expr, loop: For) -> bool:
+    """Whether a condition can be tested once, before a loop. One that loads must be safe to load there."""
+    used = ops.variables(condition)
+    can_move = MEMORY not in used or (not loop.thread and is_harmless(condition) and is_invariant(condition, loop))
+    return can_move and loop.var not in used
 
 
 def _without(var: Var, condition: Expr) -> Expr:

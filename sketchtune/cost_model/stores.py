@@ -47,7 +47,9 @@ def stores(func: PrimFunc) -> Iterator[PlacedStore]:
             continue
         distinct = list({(access.buffer, access.indices): access for access in reversed(found)}.values())
         distinct.sort(key=found.index)
-        loops = tuple(loop for loop in reversed(around) if loop.extent != 1)
+        # Lowering moves a vector loop inside the loops that it holds.
+        inward = sorted(reversed(around), key=lambda loop: loop.kind != "vectorized")
+        loops = tuple(loop for loop in inward if loop.extent != 1)
         allocated_at = []
         for access in distinct:
             everywhere = flow.accesses(access.buffer) if access.buffer not in func.buffers else []

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from sketchtune.analysis import stage
+from sketchtune.analysis import masks, stage
 from sketchtune.analysis.access import Access, own_accesses, writes
 from sketchtune.analysis.dependence import by_buffer
 from sketchtune.analysis.dependence import used_vars as used_vars
 from sketchtune.analysis.flops import operations
+from sketchtune.ir import ops
 from sketchtune.ir.index import Digit, Index, Var, ravel
 from sketchtune.ir.stmt import Block, Definition, Store, memoised, walk
 from sketchtune.language.func import PrimFunc
@@ -41,8 +42,9 @@ def _has_reduction(root: Definition) -> bool:
 
 
 def inputs(definition: Definition) -> list[Access]:
-    """A block's loads, but for those of its own outputs."""
-    return [access for access in own_accesses(definition) if access.buffer not in writes(definition)]
+    """A block's loads, but for those of its own outputs and of the lengths in its guard."""
+    others = *writes(definition), *ops.loaded(*masks.guard_lengths(definition))
+    return [access for access in own_accesses(definition) if access.buffer not in others]
 
 
 def operators(definition: Definition) -> set[str]:
@@ -163,4 +165,5 @@ def are_contiguous(found: Sequence[Access], outer: Var, inner: Var) -> bool:
 
 def is_tested(definition: Definition, var: Var) -> bool:
     """Whether a condition around one of a block's loads depends on this axis."""
-    return any(var in fact.vars for access in inputs(definition) for fact in access.facts)
+    facts = [fact for access in inputs(definition) for fact in access.facts]
+    return any(var in index.vars for index in (*facts, *masks.guard_lengths(definition)))

@@ -4,9 +4,11 @@ No tolerance can notice one dropped term in a long float32 sum. On small whole n
 products gives the same exact result. So a program with such sums is checked on whole numbers, and one with anything
 else on reals: one case or two. Sums of 8-bit integers get one more, at the ends of their range. So do sums of floats,
 on harsh inputs, where a careless order of additions would show. An algorithm is always checked on reals too.
+A length that masks some of the work is also tried at its edges.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, pairwise, product
@@ -21,6 +23,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.trace import Trace
 from sketchtune.verify.inputs import Between, Extremes, Harsh, Reals, Source, Uses, Whole, fill
+from sketchtune.verify.lengths import edge_lengths, usual_lengths
 from sketchtune.verify.native_reference import TIMEOUT, EndlessLoopError
 from sketchtune.verify.reference import Reference, Tolerance, poisoned
 from sketchtune.verify.rounding import Rounding, Values, epsilon
@@ -33,6 +36,7 @@ FEW_UNKNOWN = 0.01  # inputs that leave at most this share of an output NaN are 
 MOSTLY = 0.5
 EDGES = 6  # the most constants of a program that are tried as the edge of a function's domain
 PROBE, HARSH_EFFORT = 0.02, 0.1  # shares of the effort: to see whether inputs suit a program, and for the harsh case
+EDGE_EFFORT = 0.1  # the share of the effort for each case on the edges of the lengths
 OPTIONAL_PATIENCE = 0.05  # the share of the timeout for a case that can be left out, if a loop does not end on it
 MOST_HARSH_BYTES = 1 << 30  # larger programs get no harsh case, which needs another copy of the inputs
 
@@ -41,6 +45,7 @@ class Inputs(Enum):
     WHOLE = auto()
     REAL = auto()
     HARSH = auto()
+    EDGE = auto()
 
 
 class Case(NamedTuple):
@@ -83,7 +88,7 @@ class Chooser:
             # The user's tolerances, and those of narrower types, are meant for the user's data.
             is_own = retyped or self.tolerance != Tolerance()
             cases += self.extreme_cases(sources) + ([] if is_own else self.harsh_cases(sources))
-        return cases
+        return cases + self.edge_cases(cases[0])
 
     def cases_for_algorithms(self, usual: list[Case]) -> list[Case]:
         """Choose among the `usual` cases for kernels whose sums may not be exact, and add one on reals if need be.
@@ -92,7 +97,7 @@ class Chooser:
         """
         real = next((case for case in usual if case.inputs is Inputs.REAL), None) or self.real_case()
         whole = [case for case in usual if case.inputs is Inputs.WHOLE and case.reference.is_exact]
-        harsh = [case for case in usual if case.inputs is Inputs.HARSH]
+        harsh = [case for case in usual if case.inputs in (Inputs.HARSH, Inputs.EDGE)]
         whole = [] if real.reference.jumps else whole
         return [real, *whole, *harsh] if real is usual[0] else [*whole, real, *harsh]
 
@@ -141,6 +146,16 @@ class Chooser:
         rounding = self._rounding(sources)
         case = None if rounding.jumps else self.optional_case(sources, rounding, Inputs.HARSH, HARSH_EFFORT)
         return [case] if case and not case.reference.is_fragile and case.reference.unknown_share() <= MOSTLY else []
+
+    def edge_cases(self, usual: Case) -> list[Case]:
+        """Make cases that share the arrays of a usual one, but for lengths of 0, of 1 and of all their capacity."""
+        cases, shared = list[Case](), dict(zip(self.func.buffers, usual.arrays))
+        for lengths in edge_lengths(self.uses.lengths):
+            sources: dict[Buffer, Source] = {buffer: lengths.get(buffer, shared[buffer]) for buffer in self.read}
+            arrays = [self.allocate(buffer) if buffer in lengths else array for buffer, array in shared.items()]
+            with suppress(Error):  # Such a length may be out of bounds where it is an index too.
+                cases.append(self.case(sources, arrays, self._rounding(sources), Inputs.EDGE, EDGE_EFFORT))
+        return cases
 
     def optional_case(
         self, sources: dict[Buffer, Source], rounding: Rounding, inputs: Inputs, share: float = 1
@@ -217,6 +232,9 @@ class Chooser:
                 if (generated := [s for s in sources.values() if not isinstance(s, np.ndarray)]) not in seen:
                     seen.append(generated)
                     yield sources
+        # A stop may come before its start among the parameters.
+        if len(lengths := {b: n for b, n in reversed(self.uses.lengths.items()) if b not in self.given}) > 1:
+            yield option(safe) | usual_lengths(lengths)
         # Integers are often flags, and may be multiplied by a huge number, as an attention's mask is.
         integers = [b for b in self.read if b.dtype in dtypes.INTEGERS and b not in (*self.given, *self.uses.ranges)]
         if integers:

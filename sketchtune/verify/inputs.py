@@ -22,6 +22,7 @@ from sketchtune.ir.stmt import Block, For, Store, walk
 from sketchtune.ir.trips import ENDLESS, UNKNOWN_TRIPS, is_unbounded, row_pointer, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import plain_array
+from sketchtune.verify.lengths import capacities, usual_lengths
 
 # Copying is much faster than drawing, so a large array repeats itself; after a prime, which no stride or tile divides.
 PERIOD = 1_048_573
@@ -181,6 +182,12 @@ class Uses:
         for loop in loops:
             for stop in trips_of(loop).stops:
                 self._limit_trips(loop, stop)
+        # The lengths that only mask work, with their capacities. One that is an index too stops short of the end.
+        self.lengths: dict[Buffer, int] = {}
+        for buffer, capacity in capacities(func, operations).items():
+            lo, hi = self.ranges.setdefault(buffer, (0, capacity))
+            if lo <= 1 and hi >= capacity - 1 and buffer not in self.pointers:
+                self.lengths[buffer] = min(hi, capacity)
         # Many `while` loops end only on positive numbers, as one that halves or doubles them does.
         self.has_while = any(loop.extent == ENDLESS and not trips_of(loop).stops for loop in loops)
         floats = {abs(expr.value) for expr in expressions if isinstance(expr, Const) and isinstance(expr.value, float)}
@@ -190,6 +197,8 @@ class Uses:
         """Return whole numbers that are valid contents of a buffer."""
         if buffer in self.pointers:
             return self.pointers[buffer]
+        if buffer in self.lengths:
+            return usual_lengths(self.lengths)[buffer]
         least, most = dtypes.limits("int16" if dtypes.is_float(buffer.dtype) else buffer.dtype)
         lo, hi = self.ranges.get(buffer, (1, INTEGER_RANGE[1]) if self.has_while else INTEGER_RANGE)
         hi = min(most, hi)

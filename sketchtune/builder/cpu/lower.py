@@ -3,6 +3,7 @@
 from sketchtune.builder.block_sums import block_sums
 from sketchtune.builder.check_indices import check_indices
 from sketchtune.builder.clear_buffers import clear_buffers
+from sketchtune.builder.cpu.bracket_lengths import bracket_lengths
 from sketchtune.builder.cpu.check_loop_kinds import check_loop_kinds
 from sketchtune.builder.cpu.dot_products import select_dot_products
 from sketchtune.builder.cpu.fold_pairwise import fold_pairwise
@@ -36,6 +37,7 @@ PASSES = (
     open_blocks,
     select_dot_products,
     skip_unread,
+    bracket_lengths,
     check_indices,
     shrink_buffers,
     spread_lanes,

@@ -133,7 +133,10 @@ def fold_axes(
 def _sum_of_products(a: Any, b: Any, sizes: dict[int, int]) -> Any:
     """`(a * b).sum(axes)` as one batched matrix product, so that `a * b` is never formed."""
     for axis, size in sizes.items():
-        if b.shape[axis] < size:
+        if min(a.shape[axis], b.shape[axis]) < size and any(x.dtype.kind == "f" and np.isinf(x).any() for x in (a, b)):
+            # An infinite factor cannot be taken out of the sum: `inf * 2 - inf * 1` is NaN.
+            a, b = (np.broadcast_to(x, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for x in (a, b))
+        elif b.shape[axis] < size:
             whole = np.broadcast_to(a, (*a.shape[:axis], size, *a.shape[axis + 1 :]))
             a = whole.sum(axis, a.dtype, keepdims=True)
         elif a.shape[axis] < size:

@@ -123,17 +123,18 @@ def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:
 def skip_zero_terms(at: Cursor) -> Block:
     """Y[i] += if_then_else(c, A[k], 0) * B[k]  ->  if c: Y[i] += A[k] * B[k]
 
-    The condition may also be a mask that reaches the terms through earlier stages.
+    The condition may also be a mask that reaches the terms through earlier stages, or compares them with a length.
     """
     definition = at.definition
-    if found := stage.zero_factor(definition):
+    skipping, found = masks.skipping(definition, dataflow(at.scope.definition)), stage.zero_factor(definition)
+    if found and not (skipping and ops.loaded(found[0])):
         return at.redefine(replace(definition, body=(If(found[0], (found[1],)),)))
-    if (condition := masks.live_terms(definition, dataflow(at.scope.definition))) is None:
+    if skipping is None:
         raise at.refusal(
             "is not a sum of products with a factor `if_then_else(condition, value, 0)`, nor a reduction of which a "
-            "mask leaves each output some terms and makes the others 0 (in a maximum, -inf)"
+            "mask makes some terms 0 (in a maximum, -inf)"
         )
-    return at.redefine(replace(definition, body=(If(condition, definition.body),)))
+    return at.redefine(skipping)
 
 
 def reduced_loops(at: Cursor) -> frozenset[Var]:

@@ -1,6 +1,6 @@
 """The CPU's rule sets and post-processors."""
 
-from sketchtune.space import argmax, inline, intrinsics, loop_nests, normal_form, postprocess, siblings
+from sketchtune.space import argmax, inline, intrinsics, loop_nests, masked, normal_form, postprocess, siblings
 from sketchtune.space.algorithms import contraction_order, long_rows
 from sketchtune.space.cpu import (
     caches,
@@ -34,6 +34,7 @@ _HARDWARE: list[Rule] = [
     inline.inline_if_free,
     scatters.share_scatter,
     intrinsics.use_intrinsics(intrinsic_tiles.tile_around, shifts=True),
+    masked.skip_masked_terms,
     chains.fuse_rows,
     registers.register_tiles,
     pipelines.fuse_pipeline,

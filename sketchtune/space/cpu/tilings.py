@@ -22,7 +22,7 @@ from sketchtune.analysis.nest import Loop
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Digit, Var
 from sketchtune.ir.stmt import Definition
-from sketchtune.space import patterns
+from sketchtune.space import masked, patterns
 from sketchtune.space.cpu import microkernels, nests, panels
 from sketchtune.space.cpu.loops import MAX_SERIAL_INSTANCES, MIN_PARALLEL_INSTANCES
 from sketchtune.space.cpu.microkernels import RegisterTiles, Tile
@@ -116,6 +116,7 @@ class Tilings:
         self._usual_unroll = max(steps for steps in self._unrolls if steps <= USUAL_UNROLL)
         # Sums that are resumed stay in registers only across a loop that skips none of their terms.
         self._may_cut_terms = bool(self._terms) and not patterns.is_tested(definition, self._terms[-1])
+        self._may_cut_terms &= not (masked.is_masked(definition) and masked.is_uneven(definition, others))
         self._packable = panels.packable(definition, vector, reduction.constants)
         self._names = {buffer: number for number, buffer in enumerate(self._used)}
         self._width = patterns.lanes(definition, target)
