@@ -1,10 +1,11 @@
 """Measure candidates of generated programs, to train the cost model on.
 
-    python -m training.gather FOLDER [--seeds FIRST END] [--trials N] [--minutes M]
+    python -m training.gather FOLDER [--seeds FIRST END] [--trials N] [--minutes M] [--at-random]
 
 Each program is searched for one of the instruction sets that this machine runs, with the present model made to err at
-random, so that what is measured is both what it likes and what it wrongly dislikes. A file for each program holds the
-nests of its candidates and their times. Features are worked out later, so they can change without measuring again.
+random, so that what is measured is both what it likes and what it wrongly dislikes. With `--at-random` that model only
+picks among random candidates, which lie where no search goes. A file for each program holds the nests of its candidates
+and their times. Features are worked out later, so they can change without measuring again.
 """
 
 import argparse
@@ -27,7 +28,9 @@ from sketchtune.runner.opening import open_runner
 from sketchtune.runner.pool import warm_root
 from sketchtune.space.planning import is_planned
 from sketchtune.target.cpu import included_archs
+from sketchtune.tuner.candidate import Recipe
 from sketchtune.tuner.loop import BATCH
+from sketchtune.tuner.makers import Maker
 from sketchtune.tuner.ranking import BuiltInRanker
 from sketchtune.tuner.search import EvolutionarySearch
 from training.programs import program
@@ -37,6 +40,7 @@ ONE_CORE_SHARE = 0.1  # of the programs, so that the model sees other numbers of
 NOISE = (0.05, 0.12, 0.3)  # the spread of the model's errors, on a log scale; a program has one of these
 RETIMED, ROUNDS = 2.5, 2  # candidates within this factor of the best are timed so often again, in turns
 MOST_SECONDS, SEARCH_SECONDS = 4, 0.15  # for one program, and for choosing one batch
+DRAWS = 2  # random candidates for each that is measured
 
 
 class Measured(NamedTuple):
@@ -66,21 +70,45 @@ def target_of(rng):
     return Target("cpu", cores=cores, **caches, **({} if arch == host.arch else {"arch": arch}))
 
 
-def measure(seed, trials):
+def random_candidates(sketches, count, rng):
+    """So many distinct ones, unless the space has hardly more."""
+    maker, known, found = Maker(), set(), []
+    for _ in range(2):
+        recipes = [Recipe(rng.choice(sketches), {}, at_random=True) for _ in range(count - len(found))]
+        found += filter(None, maker.make(recipes, rng, known=known))
+    return found
+
+
+def drawn(sketches, ranker, count, rng):
+    """The random candidates that look best. Nobody needs to know which of two slow ones is slower."""
+    pool = random_candidates(sketches, DRAWS * count, rng)
+    return [pool[n] for n in np.argsort(ranker.predict(pool))[:count]] if pool else []
+
+
+def searched(sketches, ranker, count, rng):
+    """The batches of a search. It learns the latencies that the caller gives each batch."""
+    search, deadline, ran = EvolutionarySearch(sketches, rng, ranker), in_seconds(MOST_SECONDS), []
+    for _ in range(count // BATCH):
+        if is_past(deadline) or not (batch := search.propose(BATCH, in_seconds(SEARCH_SECONDS), 0)):
+            return
+        yield batch
+        ran += [candidate for candidate in batch if candidate.latency]
+        search.learn(batch, min(ran, key=lambda candidate: candidate.latency, default=None))
+
+
+def measure(seed, trials, at_random):
     func, rng, measured = program(seed), Random(seed), []
-    target, deadline = target_of(rng), in_seconds(MOST_SECONDS)
+    target = target_of(rng)
     with open_runner(func, target) as runner:
-        search, best = EvolutionarySearch(design_space(func, target), rng, Erring(target, rng)), None
-        for _ in range(trials // BATCH):
-            if is_past(deadline) or not (batch := search.propose(BATCH, in_seconds(SEARCH_SECONDS), 0)):
-                break
-            for position, result in runner.measure([c.to_build for c in batch], best=best and best.latency):
+        setting = design_space(func, target), Erring(target, rng), trials, rng
+        for batch in [drawn(*setting)] if at_random else searched(*setting):
+            best = min((candidate.latency for candidate in measured), default=None)
+            for position, result in runner.measure([candidate.to_build for candidate in batch], best=best):
                 batch[position].adopt_trace(result)
                 batch[position].latency = result.latency
                 if result.cause not in (None, Cause.TIMEOUT):
                     print(f"{seed}: {result.error}")
             measured += [candidate for candidate in batch if candidate.latency]
-            search.learn(batch, best := min(measured, key=lambda candidate: candidate.latency, default=None))
         latencies = steadied(runner, measured, rng)
     return Measured(seed, func.name, target, list(map(all_nests, measured)), latencies)
 
@@ -125,6 +153,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 1000), metavar=("FIRST", "END"))
     parser.add_argument("--trials", type=int, default=16)
     parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--at-random", action="store_true")
     args, start = parser.parse_args(), time.monotonic()
     args.folder.mkdir(parents=True, exist_ok=True)
     with warm_root():
@@ -132,7 +161,7 @@ def main():
             if (path := args.folder / f"{seed}.pickle").exists() or time.monotonic() - start > 60 * args.minutes:
                 continue
             try:
-                found = measure(seed, args.trials)
+                found = measure(seed, args.trials, args.at_random)
             except Error as error:
                 print(f"{seed}: {error}")
                 continue

@@ -102,27 +102,32 @@ class Maker:
         _log.debug("a candidate of %s was rejected: %s", sketch.name, reason)
 
     def _outlines_of(self, recipes: Sequence[Recipe], rng: Random, deadline: float) -> list[Outline | None]:
-        keys = [(recipe.sketch, None) if recipe.sketch.is_all_planned else _key(recipe) for recipe in recipes]
-        found = {key: self._outlines.get(key) if key[1] else Outline([], NO_STORES) for key in keys}
-        # Random decisions give each recipe an outline of its own.
-        keys = [key if key[1] != "[]" or key in self._outlines else (*key, n) for n, key in enumerate(keys)]
-        missing = {key: recipe for key, recipe in zip(keys, recipes) if self.needs_tree(recipe)}
+        """None for each that is rejected, or has no turn by the deadline."""
+        # Recipes that agree share a tree, but each that leaves decisions to chance has its own.
+        labels = [_key(recipe) if _is_fixed(_script(recipe)) else number for number, recipe in enumerate(recipes)]
+        missing = {label: recipe for label, recipe in zip(labels, recipes) if self.needs_tree(recipe)}
+        outlines = {label: self._kept(recipe) for label, recipe in zip(labels, recipes)}
         orders = [_Order(recipe.sketch, _script(recipe), rng.getrandbits(64)) for recipe in missing.values()]
-        for key, order, outcome in zip(missing, orders, self._trees(orders, deadline)):
-            if isinstance(outcome, ScheduleError):
-                self._reject(order.sketch, outcome)
-                found[key] = None
-            else:
-                found[key] = self._outlines[order.sketch, repr([site.decision for site in outcome.sites])] = outcome
-                if not order.sketch.finish.screen and all(
-                    isinstance(s.choices, Options | Values) for s in outcome.sites
-                ):
-                    self._listed[order.sketch] = outcome.sites
-            if order.script and None not in order.script:
-                self._outlines[key] = found[key]
+        outlines.update(zip(missing, map(self._keep, orders, self._trees(orders, deadline))))
+        return [outlines[label] for label in labels]
+
+    def _kept(self, recipe: Recipe) -> Outline | None:
+        return Outline([], NO_STORES) if recipe.sketch.is_all_planned else self._outlines.get(_key(recipe))
+
+    def _keep(self, order: _Order, outcome: Outline | ScheduleError) -> Outline | None:
+        """Remember a tree by the decisions that it was ordered with, and by those that it came out with."""
+        sketch, outline = order.sketch, None
+        if isinstance(outcome, ScheduleError):
+            self._reject(sketch, outcome)
+        else:
+            outline = self._outlines[sketch, repr([site.decision for site in outcome.sites])] = outcome
+            if not sketch.finish.screen and all(isinstance(site.choices, Options | Values) for site in outcome.sites):
+                self._listed[sketch] = outcome.sites
+        if _is_fixed(order.script):
+            self._outlines[sketch, repr(order.script)] = outline
         while len(self._outlines) > KEPT_OUTLINES:
             self._outlines.popitem(last=False)
-        return [found.get(key) for key in keys]
+        return outline
 
     def _trees(self, orders: Sequence[_Order], deadline: float) -> Iterator[Outline | ScheduleError]:
         """In turn, up to the deadline; but at least one."""
@@ -149,6 +154,10 @@ def _script(recipe: Recipe) -> list[Any]:
     later = [value for name, value in recipe.decisions.items() if name not in own and not is_planned(name)]
     script = [*map(recipe.decisions.get, own), *later]
     return script if any(decision is not None for decision in script) else []
+
+
+def _is_fixed(script: Sequence[Any]) -> bool:
+    return bool(script) and None not in script
 
 
 def _key(recipe: Recipe) -> tuple[Any, ...]:
