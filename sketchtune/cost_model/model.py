@@ -20,6 +20,7 @@ PRETRAINED = Path(__file__).with_name("cpu.ubj.gz")  # `training/` makes it, and
 
 CALL_SECONDS = 2e-8  # whatever it does; it also keeps the logarithm of an empty program's time finite
 MAX_SAMPLES = 256  # the fastest half of these and the latest; it keeps a round's cost flat as records pile up
+KEPT_ANSWERS = 8192  # the stores of several generations; they take 4 MB
 REGROW = 1 / 8  # the trees are grown again once their samples have grown by this share
 FAILURE_FACTOR = 2  # a failed candidate counts as this much slower than the slowest that ran
 HINT_WEIGHT = 0.3  # of a sample from another workload
@@ -35,9 +36,24 @@ class Sample(NamedTuple):
     source: Hashable = None  # the workload, if it is not the one being tuned
 
 
+class _Prior:
+    """The trees that ship, with their latest answers. A search asks about the same stores again and again."""
+
+    def __init__(self) -> None:
+        self._trees, self._answers = _pretrained(), dict[bytes, float]()
+
+    def predict(self, rows: Array) -> Array:
+        if len(self._answers) > KEPT_ANSWERS:
+            self._answers.clear()
+        keys = [row.tobytes() for row in rows]
+        if new := {key: number for number, key in enumerate(keys) if key not in self._answers}:
+            self._answers.update(zip(new, self._trees.predict(rows[list(new.values())]).tolist()))
+        return np.array([self._answers[key] for key in keys])
+
+
 class CostModel:
     def __init__(self, target: Target, pretrained: bool = True) -> None:
-        self._prior = _pretrained() if pretrained and target.kind == "cpu" else None
+        self._prior = _Prior() if pretrained and target.kind == "cpu" else None
         self._samples: list[Sample] = []
         self._trees: Trees | None = None
         self._scale = 1.0  # of this workload's times to their predictions
@@ -72,7 +88,7 @@ class CostModel:
             self._scale = scales.get(None, 1.0)
 
 
-def total_seconds(candidates: Sequence[Features], corrections: Sequence[Trees]) -> Array:
+def total_seconds(candidates: Sequence[Features], corrections: Sequence[Trees | _Prior]) -> Array:
     if not any(len(features.seconds) for features in candidates):
         return np.full(len(candidates), CALL_SECONDS)
     rows, seconds, owner = _stack(candidates)

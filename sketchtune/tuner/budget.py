@@ -10,6 +10,8 @@ from sketchtune.errors import Error
 
 # Shares of the time for making sketches, adapting hints and the first search. Then even a short run must measure.
 SPACE_SHARE, HINTS_SHARE, FIRST_SEARCH_SHARE = 0.25, 0.075, 0.15
+# Seconds that a guess has for its sketches and for its search. Only a program of very many stages meets the first.
+SKETCHING, ESTIMATING = 3.0, 0.3
 SEARCH_SHARE = 0.5  # proposing may take this share of what the last batch took to measure
 FINAL_SHARE = 0.04  # goes to the final race
 MAX_FINAL_SECONDS = 3.0
@@ -39,9 +41,14 @@ class Budget:
         """The moment at which this share of the time is spent."""
         return NEVER if self.seconds is None else self.start + share * self.seconds + grace
 
-    def after_share(self, share: float) -> float:
-        """The deadline for a step that starts now, and may take this share of the time."""
-        return min(in_seconds(share * (self.seconds or NEVER)), self.deadline(1 - FINAL_SHARE))
+    def portion(self, share: float, tasks: int, least: float = 0) -> float:
+        """The seconds for a step of one of so many tasks, which split this share unless that leaves under `least`."""
+        whole = share * (self.seconds or NEVER)
+        return min(max(whole / tasks, least), whole)
+
+    def after(self, seconds: float) -> float:
+        """The deadline for a step that starts now."""
+        return min(in_seconds(seconds), self.deadline(1 - FINAL_SHARE))
 
     def used(self, trials: int, last_gain: int) -> float:
         """The spent share of whichever limit will end first; with no limit, of the trials allowed without a gain."""

@@ -36,6 +36,7 @@ class Candidate:
     identity: Hashable = field(repr=False)  # equal for those whose decisions differ only where that changes nothing
     parent: str | None = None  # the key of the candidate that it is a mutation of
     seeded: bool = False
+    is_guess: bool = False  # the model liked it best before anything was measured
     predicted: float = 0.0
     latency: float | None = None
 

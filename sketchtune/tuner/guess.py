@@ -28,6 +28,7 @@ from sketchtune.space.generate import CUSTOM_RULE, sketches_within
 from sketchtune.target import Target
 from sketchtune.target.host import usable_cores
 from sketchtune.tuner.adapt import adapt
+from sketchtune.tuner.budget import ESTIMATING, SKETCHING
 from sketchtune.tuner.candidate import Candidate
 from sketchtune.tuner.neighbours import nearest
 from sketchtune.tuner.race import Race
@@ -36,8 +37,7 @@ from sketchtune.tuner.search import EvolutionarySearch, best_by_model
 
 NEIGHBOURS = 3
 # Seconds for each stage, after which it begins nothing new. With the imports, a fresh process then needs under two.
-ADAPTING, ESTIMATING, BUILDING, RACING = 0.1, 0.3, 0.3, 0.2
-SKETCHING = 3.0  # only a program of very many stages meets this, and a sketch that is cut short is slow
+ADAPTING, BUILDING, RACING = 0.1, 0.3, 0.2
 MAX_ENTRANTS = 8
 
 WORTH_WORKERS = 4  # guesses; starting workers takes about as long as one

@@ -19,9 +19,9 @@ from sketchtune.runner.interface import Measurement, Runner
 from sketchtune.tuner.budget import FINAL_GRACE, FINAL_SHARE, MAX_FINAL_SECONDS, Budget
 from sketchtune.tuner.candidate import Candidate
 from sketchtune.tuner.race import Race
+from sketchtune.tuner.standings import MARGIN
 
 STORE_INTERVAL = 1.0  # seconds after which a part of a slow batch is stored and reported
-GAIN = 0.02  # about what contenders can be told apart by
 
 
 class History:
@@ -39,6 +39,7 @@ class History:
         self.previous_best = database.best(func, runner.target)  # the best of earlier runs
         self._database, self._runner, self._on_change = database, runner, on_change
         self._race = Race(self._time_again)
+        self._race.holder = self.previous_best
         self._entrants: dict[bytes, Record] = {}  # the first record of each machine code, by its digest
         self._twins: dict[Record, list[int]] = {}  # for each of those, the ids of the later ones
         self._pending: list[tuple[Candidate, Measurement, Trial]] = []
@@ -156,6 +157,8 @@ class History:
                     self.candidate_of[record] = candidate
                 else:
                     self._twins.setdefault(first, []).append(record.id)
+                if candidate.is_guess and not self._race.holder:
+                    self._race.holder = self._entrants.get(measurement.digest)
             self._race.add({r: r.latency for r in records if r.latency and r in self.candidate_of})
             self.latency = self._race.costs[leader] if (leader := self._race.leader) else None
 
@@ -185,7 +188,7 @@ class History:
                 own.latency = costs[record]
         self.latency = costs[leader] if leader else None
         former, cost = self._milestone
-        if leader and costs[leader] < (1 - GAIN) * (costs.get(former, cost) if former else cost):
+        if leader and costs[leader] < (1 - MARGIN) * (costs.get(former, cost) if former else cost):
             self._milestone, self.last_gain = (leader, costs[leader]), self.trials
 
 

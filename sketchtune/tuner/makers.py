@@ -22,7 +22,7 @@ from sketchtune.runner.processes import Died
 from sketchtune.schedule.sampling import Locations, Options, Values
 from sketchtune.schedule.trace import Trace
 from sketchtune.space import Sketch
-from sketchtune.space.planning import is_planned
+from sketchtune.space.planning import Plan, Planner, is_planned
 from sketchtune.space.portable import unpickled
 from sketchtune.space.sketch import Site, sites_of
 from sketchtune.target import Target
@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 MOST_MAKERS = 8  # they then outrun the builders, each of which takes ten times as long over a candidate
 KEPT_OUTLINES = 512  # a few times the population
+KEPT_PLANS = 2048  # those of several generations
 
 
 class Outline(NamedTuple):
@@ -56,6 +57,7 @@ class Maker:
         self.rejections: Counter[str] = Counter()  # by the first line of the message
         self._outlines: OrderedDict[Hashable, Outline | None] = OrderedDict()  # None for one that was rejected
         self._listed: dict[Sketch, list[Site]] = {}  # the sites of outlines that always offer the same lists
+        self._described: dict[tuple[Planner, Plan], Features] = {}
 
     def completed(self, recipe: Recipe, rng: Random) -> Recipe:
         """With the random decisions drawn that need no tree, so that a known outline is found again."""
@@ -79,10 +81,7 @@ class Maker:
                 if identity not in known:
                     made[-1] = _candidate(recipe, outline, plans, sites, identity)
                     known.add(identity)
-        new = [candidate for candidate in made if candidate and candidate.plans]
-        nests = [[n for own, plan in zip(c.sketch.planners.values(), c.plans) for n in own.nests(plan)] for c in new]
-        for candidate, features in zip(new, extract_all(nests, new[0].sketch.target) if new else ()):
-            candidate.features += features
+        self._describe_plans([candidate for candidate in made if candidate and candidate.plans])
         return made
 
     def may_build(self, candidate: Candidate) -> bool:
@@ -96,6 +95,17 @@ class Maker:
         except ScheduleError as refusal:
             self._reject(candidate.sketch, refusal)
             return False
+
+    def _describe_plans(self, candidates: Sequence[Candidate]) -> None:
+        """Add their plans' features. A mutation changes one plan, so those of a candidate's others are known."""
+        if len(self._described) > KEPT_PLANS:
+            self._described.clear()
+        parts = [list(zip(candidate.sketch.planners.values(), candidate.plans)) for candidate in candidates]
+        if new := list(dict.fromkeys(part for own in parts for part in own if part not in self._described)):
+            nests = [planner.nests(plan) for planner, plan in new]
+            self._described.update(zip(new, extract_all(nests, candidates[0].sketch.target)))
+        for candidate, own in zip(candidates, parts):
+            candidate.features = sum(map(self._described.__getitem__, own), candidate.features)
 
     def _reject(self, sketch: Sketch, refusal: ScheduleError) -> None:
         self.rejections[reason := getattr(refusal, "summary", None) or str(refusal)] += 1

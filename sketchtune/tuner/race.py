@@ -1,6 +1,6 @@
 """Picking a winner by timing in turns, so that neither luck nor a busier moment decides.
 
-Tuning races records on a runner, `compile` races its guesses, and a model races records inside its own layers.
+Tuning races records on a runner, and `compile` races its guesses.
 """
 
 import statistics

@@ -65,7 +65,8 @@ class EvolutionarySearch:
         self.population: list[Candidate] = []  # the most promising first
         self._elite: list[Candidate] = []
         self._polishing = False  # then the search keeps to the leader's neighbours, while it has good ones
-        self._backlog: Iterator[object] = iter(())
+        self._backlog: Iterator[object] = iter(())  # each step teaches the model a record
+        self._lessons: Iterator[object] = iter(())  # or a hint; those wait, since the first few would teach nothing
         self._spent: set[Hashable] = set()  # the keys and identities of those that were proposed, in this run or before
         self._known: set[Hashable] = set()  # the identities of all that were made
         self._has_dropped = False
@@ -90,7 +91,7 @@ class EvolutionarySearch:
         earlier = filter(None, (as_candidate(record, self.sketches, self.maker) for record in experience.records))
         # Another processor's times would teach the model the wrong things.
         alike = [hint for hint in experience.hints if hint.target.processor == self.sketches[0].target.processor]
-        self._backlog = chain(map(self._learn, zip(earlier)), map(self.ranker.transfer, alike[:TRANSFERRED]))
+        self._backlog, self._lessons = map(self._learn, zip(earlier)), map(self.ranker.transfer, alike[:TRANSFERRED])
 
     def learn(self, measured: Sequence[Candidate], leader: Candidate | None) -> None:
         self.leader, self._settled = leader, 0
@@ -116,6 +117,8 @@ class EvolutionarySearch:
                 break
             batch = [candidate for candidate in picked if self.maker.may_build(candidate)]
             self._misses += 0 if batch else MAX_MISSES // 8
+        if batch and not self._tried:
+            batch[0].is_guess = True
         self._work, self._idle_work = 0, MOST_WORK * len(batch)
         return batch
 
@@ -145,14 +148,15 @@ class EvolutionarySearch:
     def pick(self, count: int) -> list[Candidate]:
         """Take the most promising out of the population, with a bonus for decisions that were not tried yet.
 
-        Seeds and the leader's neighbours are favoured for some places, and neglected sketches for the last.
+        The first place is the model's alone. Seeds and the leader's neighbours are favoured for some of the others, and
+        neglected sketches for the last.
         """
         tried, batch, neighbours = self._tried.copy(), list[Candidate](), set(self._neighbours())
         families: Counter[Hashable] = Counter()
         untried = {c: sum([bits for trait, bits in c.traits.items() if trait not in tried]) for c in self.population}
 
         def score(candidate: Candidate) -> float:
-            if candidate.seeded and not tried[candidate.fingerprint] and len(batch) < count / 2:
+            if candidate.seeded and not tried[candidate.fingerprint] and 0 < len(batch) <= count / 2:
                 return 0
             novelty = sqrt(max(untried[candidate], 0) / (candidate.bits or 1)) if self._tried else 0
             cost = candidate.predicted * (TWIN_FACTOR if tried[candidate.fingerprint] else 1 - CURIOSITY * novelty)
@@ -198,7 +202,7 @@ class EvolutionarySearch:
             if not self._has_dropped or len(self.population) >= POPULATION // 2:
                 return False
             self._reconsider()
-        for _ in zip(range(GENERATION_TREES), self._backlog):
+        for _ in zip(range(GENERATION_TREES), chain(self._backlog, self._lessons if self._spent else ())):
             pass
         recipes, trees, best = [], GENERATION_TREES * self.maker.width, self.population[:ELITE]
         has_plans = not self.ranker.needs_schedules and any(sketch.planners for sketch in self.sketches)

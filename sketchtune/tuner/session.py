@@ -12,13 +12,13 @@ from typing import Any
 
 from sketchtune.builder.refuse import refuse_unbuildable
 from sketchtune.database import Database
-from sketchtune.deadlines import NEVER, is_past
+from sketchtune.deadlines import is_past
 from sketchtune.errors import BudgetError, DatabaseError, Error
 from sketchtune.runner.opening import open_runner
 from sketchtune.space import Sketch
 from sketchtune.space.generate import sketches_within
 from sketchtune.target import Target
-from sketchtune.tuner.budget import FINAL_SHARE, FIRST_SEARCH_SHARE, HINTS_SHARE, SPACE_SHARE, Budget
+from sketchtune.tuner.budget import ESTIMATING, FINAL_SHARE, FIRST_SEARCH_SHARE, HINTS_SHARE, SKETCHING, SPACE_SHARE, Budget
 from sketchtune.tuner.history import History
 from sketchtune.tuner.loop import Run
 from sketchtune.tuner.makers import Maker, open_maker
@@ -35,6 +35,7 @@ MAX_OPEN = 6
 MIN_STAY = 4.0  # seconds that a task keeps once it is opened again, which takes most of one
 LAST_OPENING = 0.95  # of the time; the rest is for the final races
 FIRST_ROUND = 0.8  # of the time, by when each task should have had a batch; it leaves room for slow ones
+LEAST_BATCH = 3  # a guess races about so many, and a record of fewer would take the place of a better kernel
 
 
 @dataclass
@@ -98,12 +99,12 @@ class Session:
             limits.append(math.ceil((budget.trials - trials) / waiting))
         if budget.seconds is not None and trials and waiting > 1:
             affordable = (FIRST_ROUND * budget.seconds - budget.elapsed) * trials / budget.elapsed
-            limits.append(max(1, int(affordable / waiting)))
+            limits.append(max(LEAST_BATCH, int(affordable / waiting)))
         return min(limits, default=None)
 
     def _start(self, task: Task) -> tuple[Run, ExitStack]:
         """Put together the parts of a task's run. They are closed with the stack."""
-        trials, failures, func, budget, share = task.trials, task.failures, task.func, self.budget, 1 / len(self.tasks)
+        trials, failures, func, budget, count = task.trials, task.failures, task.func, self.budget, len(self.tasks)
 
         def on_change(history: History) -> None:
             task.trials, task.failures = trials + history.trials, failures + len(history.errors)
@@ -115,18 +116,19 @@ class Session:
             refuse_unbuildable(func, target := runner.target)
             self._measured_on, database = target, self.database()
             history = History(func, task.name, database, runner, on_change)
-            options, deadline = self.options, budget.after_share(share * SPACE_SHARE)
+            # However many tasks there are, none is searched more hastily than its guess would be.
+            options, deadline = self.options, budget.after(budget.portion(SPACE_SHARE, count, SKETCHING))
             sketches = sketches_within(func, target, options.rules, deadline, options.postprocs)
             # The user's post-processors are known to this process alone.
             maker = stack.enter_context(open_maker(target, 1 if options.postprocs else None))
             search = self._strategy(sketches, maker)
-            search.resume(experience(database, func, target, runner.timing), budget.after_share(share * HINTS_SHARE))
+            known = experience(database, func, target, runner.timing)
+            search.resume(known, budget.after(budget.portion(HINTS_SHARE, count)))
             if history.previous_best:
                 history.candidate_of[history.previous_best] = as_candidate(history.previous_best, sketches, maker)
             database.add(func, target, [], task.given_name)
-            return Run(
-                search, runner, history, budget, share * FIRST_SEARCH_SHARE * (budget.seconds or NEVER)
-            ), stack.pop_all()
+            run = Run(search, runner, history, budget, budget.portion(FIRST_SEARCH_SHARE, count, ESTIMATING))
+            return run, stack.pop_all()
 
     def _strategy(self, sketches: Sequence[Sketch], maker: Maker) -> SearchStrategy:
         options, rng = self.options, Random(self.options.seed)

@@ -17,6 +17,7 @@ KEPT = 32  # entrants, and the latest timings of each; one that is further behin
 # Noise is lopsided. A timing is seldom short by more than the drift, but one in four is long by a half or more.
 GOOD_LUCK = 0.2  # the share of its cost that one round may hide; n rounds, 1 / n^2 of that
 BAD_LUCK = 0.42  # the share of one timing that may be a disturbance; of n timings, 1 / n of that
+MARGIN = 0.02  # about what contenders can be told apart by, however often they are timed
 OUTLIER = 0.05  # a timing that is further off than this, in log time, counts for the less the further it is
 SLOW_WEIGHT = 0.4  # of a timing above its entrant's cost, so that of two that disagree the shorter is believed
 STEADINESS = 0.25  # the timings' worth of belief that a round has the usual pace, which keeps errors from adding up
@@ -27,15 +28,23 @@ class Standings(Generic[Entrant]):
     def __init__(self) -> None:
         self.costs: dict[Entrant, float] = {}  # seconds at the usual pace, the lowest first
         self.pace = 1.0  # of the latest round: above 1, the machine was slower than usual
+        self.holder: Entrant | None = None  # it leads until another is shown to be faster
         self._timings: dict[Entrant, list[tuple[int, float]]] = {}  # round and seconds
         self._out: set[Entrant] = set()
         self._round = 0
 
     @property
     def leader(self) -> Entrant | None:
-        """The fastest, where few timings count against an entrant, since the best of many is mostly the luckiest."""
-        rounds = {entrant: len(dict(own)) for entrant, own in self._timings.items()}
-        return min(self.costs, key=lambda e: self.costs[e] * (1 + GOOD_LUCK / rounds[e] ** 2), default=None)
+        """The fastest, where few timings count against an entrant, since the best of many is mostly the luckiest.
+
+        The holder was not chosen for its timings, so it has no such handicap, and must be beaten by a margin.
+        """
+
+        def handicapped(entrant: Entrant) -> float:
+            luck = MARGIN + GOOD_LUCK / len(dict(self._timings[entrant])) ** 2
+            return self.costs[entrant] * (1 if entrant == self.holder else 1 + luck)
+
+        return min(self.costs, key=handicapped, default=None)
 
     def contenders(self, count: int) -> list[Entrant]:
         """The leader, and those that have the best chance to be faster; at most `count` in all."""

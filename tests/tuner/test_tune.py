@@ -122,7 +122,7 @@ def test_a_callback_can_stop_the_run():
 
 def test_with_no_budget_a_run_ends_when_progress_does(monkeypatch):
     monkeypatch.setattr("sketchtune.tuner.budget.STALL_TRIALS", 8)
-    monkeypatch.setattr("sketchtune.tuner.history.GAIN", 0.99)
+    monkeypatch.setattr("sketchtune.tuner.history.MARGIN", 0.99)
     with Database(None) as db:
         assert tune(matmul(48, 40, 32), database=db, workers=1).trials == db.count() == 16
 
