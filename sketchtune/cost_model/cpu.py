@@ -27,6 +27,7 @@ GATHERED_MOVES = 2  # for each element that is moved alone, and then inserted or
 OPERAND_REGISTERS = 2  # the least that a multiply-add needs beside its sums
 PAIRWISE_CYCLES = 25  # of a whole loop whose terms are added up as a tree
 EDGE_SHARE = 0.1  # of the tiles test their conditions; lowering spares the interior
+SPILLS = 8  # a feature tells apart tiles that lack up to so many registers
 EXPOSED = np.array([[1 / 8], [1 / 6], [1 / 2]])  # the share of each cache's filling that arithmetic does not hide
 
 
@@ -38,6 +39,7 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
         [(nest.tasks, nest.forks, nest.shared_rows, nest.active, nest.edges, nest.prefetch) for nest in nests]
     )
     tasks, forks, shared_rows, active, edges, prefetch = given.T
+    shared_rows = np.minimum(shared_rows, batch.bytes[-1, 0] / RATES.line_bytes)  # shorter rows meet in the same line
     threads, tiles = tasks / np.ceil(tasks / target.cores), batch.iterations[-1] / tile.size
     caches = _Caches(batch, tile, active, threads, target)
 
@@ -47,7 +49,10 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
     sharing = (threads > 1) * (RATES.shared_row_cycles * shared_rows + RATES.fork_cycles * forks)
     cycles = busy + sharing + RATES.task_cycles * (tasks > 1) * forks * tasks / threads
 
+    spare = target.vector_registers - tile.registers - tile.vectors
     features: list[Feature] = [
+        ("cycles", cycles, "The estimate."),
+        ("point_cycles", 1024 * cycles / (batch.iterations[-1] * active), "The estimate for 1024 instances."),
         ("instances", batch.iterations[-1] * active, "How often the store runs."),
         ("width", np.full(len(nests), target.vector_bytes), "The bytes in one of the target's vectors."),
         ("operations", 4 * tile.work / tile.statements, "The instructions of arithmetic in four statements."),
@@ -58,15 +63,21 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
         ("uneven", tile.uneven, "Its operands whose indices divide a loop of the tile."),
         ("operands", batch.present.sum(0), "Its distinct operands."),
         ("depth", batch.depth - tile.end, "The loops around the tile, which is straight-line code."),
+        ("first_extent", batch.extent[0], "The extent of the innermost loop."),
+        ("second_extent", batch.extent[1], "The extent of the loop around that."),
         ("vectors", tile.vectors, "The vectors that its vector loop takes."),
         ("lanes_filled", 64 * tile.lanes / (tile.vectors * tile.width), "The 64ths of those that it uses."),
         ("tails", tile.tails.sum(0), "The loops of the tile that do not divide their axes."),
         ("tail_share", 64 * (tile.tails * tile.shares).sum(0), "The 64ths of the tiles that those cut short."),
         ("masked_share", 64 * tile.masked * tile.shares[0], "The 64ths of them that end in a part of a vector."),
         ("statements", tile.statements, "How often the store is written out in the tile."),
+        ("code", tile.statements * 2 ** tile.tails.sum(0), "And in all copies of the tile, which each tail doubles."),
         ("terms", tile.terms, "The terms that the tile adds to each result."),
         ("registers", 32 * tile.registers / target.vector_registers, "The 32nds of the registers that results fill."),
+        ("spare", np.maximum(spare + SPILLS, 0), f"The registers left beside those and a row, plus {SPILLS}."),
         ("run_length", tile.run_length, "The iterations over which the tile accumulates."),
+        ("run_terms", tile.terms * tile.run_length, "The terms that each result gains in those."),
+        ("run_cycles", tile.cycles * tile.run_length, "The cycles that they take, with their data in L1."),
         ("is_pairwise", tile.is_pairwise, "Whether its terms are added up as a tree."),
         ("prefetch", prefetch, "How many iterations ahead it prefetches."),
         ("tile_cycles", 64 * tile.cycles / tile.statements, "The cycles of 64 statements, with their data in L1."),
@@ -77,7 +88,7 @@ def describe(nests: Sequence[Nest], target: Target) -> tuple[list[Feature], Arra
         ("tasks", tasks / target.cores, "The parallel tasks for each core."),
         ("threads", 16 * threads / target.cores, "The sixteenths of the cores that those keep busy."),
         ("sharing", 64 * sharing / cycles, "The 64ths of its time that starting threads and shared lines take."),
-        ("shared_rows", 4096 * shared_rows / cycles, "The rows that threads share, in 4096 cycles."),
+        *_between_threads(batch, tile, threads, shared_rows, cycles, target),
         ("compute", 64 * compute / threads / cycles, "The 64ths of its time that it would take with its data in L1."),
     ]
     for cache, wait in zip(("l1", "l2", "l3"), waits):
@@ -215,6 +226,25 @@ def _price(names: Sequence[str]) -> tuple[int, int]:
     return len(names) - min(names.count("mul"), names.count("add")) + math, math
 
 
+def _between_threads(
+    batch: Batch, tile: _Tile, threads: Array, shared_rows: Array, cycles: Array, target: Target
+) -> list[Feature]:
+    """What threads have in common. A line that goes from core to core can cost more than all the arithmetic on it."""
+    # Threads get stretches of the outermost loop, so each needs all of an operand that does not move along it.
+    is_common = (threads > 1) & (batch.home >= batch.depth) & ~batch.at(batch.moves, batch.depth - 1)
+    whole, written = batch.bytes[-1], batch.at(batch.run, tile.end)[0] * batch.itemsize[0]
+    stores = batch.iterations[-1] / tile.terms / np.where(tile.in_registers, tile.run_length, 1) / batch.elements[-1, 0]
+    contended = (threads > 1) * shared_rows * stores * np.maximum(RATES.line_bytes / written, 1)
+    own = (whole / np.where(is_common, 1, threads)).sum(0)
+    return [
+        ("shared_rows", 4096 * shared_rows / cycles, "The rows that threads share, in 4096 cycles."),
+        ("contended", 4096 * contended / cycles, "The stores to the lines where their parts meet, in 4096 cycles."),
+        ("common", 64 * (whole * is_common).sum(0) / cycles, "The bytes that every thread needs, in 64 cycles."),
+        ("written", 64 * whole[0] / cycles, "The bytes of its result, in 64 cycles."),
+        ("thread_bytes", 64 * own / target.l2_bytes, "All that one thread touches, in 64ths of L2."),
+    ]
+
+
 def _operands(batch: Batch, tile: _Tile, caches: _Caches, compute: Array, target: Target) -> list[Feature]:
     """Those of the written operand, of the largest that is read in vectors, and of the largest other."""
     run, itemsize = tile.run_end, batch.itemsize
@@ -229,6 +259,7 @@ def _operands(batch: Batch, tile: _Tile, caches: _Caches, compute: Array, target
         ("tile_stride", batch.at(batch.stride, tile.end) * itemsize, "Its bytes' stride in the loop around the tile."),
         ("run_stride", batch.at(batch.stride, run) * itemsize, "And in the loop around those that accumulate."),
         ("moves", 64 * tile.moves / tile.statements, "Its loads or stores in 64 statements."),
+        ("tile_rows", batch.at(batch.rows, tile.end), "The separate stretches of it that one tile touches."),
         ("row", batch.at(batch.run, run) * itemsize, "The bytes that it touches side by side as a tile accumulates."),
         ("rows", batch.at(batch.rows, run), "How many such rows it touches."),
         ("alignment", batch.at(batch.alignment, run + 1), "The largest power of two in the bytes between its rows."),

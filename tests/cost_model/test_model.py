@@ -95,3 +95,22 @@ def test_a_guard_that_loads_has_finite_features():
 def test_a_program_that_stores_nothing_has_a_time_too(func):
     (seconds,) = CostModel(TARGET).predict([extract(func, TARGET)])
     assert 0 < seconds < 1e-6
+
+
+def test_a_loop_whose_extent_is_only_a_huge_bound_has_finite_features():
+    func = parse(f"""
+def f(length: T.Buffer((64,), "int32"), A: T.Buffer((64,))):
+    for i, p, q in T.grid(64, {2**31 - 1}, {2**31 - 1}):
+        if p < length[i] and q < length[i]:
+            A[i] = A[i] * 0.5
+""")
+    features = extract(func, TARGET)
+    assert np.isfinite(features.rows).all() and np.isfinite(CostModel(TARGET).predict([features])).all()
+
+
+def test_a_prediction_does_not_depend_on_what_was_asked_before(monkeypatch):
+    monkeypatch.setattr("sketchtune.cost_model.model.KEPT_ANSWERS", 4)
+    features, model = [extract(workloads.get(name), TARGET) for name in ("GMM", "SFM", "CBR", "SFM")], CostModel(TARGET)
+    fresh = [CostModel(TARGET).predict([own])[0] for own in features]
+    for start in (3, 1, 0, 2):
+        np.testing.assert_allclose(model.predict(features[start:]), fresh[start:])
