@@ -158,7 +158,7 @@ class EvolutionarySearch:
         def score(candidate: Candidate) -> float:
             if candidate.seeded and not tried[candidate.fingerprint] and 0 < len(batch) <= count / 2:
                 return 0
-            novelty = sqrt(max(untried[candidate], 0) / (candidate.bits or 1)) if self._tried else 0
+            novelty = sqrt(max(untried[candidate], 0) / (candidate.bits or 1)) if tried else 0
             cost = candidate.predicted * (TWIN_FACTOR if tried[candidate.fingerprint] else 1 - CURIOSITY * novelty)
             if self._polishing or len(batch) % 4 == 1:
                 cost /= NEIGHBOUR_FACTOR ** (1 + self._polishing) if candidate in neighbours else 1

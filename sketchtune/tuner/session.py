@@ -18,7 +18,15 @@ from sketchtune.runner.opening import open_runner
 from sketchtune.space import Sketch
 from sketchtune.space.generate import sketches_within
 from sketchtune.target import Target
-from sketchtune.tuner.budget import ESTIMATING, FINAL_SHARE, FIRST_SEARCH_SHARE, HINTS_SHARE, SKETCHING, SPACE_SHARE, Budget
+from sketchtune.tuner.budget import (
+    ESTIMATING,
+    FINAL_SHARE,
+    FIRST_SEARCH_SHARE,
+    HINTS_SHARE,
+    SKETCHING,
+    SPACE_SHARE,
+    Budget,
+)
 from sketchtune.tuner.history import History
 from sketchtune.tuner.loop import Run
 from sketchtune.tuner.makers import Maker, open_maker

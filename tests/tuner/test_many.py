@@ -8,6 +8,7 @@ from sketchtune import Database, Error, parse
 from sketchtune.errors import DatabaseError
 from sketchtune.runner.local import LocalRunner
 from sketchtune.tuner import session
+from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.tasks import Task, next_task
 from tests.programs import inputs_of, matmul, row_sums, two_stages
 
@@ -148,3 +149,9 @@ def test_a_task_that_is_put_aside_without_a_kernel_may_still_find_one(monkeypatc
 
     options = {"database": None, "runner": run, "progress": False, "workers": 1}
     assert all(sketchtune.tune_many([matmul(16, 16, 16), matmul(8, 8, 8)], trials=2 + 2 * 6, **options))
+
+
+def test_each_of_many_tasks_has_the_time_of_a_guess_but_no_more_than_the_whole_share():
+    assert Budget(None, 60).portion(0.1, 100, least=0.3) == 0.3
+    assert Budget(None, 60).portion(0.1, 2, least=0.3) == 3
+    assert Budget(None, 1).portion(0.1, 100, least=0.3) == 0.1

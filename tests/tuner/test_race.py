@@ -76,3 +76,15 @@ def test_a_final_drops_one_that_fails_and_gives_the_others_to_scale():
     race.add({"new": 2.0, "racy": 1.0})
     assert race.final(["holder"], 0, NEVER) == pytest.approx({"new": 2.0, "holder": 3.0}, rel=0.02)
     assert race.final(["late"], 0, deadline=0) == {}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rounds", "leader"), [(0.9, 1, "guess"), (0.9, 3, "other"), (0.99, 20, "guess"), (0.7, 1, "other")]
+)
+def test_the_holder_leads_until_another_is_shown_to_be_faster(seconds, rounds, leader):
+    standings = Standings()
+    standings.holder = "guess"
+    for _ in range(rounds):
+        standings.start_round()
+        standings.add({"guess": 1.0, "other": seconds})
+    assert standings.leader == leader

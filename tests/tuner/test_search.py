@@ -116,3 +116,14 @@ def test_a_small_space_with_a_sketch_that_has_nothing_to_decide_is_searched_to_i
     moved = te.compute((2, 2, 2, 2, 3), lambda n, a, b, h, w: data[n, h, a, w, b])
     sketches = design_space(te.create_prim_func([data, moved]), TARGET)
     assert all(best_by_estimate(sketches, Random(seed)) for seed in range(3))
+
+
+def test_the_first_batch_begins_with_the_models_guess_and_then_has_the_seeds():
+    (sketch,) = design_space(matmul(96, 96, 96), TARGET)
+    search = EvolutionarySearch([sketch], Random(0))
+    (seed,) = search.add([Recipe(sketch, {"sum0/width": 8, "sum0/height.s1": 1}, seeded=True)])
+    first = search.propose(3, NEVER, 0)
+    assert [candidate.is_guess for candidate in first] == [True, False, False]
+    assert first[1] is seed and first[0].predicted < seed.predicted
+    measure(search, first, lambda candidate: 1.0)
+    assert not any(candidate.is_guess for candidate in search.propose(3, NEVER, 0))
