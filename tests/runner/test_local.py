@@ -51,13 +51,17 @@ def runner():
 
 @pytest.fixture
 def pass_off(runner, monkeypatch):
-    """Make the next candidate that is built come out as the code of another program."""
+    """Make the next candidate that is built come out as the code of another program. Gives what is still unused."""
 
     def plant(script):
-        planted, collect = iter([compile_func(parse(script))]), runner._builder._as_build
-        monkeypatch.setattr(
-            runner._builder, "_as_build", lambda outcome: (next(planted, (real := collect(outcome))[0]), real[1])
-        )
+        planted, collect = [compile_func(parse(script))], runner._builder._as_build
+
+        def as_build(outcome):
+            code, key = collect(outcome)
+            return planted.pop() if planted else code, key
+
+        monkeypatch.setattr(runner._builder, "_as_build", as_build)
+        return planted
 
     return plant
 
@@ -109,8 +113,9 @@ def test_with_no_best_a_slow_candidate_gives_way_to_the_others(runner, pass_off)
 
 
 def test_the_deadline_cuts_a_kernel_short_and_the_runner_goes_on(runner, pass_off):
-    pass_off(HANGS.replace("sin", "tanh"))
-    assert measure(runner, [vectorized(15)], deadline=time.monotonic() + 0.5) == []
+    unused, seconds = pass_off(HANGS.replace("sin", "tanh")), 0.25
+    while unused:  # On a busy machine the deadline may come during the build, and leave the hang for the next one.
+        assert measure(runner, [vectorized(15)], deadline=time.monotonic() + (seconds := 2 * seconds)) == []
     assert measure(runner, [vectorized(15)], deadline=time.monotonic() - 1) == []
     assert measure(runner, [vectorized(15)])[0].error is None
 
