@@ -77,8 +77,9 @@ def test_plans_are_ranked_without_making_a_schedule(monkeypatch):
     assert all(c.to_build.make().trace.decisions == list(c.decisions.values()) for c in batch)
 
 
-def test_a_search_finds_the_fastest_tile_of_a_machine_that_the_model_has_never_seen():
-    search, fastest = EvolutionarySearch(design_space(matmul(240, 240, 240), TARGET), Random(0)), None
+@pytest.mark.parametrize("seed", range(3))
+def test_a_search_finds_the_fastest_tile_of_a_machine_that_the_model_has_never_seen(seed):
+    search, fastest = EvolutionarySearch(design_space(matmul(240, 240, 240), TARGET), Random(seed)), None
     for _ in range(8):
         for candidate in (batch := search.propose(8, NEVER, 0)):
             decided = candidate.decisions
