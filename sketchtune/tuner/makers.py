@@ -22,7 +22,7 @@ from sketchtune.runner.processes import Died
 from sketchtune.schedule.sampling import Locations, Options, Values
 from sketchtune.schedule.trace import Trace
 from sketchtune.space import Sketch
-from sketchtune.space.planning import is_planned
+from sketchtune.space.planning import Plan, Planner, is_planned
 from sketchtune.space.portable import unpickled
 from sketchtune.space.sketch import Site, sites_of
 from sketchtune.target import Target
@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 MOST_MAKERS = 8  # they then outrun the builders, each of which takes ten times as long over a candidate
 KEPT_OUTLINES = 512  # a few times the population
+KEPT_PLANS = 2048  # those of several generations
 
 
 class Outline(NamedTuple):
@@ -56,6 +57,7 @@ class Maker:
         self.rejections: Counter[str] = Counter()  # by the first line of the message
         self._outlines: OrderedDict[Hashable, Outline | None] = OrderedDict()  # None for one that was rejected
         self._listed: dict[Sketch, list[Site]] = {}  # the sites of outlines that always offer the same lists
+        self._described: dict[tuple[Planner, Plan], Features] = {}
 
     def completed(self, recipe: Recipe, rng: Random) -> Recipe:
         """With the random decisions drawn that need no tree, so that a known outline is found again."""
@@ -79,10 +81,7 @@ class Maker:
                 if identity not in known:
                     made[-1] = _candidate(recipe, outline, plans, sites, identity)
                     known.add(identity)
-        new = [candidate for candidate in made if candidate and candidate.plans]
-        nests = [[n for own, plan in zip(c.sketch.planners.values(), c.plans) for n in own.nests(plan)] for c in new]
-        for candidate, features in zip(new, extract_all(nests, new[0].sketch.target) if new else ()):
-            candidate.features += features
+        self._describe_plans([candidate for candidate in made if candidate and candidate.plans])
         return made
 
     def may_build(self, candidate: Candidate) -> bool:
@@ -97,32 +96,48 @@ class Maker:
             self._reject(candidate.sketch, refusal)
             return False
 
+    def _describe_plans(self, candidates: Sequence[Candidate]) -> None:
+        """Add their plans' features. A mutation changes one plan, so those of a candidate's others are known."""
+        if len(self._described) > KEPT_PLANS:
+            self._described.clear()
+        parts = [list(zip(candidate.sketch.planners.values(), candidate.plans)) for candidate in candidates]
+        if new := list(dict.fromkeys(part for own in parts for part in own if part not in self._described)):
+            nests = [planner.nests(plan) for planner, plan in new]
+            self._described.update(zip(new, extract_all(nests, candidates[0].sketch.target)))
+        for candidate, own in zip(candidates, parts):
+            candidate.features = sum(map(self._described.__getitem__, own), candidate.features)
+
     def _reject(self, sketch: Sketch, refusal: ScheduleError) -> None:
         self.rejections[reason := getattr(refusal, "summary", None) or str(refusal)] += 1
         _log.debug("a candidate of %s was rejected: %s", sketch.name, reason)
 
     def _outlines_of(self, recipes: Sequence[Recipe], rng: Random, deadline: float) -> list[Outline | None]:
-        keys = [(recipe.sketch, None) if recipe.sketch.is_all_planned else _key(recipe) for recipe in recipes]
-        found = {key: self._outlines.get(key) if key[1] else Outline([], NO_STORES) for key in keys}
-        # Random decisions give each recipe an outline of its own.
-        keys = [key if key[1] != "[]" or key in self._outlines else (*key, n) for n, key in enumerate(keys)]
-        missing = {key: recipe for key, recipe in zip(keys, recipes) if self.needs_tree(recipe)}
+        """None for each that is rejected, or has no turn by the deadline."""
+        # Recipes that agree share a tree, but each that leaves decisions to chance has its own.
+        labels = [_key(recipe) if _is_fixed(_script(recipe)) else number for number, recipe in enumerate(recipes)]
+        missing = {label: recipe for label, recipe in zip(labels, recipes) if self.needs_tree(recipe)}
+        outlines = {label: self._kept(recipe) for label, recipe in zip(labels, recipes)}
         orders = [_Order(recipe.sketch, _script(recipe), rng.getrandbits(64)) for recipe in missing.values()]
-        for key, order, outcome in zip(missing, orders, self._trees(orders, deadline)):
-            if isinstance(outcome, ScheduleError):
-                self._reject(order.sketch, outcome)
-                found[key] = None
-            else:
-                found[key] = self._outlines[order.sketch, repr([site.decision for site in outcome.sites])] = outcome
-                if not order.sketch.finish.screen and all(
-                    isinstance(s.choices, Options | Values) for s in outcome.sites
-                ):
-                    self._listed[order.sketch] = outcome.sites
-            if order.script and None not in order.script:
-                self._outlines[key] = found[key]
+        outlines.update(zip(missing, map(self._keep, orders, self._trees(orders, deadline))))
+        return [outlines[label] for label in labels]
+
+    def _kept(self, recipe: Recipe) -> Outline | None:
+        return Outline([], NO_STORES) if recipe.sketch.is_all_planned else self._outlines.get(_key(recipe))
+
+    def _keep(self, order: _Order, outcome: Outline | ScheduleError) -> Outline | None:
+        """Remember a tree by the decisions that it was ordered with, and by those that it came out with."""
+        sketch, outline = order.sketch, None
+        if isinstance(outcome, ScheduleError):
+            self._reject(sketch, outcome)
+        else:
+            outline = self._outlines[sketch, repr([site.decision for site in outcome.sites])] = outcome
+            if not sketch.finish.screen and all(isinstance(site.choices, Options | Values) for site in outcome.sites):
+                self._listed[sketch] = outcome.sites
+        if _is_fixed(order.script):
+            self._outlines[sketch, repr(order.script)] = outline
         while len(self._outlines) > KEPT_OUTLINES:
             self._outlines.popitem(last=False)
-        return [found.get(key) for key in keys]
+        return outline
 
     def _trees(self, orders: Sequence[_Order], deadline: float) -> Iterator[Outline | ScheduleError]:
         """In turn, up to the deadline; but at least one."""
@@ -149,6 +164,10 @@ def _script(recipe: Recipe) -> list[Any]:
     later = [value for name, value in recipe.decisions.items() if name not in own and not is_planned(name)]
     script = [*map(recipe.decisions.get, own), *later]
     return script if any(decision is not None for decision in script) else []
+
+
+def _is_fixed(script: Sequence[Any]) -> bool:
+    return bool(script) and None not in script
 
 
 def _key(recipe: Recipe) -> tuple[Any, ...]:

@@ -77,8 +77,9 @@ def test_plans_are_ranked_without_making_a_schedule(monkeypatch):
     assert all(c.to_build.make().trace.decisions == list(c.decisions.values()) for c in batch)
 
 
-def test_a_search_finds_the_fastest_tile_of_a_machine_that_the_model_has_never_seen():
-    search, fastest = EvolutionarySearch(design_space(matmul(240, 240, 240), TARGET), Random(0)), None
+@pytest.mark.parametrize("seed", range(3))
+def test_a_search_finds_the_fastest_tile_of_a_machine_that_the_model_has_never_seen(seed):
+    search, fastest = EvolutionarySearch(design_space(matmul(240, 240, 240), TARGET), Random(seed)), None
     for _ in range(8):
         for candidate in (batch := search.propose(8, NEVER, 0)):
             decided = candidate.decisions
@@ -116,3 +117,14 @@ def test_a_small_space_with_a_sketch_that_has_nothing_to_decide_is_searched_to_i
     moved = te.compute((2, 2, 2, 2, 3), lambda n, a, b, h, w: data[n, h, a, w, b])
     sketches = design_space(te.create_prim_func([data, moved]), TARGET)
     assert all(best_by_estimate(sketches, Random(seed)) for seed in range(3))
+
+
+def test_the_first_batch_begins_with_the_models_guess_and_then_has_the_seeds():
+    (sketch,) = design_space(matmul(96, 96, 96), TARGET)
+    search = EvolutionarySearch([sketch], Random(0))
+    (seed,) = search.add([Recipe(sketch, {"sum0/width": 8, "sum0/height.s1": 1}, seeded=True)])
+    first = search.propose(3, NEVER, 0)
+    assert [candidate.is_guess for candidate in first] == [True, False, False]
+    assert first[1] is seed and first[0].predicted < seed.predicted
+    measure(search, first, lambda candidate: 1.0)
+    assert not any(candidate.is_guess for candidate in search.propose(3, NEVER, 0))
