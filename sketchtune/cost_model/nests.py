@@ -14,6 +14,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Atom, Digit, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block
+from sketchtune.ir.trips import trips_of, usual_trips
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
@@ -91,7 +92,7 @@ def _operations(store: PlacedStore) -> list[Operation]:
 
 
 def _active(store: PlacedStore, tile: int, parallel: AbstractSet[Var]) -> float:
-    active = 1.0
+    active = prod(usual_trips(loop) / loop.extent for loop in store.loops if trips_of(loop).is_loaded) or 1.0
     for fact in store.accesses[0].facts:
         # Only the last thread gains from the tail of the loop that they share.
         if not any(step < 0 and _is_leading(atom, parallel) for atom, step in fact.terms):

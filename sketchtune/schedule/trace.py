@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any, Protocol
 
 from sketchtune.errors import ScheduleError
+from sketchtune.forks import cached_property
 from sketchtune.schedule.index_map import IndexMap
 from sketchtune.schedule.sampling import Choices
 
@@ -64,7 +65,6 @@ class Replayer(Protocol):
 @dataclass(frozen=True, slots=True, eq=False)
 class Trace:
     instructions: tuple[Instruction, ...] = ()
-    _text: str | None = field(default=None, init=False)  # the JSON that it was read from
 
     @property
     def sites(self) -> list[Instruction]:
@@ -86,8 +86,6 @@ class Trace:
 
     def as_json(self) -> list[Any]:
         """A list of `[primitive, arguments, result, decision]`; `{"rv": name}` refers to an earlier result."""
-        if self._text:
-            return list(json.loads(self._text))
         names = self._names()
 
         def encode(value: Any) -> Any:
@@ -104,9 +102,8 @@ class Trace:
 
     @staticmethod
     def from_text(text: str) -> Trace:
-        """From JSON as text, which it keeps: a search stores and sends each trace several times."""
-        object.__setattr__(trace := Trace.from_json(json.loads(text)), "_text", text)
-        return trace
+        """From JSON as text, which is decoded only if need be: a search just stores and sends most traces."""
+        return _TextTrace(text)
 
     @staticmethod
     def from_json(data: list[Any]) -> Trace:
@@ -168,6 +165,20 @@ class Trace:
     def _names(self) -> dict[RV, str]:
         outputs = [output for instruction in self.instructions for output in instruction.outputs]
         return {output: f"{_PREFIXES[type(output)]}{number}" for number, output in enumerate(outputs)}
+
+
+class _TextTrace(Trace):
+    _text: str
+
+    def __init__(self, text: str) -> None:
+        object.__setattr__(self, "_text", text)
+
+    @cached_property
+    def instructions(self) -> tuple[Instruction, ...]:
+        return Trace.from_json(self.as_json()).instructions
+
+    def as_json(self) -> list[Any]:
+        return list(json.loads(self._text))
 
 
 def replay(instructions: Iterable[Instruction], sch: Replayer, results: dict[RV, RV]) -> None:
