@@ -20,8 +20,8 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, patterns
 from sketchtune.space.branching import attempt
+from sketchtune.space.strides import spread_rows
 from sketchtune.target import Target
-from sketchtune.target.cpu import RATES
 
 TINY = 4  # an axis this short, such as a point's coordinates or a pixel's channels, fills no vector
 
@@ -193,8 +193,7 @@ def _deinterleave(sch: Schedule, block: BlockRV, buffer: Buffer, dim: int, step:
     if step > 1:
         sch.split_axis(copy, dim, step)
     sch.reorder_axes(copy, [*(n for n in range(len(sch.get(copy).bindings)) if n != dim), dim])
-    line = RATES.line_bytes // buffer.itemsize
-    sch.storage_align(copy, 0, -2, 2 * line, line)  # rows an odd number of lines apart use all of a cache's sets
+    spread_rows(sch, copy)
     sch.annotate(copy, "meta_schedule.inline_rule", "disable")
     sch.annotate(copy, patterns.TILED, "S")  # so that no later rule moves it
 

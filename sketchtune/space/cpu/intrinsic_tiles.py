@@ -7,7 +7,6 @@ from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Nest
-from sketchtune.ir import dtypes
 from sketchtune.ir.index import Digit, Var
 from sketchtune.ir.instructions import INSTRUCTIONS, Pattern
 from sketchtune.ir.stmt import Definition
@@ -22,8 +21,8 @@ from sketchtune.space.cpu.nests import Stage
 from sketchtune.space.cpu.partials import usual_count
 from sketchtune.space.intrinsics import Fit
 from sketchtune.space.planning import Choose, Member, claim
+from sketchtune.space.strides import spread_crowded_rows
 from sketchtune.target import Target
-from sketchtune.target.cpu import RATES
 
 KIND = "intrinsic"
 MIN_INLINED_RUN = 16  # of elements that share the tests of a padding, for those to cost less than a padded copy
@@ -158,9 +157,8 @@ def _in_rows(sch: Schedule, copy: BlockRV, pattern: Pattern) -> None:
     if not pattern.a.axes.endswith("k"):
         return
     definition = sch.get(copy).definition
-    line = RATES.line_bytes // dtypes.itemsize(pattern.a.dtype)
-    if (depth := writes(definition)[0].shape[-1]) % (16 * line) == 0:
-        sch.storage_align(copy, 0, -2, 2 * line, line)  # or a column would crowd into one set
+    depth = writes(definition)[0].shape[-1]
+    spread_crowded_rows(sch, copy)
     if steps := _divisors(definition, definition.axes[-1].var):
         run, loop = min(steps), sch.get_loops(copy)[-1]
         # Short stretches are written out, which settles where each starts, and where the padding does.

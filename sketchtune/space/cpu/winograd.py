@@ -21,6 +21,7 @@ from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import loops, padding
+from sketchtune.space.strides import spread_rows
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
@@ -77,9 +78,8 @@ def _rewrite(sch: Schedule, block: BlockRV, tile: Sides, target: Target) -> None
     for pad in [sch.find(pad) for pad in padding.pads(sch, block)]:
         sch.compute_inline(pad)
     taps, scales, filters, image, spread, _, sums, result = sch.winograd(block, tile)
-    # A transform visits all the places of a tile. An odd number of lines apart, they fall into different cache sets.
-    for writer in spread, block:
-        sch.storage_align(writer, 0, -3, 2 * LANES, LANES)
+    for writer in spread, block:  # A transform visits all the places of a tile.
+        spread_rows(sch, writer, -3)
     if _is_channels_last(sch.get(image)):
         sch.compute_inline(image)
     # The epilogue takes each tile while it is in L1.
