@@ -217,3 +217,21 @@ def test_gathered_rows_are_prefetched_and_only_the_indices_that_are_used_are_che
     picks[8, 9] = 600
     with pytest.raises(sketchtune.Error, match="must be 0 to 599"):
         kernel(rows, picks)
+
+
+def grouped_convolution():
+    func = workloads.get("GRP", h=8, w=8, ci=16, co=96, groups=2).with_attr("layout_free_buffers", [1])
+    return next(filter(skips, tiled(func, target())))
+
+
+@pytest.mark.parametrize(("width", "panel"), [(24, 24), (32, 48)])
+def test_constant_weights_of_groups_are_packed_in_panels_that_straddle_no_two(width, panel):
+    sch = decided(grouped_convolution(), width=width, unroll=4)
+    assert [buffer.shape[-1] for buffer in sch.func.root.allocs if buffer.name == "weight_global"] == [panel]
+    assert_right(sch, target())
+
+
+def test_a_strip_of_pixels_can_go_through_all_the_groups_of_their_channels():
+    sketch = grouped_convolution()
+    (plan,), _ = sketch.plan({"sum0/width": 48, "sum0/split": "rows", "sum0/order": "rows", "sum0/columns": 96})
+    assert plan.loops[plan.done - 1].extent == 2 and plan.loops[plan.done - 1].axis == 3

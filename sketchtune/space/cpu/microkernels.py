@@ -7,7 +7,7 @@ from math import prod
 from sketchtune.analysis.access import Access, own_accesses, writes
 from sketchtune.analysis.nest import operations_in
 from sketchtune.ir import ops
-from sketchtune.ir.index import Atom, Digit, Var
+from sketchtune.ir.index import Atom, Digit, Index, Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.space import patterns
 from sketchtune.space.planning import Choose
@@ -113,9 +113,15 @@ def sliding_axis(definition: Definition, vector: Var) -> Var | None:
     rows = set(long_axes(definition, False)) - {vector}
     for last in long_axes(definition, True)[-1:]:
         indices = [index for access in patterns.inputs(definition) for index in access.indices]
-        if any(last in index.vars and not rows.isdisjoint(index.vars) for index in indices):
+        if any(_overlaps(index, row, last) for index in indices for row in rows):
             return last
     return None
+
+
+def _overlaps(index: Index, row: Var, window: Var) -> bool:
+    """Whether neighbouring rows may meet the same elements. Groups of channels, which lie side by side, do not."""
+    reach = abs(index.coefficient(window)) * window.extent
+    return index.vars >= {row, window} and not 0 < reach <= abs(index.coefficient(row))
 
 
 def uneven_atoms(access: Access, vector: Var) -> list[Atom]:

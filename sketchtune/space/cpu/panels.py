@@ -1,6 +1,6 @@
 """Packing: copying an operand into panels as wide as the register tile, so that the inner loop reads it in order."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, reads
@@ -28,18 +28,31 @@ def panel_dim(definition: Definition, access: Access, vector: Var, free: Collect
     return _own_dim(access, vector) if is_worth_it else None
 
 
-def _own_dim(access: Access, var: Var) -> int | None:
+def _own_dim(access: Access, var: Var, in_groups: bool = False) -> int | None:
+    """The dimension that an axis indexes alone, or perhaps within groups that other axes count."""
     dims = [dim for dim, index in enumerate(access.indices) if var in index.vars]
-    return dims[0] if len(dims) == 1 and access.indices[dims[0]] == var.index else None
+    if len(dims) != 1:
+        return None
+    index = access.indices[dims[0]]
+    return dims[0] if (index % var.extent if in_groups else index) == var.index else None
 
 
 class Packing(NamedTuple):
     """How an operand of a tiled reduction can be packed."""
 
     dims: dict[Var, int]  # those that a spatial axis indexes alone; the ones that the tile has are cut into panels
+    grouped: set[Var]  # the axes that go through their dimension in groups
     order: list[int]  # of all its dimensions, as the loops go through them
     is_read_once: bool  # at one place, so that a copy of a part is enough
     usual: str  # the place of its copy
+
+    def panels(self, tile: Mapping[Var, int]) -> tuple[tuple[int, int], ...]:
+        """The dimensions to cut for a tile, and their widths. No panel straddles two groups."""
+        return tuple(
+            (self.dims[var], var.extent if var in self.grouped and var.extent % side else side)
+            for var, side in tile.items()
+            if var in self.dims
+        )
 
 
 def packable(definition: Definition, vector: Var, constants: Collection[Buffer]) -> dict[Buffer, Packing]:
@@ -48,17 +61,23 @@ def packable(definition: Definition, vector: Var, constants: Collection[Buffer])
     last, packings = [axis.var for axis in definition.axes if axis.reduce][-1], {}
     for buffer, all_found in by_buffer(patterns.inputs(definition)).items():
         found = list({access.indices: access for access in all_found}.values())
-        in_lanes = [access for access in found if panel_dim(definition, access, vector, constants) is not None]
+        is_free = buffer in constants
+        in_lanes = [
+            access
+            for access in found
+            if (_own_dim(access, vector, True) if is_free else panel_dim(definition, access, vector)) is not None
+        ]
         access = (in_lanes or found)[0]
         is_broadcast = len(found) == 1 and vector not in patterns.used_vars(access)
-        is_reused = buffer in constants or patterns.reuse(definition, access) >= MIN_BROADCAST_REUSE
+        is_reused = is_free or patterns.reuse(definition, access) >= MIN_BROADCAST_REUSE
         is_in_order = abs(patterns.offset(access).coefficient(last)) <= 1
         # A narrow operand that is broadcast gets a plain copy anyway, to be converted in.
-        has_copy = is_in_order and buffer in wide_types(definition) and buffer not in constants
+        has_copy = is_in_order and buffer in wide_types(definition) and not is_free
         if in_lanes or (is_broadcast and is_reused and not has_copy):
-            dims = {var: dim for var in spatial if (dim := _own_dim(access, var)) is not None}
+            dims = {var: dim for var in spatial if (dim := _own_dim(access, var, is_free)) is not None}
             usual = "block" if in_lanes and len(found) == 1 else "none" if is_in_order and not in_lanes else "whole"
-            packings[buffer] = Packing(dims, reading_order(definition, access), len(found) == 1, usual)
+            grouped = {var for var, dim in dims.items() if access.indices[dim] != var.index}
+            packings[buffer] = Packing(dims, grouped, reading_order(definition, access), len(found) == 1, usual)
     return packings
 
 

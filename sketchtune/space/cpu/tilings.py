@@ -8,7 +8,8 @@
                 for each tile of the strip:
                     sum the block's terms in registers, then apply the epilogue
 
-Columns are the axes along which the operand that is loaded in vectors moves, and rows the others. This file says
+Columns are the axes along which the operand that is loaded in vectors moves, and rows the others. An axis that moves
+both is a batch, outside all of these, unless it lies within the rows: then it counts as a column. This file says
 which options are legal and sensible, and which is usual. It prices none: that is for the cost model.
 """
 
@@ -88,6 +89,14 @@ def is_gathered(definition: Definition, vector: Var, constants: Collection[Buffe
     return False
 
 
+def _lies_within(definition: Definition, var: Var, rows: Collection[Var]) -> bool:
+    """Whether an axis only moves within a row, as the groups of a pixel's channels do."""
+    output = patterns.offset(microkernels.output_of(definition))
+    indices = [index for access in patterns.inputs(definition) for index in access.indices if var in index.vars]
+    pitch = min((abs(output.coefficient(row)) for row in rows), default=0)
+    return abs(output.coefficient(var)) < pitch and all(index.vars.isdisjoint(rows) for index in indices)
+
+
 class Tilings:
     """The tilings that have their vectors along one axis."""
 
@@ -102,8 +111,10 @@ class Tilings:
         spatial, used = microkernels.long_axes(definition, False), list(map(patterns.used_vars, self._operands))
         broadcast = [own for own in used if vector not in own]
         columns = [var for var in spatial if var is vector or (broadcast and not any(var in own for own in broadcast))]
-        self._batch = [var for var in spatial if var not in columns and all(var in own for own in used)]
-        self._groups = {"columns": columns, "rows": [var for var in spatial if var not in (*columns, *self._batch)]}
+        rows = [var for var in spatial if var not in columns and not all(var in own for own in used)]
+        columns = [var for var in spatial if var in columns or _lies_within(definition, var, rows)]
+        self._batch = [var for var in spatial if var not in (*columns, *rows)]
+        self._groups = {"columns": columns, "rows": rows}
         self._terms = microkernels.long_axes(definition, True)
         others = [var for var in (*self._batch, *columns, *self._groups["rows"]) if var is not vector]
         # Gathered rows are prefetched in the order of their indices, so a tile then takes one row at a time.
@@ -182,7 +193,7 @@ class Tilings:
             # What moves along a strip would be made again for each.
             options = ("block", "whole", "strip") if used.isdisjoint(in_strip) else ("block", "whole")
             if packing := self._packable.get(buffer):
-                sides = tuple((dim, tile[var]) for var in tile if (dim := packing.dims.get(var)) is not None)
+                sides = packing.panels(tile)
                 if buffer in self._reduction.constants:
                     place = "whole" if sides else "none"
                 else:
