@@ -32,6 +32,16 @@ def test_images_get_their_channels_last_and_weights_are_marked(tmp_path):
     assert layout_free(stem.func) == stem.func.buffers[1:3]
 
 
+@pytest.mark.parametrize(("taps", "stride", "pad", "is_padded"), [(2, 2, 0, False), (3, 3, 1, False), (4, 2, 1, True)])
+def test_a_transposed_convolution_pads_its_input_only_if_its_windows_overlap(tmp_path, taps, stride, pad, is_padded):
+    text = f"""g (float[1, 3, 5] x) => (float[1, 2, {4 * stride + taps - 2 * pad}] y) {{
+        y = ConvTranspose <strides = [{stride}], pads = [{pad}, {pad}]> (x, w)
+    }}"""
+    built = Built(tmp_path, text, w=(3, 2, taps))
+    assert bool(built.model.workloads[0].func.root.allocs) == is_padded
+    built.check(unscheduled(built.model))
+
+
 @pytest.mark.parametrize("batch", [1, 3])
 def test_an_encoder_is_products_attention_and_a_norm_with_nothing_that_only_moves_data(tmp_path, batch):
     built = encoder(tmp_path, batch=batch)

@@ -161,7 +161,7 @@ def conv_transpose(
     depth, filters = weight.shape[0] // group, weight.shape[1]
 
     # Only the input is padded and stored; the zeros between its elements are a condition in the sum.
-    lead = [max(-(-a.before // stride), 0) for a, stride in zip(axes, strides)]
+    lead = [max(a.before // stride, 0) for a, stride in zip(axes, strides)]
     whole = padded(x, (0, 0, *lead), (0, 0, *(max(a.after // stride, 0) for a, stride in zip(axes, strides))), 0)
 
     def spread(at: tuple[Any, ...]) -> Any:
