@@ -7,28 +7,29 @@ ALIGNMENT = 256  # bytes: what a GPU's allocator gives, and a multiple of every 
 
 
 def place(program: Program) -> tuple[dict[Buffer, int], int]:
-    """Return each buffer's offset, and the block's size. The largest go first, each into the lowest gap that fits."""
-    owners: dict[Buffer, Buffer] = {}  # the buffer whose memory each view shares
-    first = dict.fromkeys(program.inputs.values(), -1)  # the step at which each buffer's lifetime starts
-    last = dict(first)  # and the step at which it ends
+    """Return each buffer's offset, and the block's size. The largest go first, each into the lowest gap that fits.
 
-    def need(buffer: Buffer, time: int) -> None:
-        buffer = owners.get(buffer, buffer)
-        first.setdefault(buffer, time)
-        last[buffer] = time
+    The model's inputs and outputs go at the end and share with nothing, so that other arrays can stand in for them.
+    """
+    owners: dict[Buffer, Buffer] = {}  # the buffer whose memory each view shares
+    first: dict[Buffer, int] = {}  # the step at which each buffer's lifetime starts
+    last: dict[Buffer, int] = {}  # and the step at which it ends
 
     for time, step in enumerate(program.steps):
         if isinstance(step, View):
             owners[step.output] = owners.get(step.source, step.source)
         for buffer in step.inputs + step.outputs:
             if buffer not in program.constants:
-                need(buffer, time)
-    for buffer in program.outputs.values():
-        need(buffer, len(program.steps))
+                owner = owners.get(buffer, buffer)
+                first.setdefault(owner, time)
+                last[owner] = time
+    ends = *program.inputs.values(), *program.outputs.values()
+    ports = dict.fromkeys(owners.get(buffer, buffer) for buffer in ends)
+    first, last = first | dict.fromkeys(ports, 0), last | dict.fromkeys(ports, len(program.steps))
 
     spans: dict[Buffer, tuple[int, int]] = {}
-    for buffer in sorted(first, key=lambda buffer: buffer.nbytes, reverse=True):
-        size, start = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT, 0
+    for buffer in sorted(first, key=lambda buffer: (buffer in ports, -buffer.nbytes)):
+        size, start = -(-max(buffer.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
         taken = [span for other, span in spans.items() if first[other] <= last[buffer] and first[buffer] <= last[other]]
         for begin, end in sorted(taken):
             if start + size <= begin:

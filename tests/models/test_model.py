@@ -99,7 +99,20 @@ def test_wrong_inputs_are_refused_by_name(built, compiled, change, message):
 
 def test_activations_share_memory(tmp_path):
     _, size = place(layers(tmp_path, 12).model._program("cpu"))
-    assert size == 2 * 4 * 16 * 4
+    assert size == 4 * (4 * 16 * 4)  # two for the layers, the input and the output
+
+
+def test_outputs_that_only_reshape_an_input_or_each_other_are_arrays_of_their_own(tmp_path):
+    text = """g (float[2, 3] x, float[4] unused) => (float[1, 6] flat, float[2, 3] y, float[1, 6] z) {
+        flat = Flatten<axis=0>(x)  y = Neg(x)  z = Flatten<axis=0>(y)
+    }"""
+    x = np.arange(6, dtype="float32").reshape(2, 3)
+    x.flags.writeable = False
+    with pytest.warns(UserWarning, match="no working record"):
+        run = Built(tmp_path, text).model.compile(database=None)
+    flat, y, z = run(x=x, unused=np.zeros(4, "float32")).values()
+    assert np.array_equal(flat, [x.ravel()]) and np.array_equal(y, -x) and np.array_equal(z, -flat)
+    assert not np.shares_memory(flat, x) and not np.shares_memory(y, z)
 
 
 def test_a_compiled_model_lets_go_of_the_weights_that_it_has_packed(tmp_path):
