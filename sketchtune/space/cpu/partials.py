@@ -49,7 +49,10 @@ class PartialSums:
         self._definition, self._target, self.row = definition, target, lanes.sharing_axis(definition)
         whole = Stage.of(definition, parameters, target)
         self._width, self._terms = whole.width, patterns.size(definition, True)
-        self._room = max(int(ACCUMULATORS * target.vector_registers) // len(writes(definition)), 1)
+        registers, results = target.vector_registers, len(writes(definition))
+        # Beyond its multiply-adds, each operation of a term may hold a register for a value or a constant.
+        temporaries = min(len(operations_in(definition.body)) - 2 * results, registers // 2)
+        self._room = max(min(int(ACCUMULATORS * registers), registers - temporaries) // results, 1)
         reducing = [axis.var for axis in definition.axes if axis.reduce]
         self._reducing = [whole.axes.index(var) for var in reducing]
         self._streams = any(
