@@ -17,9 +17,10 @@ from sketchtune.analysis.access import condition_of
 from sketchtune.analysis.region import least
 from sketchtune.analysis.stores import nested_stores
 from sketchtune.analysis.sums import LONGEST_CHAIN, Sum, sums, term_of
-from sketchtune.builder.tree import branch, for_some, map_outermost, scope, strip_mine, with_body
+from sketchtune.builder.tree import for_some, map_outermost, strip_mine, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import INSTRUCTION
+from sketchtune.ir.edits import branch, scope
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from sketchtune.analysis.region import least
 from sketchtune.analysis.uses import uses
-from sketchtune.builder.tree import branch
 from sketchtune.errors import Error
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index
 from sketchtune.ir.rewrite import Rewrite

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from math import prod
 
-from sketchtune.builder.tree import allocated_in, redirect
+from sketchtune.builder.tree import allocated_in
+from sketchtune.ir.edits import redirect
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import ZERO
 from sketchtune.language.func import PrimFunc

@@ -7,17 +7,9 @@ from dataclasses import replace
 from itertools import takewhile
 from math import gcd
 
-from sketchtune.builder.tree import (
-    branch,
-    guarded,
-    has_data_conditions,
-    loops_in,
-    map_loops,
-    moved_by,
-    slack,
-    with_body,
-)
+from sketchtune.builder.tree import has_data_conditions, loops_in, map_loops, moved_by, slack, with_body
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Body, For

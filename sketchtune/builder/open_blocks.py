@@ -6,9 +6,10 @@ Loops of one iteration and statements without effect go too. What a block alloca
 from dataclasses import replace
 
 from sketchtune.analysis.access import writes
-from sketchtune.builder.tree import branch, redirect, scope, with_body
+from sketchtune.builder.tree import with_body
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
+from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Buffer, Load, Region
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.rewrite import through_views

@@ -5,9 +5,10 @@ from dataclasses import replace
 from sketchtune.analysis.access import accesses, writes
 from sketchtune.analysis.dependence import by_buffer
 from sketchtune.analysis.region import aligned_strides, touched
-from sketchtune.builder.tree import map_outermost, redirect, scope, with_body
+from sketchtune.builder.tree import map_outermost, with_body
 from sketchtune.errors import Error
 from sketchtune.ir.annotations import ALIGNMENT
+from sketchtune.ir.edits import redirect, scope
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import Index
 from sketchtune.ir.stmt import Block, Body, Stmt, walk

@@ -4,14 +4,15 @@ Once blocks are opened, the only blocks left are scopes: they have no axes and n
 A pass that copies a statement keeps its loops' variables, so from then on a variable may have several loops.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import wraps
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from sketchtune.analysis.access import facts_of
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
+from sketchtune.ir.edits import branch
+from sketchtune.ir.expr import Buffer, Expr, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, walk
@@ -21,30 +22,6 @@ from sketchtune.target import Target
 Pass: TypeAlias = Callable[[PrimFunc, Target], PrimFunc]
 
 STRAIGHT_LINE = ("unroll", "vectorized")  # the kinds of loop that are emitted as straight-line code
-
-
-def scope(allocs: Iterable[Buffer], body: Body) -> Body:
-    """Wrap `body` in a block that allocates these buffers, if there are any."""
-    allocs = tuple(allocs)
-    return (Block(Definition("scope", (), body, allocs=allocs)),) if allocs and body else body
-
-
-def branch(conditions: Iterable[Expr], body: Body, orelse: Body = ()) -> Body:
-    """Put `body` under all the conditions. A constant condition is folded, and directly nested guards are merged."""
-    condition = ops.all_of(conditions)
-    if isinstance(condition, Const):
-        return body if condition.value else orelse
-    if not orelse and (inner := guarded(body))[0]:
-        return (If(ops.all_of([condition, *inner[0]]), inner[1]),)
-    return (If(condition, body, orelse),) if body or orelse else ()
-
-
-def guarded(body: Body) -> tuple[tuple[Expr, ...], Body]:
-    """Split `body` into the conditions of the guard around all of it, if any, and the statements under that guard."""
-    match body:
-        case (If(condition, inner, ()),):
-            return ops.conjuncts(condition), inner
-    return (), body
 
 
 def with_body(func: PrimFunc, body: Body) -> PrimFunc:
@@ -97,16 +74,6 @@ def loop_pass(change: Callable[[For, Target], Body]) -> Pass:
         return with_body(func, map_loops(func.root.body, lambda loop: change(loop, target)))
 
     return run
-
-
-def redirect(move: Callable[[Load], Load], **options: Any) -> Rewrite:
-    """Make a rewrite that sends each load and each store to the element that `move` gives for its own."""
-
-    def on_store(store: Store) -> Store:
-        element = move(Load(store.buffer, store.indices))
-        return Store(element.buffer, element.indices, store.value)
-
-    return Rewrite(on_load=move, on_store=on_store, **options)
 
 
 def replacing(new: Mapping[Expr, Expr]) -> Rewrite:

@@ -48,7 +48,7 @@ def stores(func: PrimFunc) -> Iterator[PlacedStore]:
         distinct = list({(access.buffer, access.indices): access for access in reversed(found)}.values())
         distinct.sort(key=found.index)
         # Lowering moves a vector loop inside the loops that it holds.
-        inward = sorted(around[::-1], key=lambda loop: loop.kind != "vectorized")
+        inward = sorted(around, key=lambda loop: loop.kind == "vectorized")[::-1]
         loops = tuple(loop for loop in inward if loop.extent != 1)
         allocated_at = []
         for access in distinct:

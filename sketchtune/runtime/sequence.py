@@ -1,9 +1,9 @@
-"""Running a model's kernels one after another, on fixed places in one block of memory."""
+"""Running a model's kernels one after another, from the caller's arrays through one block of memory to new arrays."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import c_void_p
+from ctypes import c_void_p, memset
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
@@ -36,7 +36,7 @@ class KernelCall(NamedTuple):
 
 
 class Port(NamedTuple):
-    """An input or an output of the model, and its offset in the block."""
+    """An input or an output of the model, and its offset. Ports lie at the end of the block, beyond all else."""
 
     buffer: Buffer
     offset: int
@@ -52,14 +52,14 @@ class _Loaded(NamedTuple):
     code: LoadedCode
     bound: Bound
     offsets: Mapping[int, int]
-    cleared: list[slice]
+    cleared: Mapping[int, int]  # the sizes of the parameters that start as zeros
 
 
 class _Frame(NamedTuple):
     """The memory and the bound calls that one run uses. Concurrent runs each take their own."""
 
-    inputs: list[Array]
-    outputs: list[Array]
+    block: Array
+    slots: list[tuple[Array, int, int]]  # the arguments that are ports: a call's addresses, a position, and the offset
     steps: list[Callable[[], int]]  # each runs a kernel, and returns its status
 
 
@@ -68,6 +68,7 @@ class HostSequence:
 
     def __init__(self, calls: Sequence[KernelCall], layout: Layout) -> None:
         self._layout, self._scratch_bytes = layout, 0
+        self._ports = {port.offset for port in (*layout.inputs, *layout.outputs)}
         self._loaded: list[_Loaded] = []
         self._idle: list[_Frame] = []
         self._checks = [(call.compiled.checks, call.names) for call in calls]
@@ -81,20 +82,25 @@ class HostSequence:
                 codes[compiled.object_code] = runtime().load(compiled.object_code)
             code = codes[compiled.object_code]
             bound = Bound({at: constant_bytes(constant) for at, constant in constants.items()})
-            spans = [slice(offsets[at], offsets[at] + func.buffers[at].nbytes) for at in cleared]
-            self._loaded.append(_Loaded(code, bound.pack(compiled, code, names, packed), offsets, spans))
+            sizes = {at: func.buffers[at].nbytes for at in cleared}
+            self._loaded.append(_Loaded(code, bound.pack(compiled, code, names, packed), offsets, sizes))
             self._scratch_bytes = max(self._scratch_bytes, compiled.scratch_bytes)
 
     def run(self, inputs: Sequence[object]) -> list[Any]:
-        with self._frame_with(inputs) as frame:
+        with self._frame_with(inputs) as (frame, arrays):
             for step, checks in zip(frame.steps, self._checks):
                 if status := step():
                     require_in_range(status, *checks)
-            return [output.copy() for output in frame.outputs]
+        outputs, taken = [], {port.offset for port in self._layout.inputs}
+        for buffer, offset in self._layout.outputs:
+            output = np.ndarray(buffer.shape, dtypes.numpy(buffer.dtype), arrays[offset])
+            outputs.append(output.copy() if offset in taken else output)  # a view of an input, or of another output
+            taken.add(offset)
+        return outputs
 
     def times(self, inputs: Sequence[object]) -> list[float]:
         """Run the model once, and return the seconds that each kernel took."""
-        with self._frame_with(inputs) as frame:
+        with self._frame_with(inputs) as (frame, _):
             clock = [time.perf_counter()]
             for step in frame.steps:
                 step()
@@ -102,45 +108,50 @@ class HostSequence:
         return list(np.diff(clock))
 
     @contextmanager
-    def _frame_with(self, inputs: Sequence[object]) -> Iterator[_Frame]:
-        arrays = [as_array(port.buffer, given, False) for port, given in zip(self._layout.inputs, inputs)]
+    def _frame_with(self, inputs: Sequence[object]) -> Iterator[tuple[_Frame, dict[int, Array]]]:
+        """Lend a frame whose kernels read these inputs and write new outputs, with the bytes of both by offset."""
+        arrays = {port.offset: aligned_bytes(port.buffer.nbytes) for port in self._layout.outputs}
+        for port, given in zip(self._layout.inputs, inputs):
+            arrays[port.offset] = _bytes_of(as_array(port.buffer, given, False))
+        addresses = {offset: array.ctypes.data for offset, array in arrays.items()}
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = self._new_frame()
         try:
-            for place, array in zip(frame.inputs, arrays):
-                place[...] = array
-            yield frame
+            for args, at, offset in frame.slots:
+                args[at] = addresses[offset]
+            yield frame, arrays
         finally:
             self._idle.append(frame)
 
     def _new_frame(self) -> _Frame:
-        block, scratch = _pages(self._layout.size), _pages(self._scratch_bytes)
-        steps: list[Callable[[], int]] = []
+        block, scratch = _pages(min(self._ports)), _pages(self._scratch_bytes)
+        frame = _Frame(block, [], [])
         for code, bound, offsets, cleared in self._loaded:
             assert bound.packed is not None
             args = bound.addresses(len(bound.memory) + len(offsets))
             args[list(offsets)] = [block.ctypes.data + offset for offset in offsets.values()]
+            frame.slots.extend((args, at, offset) for at, offset in offsets.items() if offset in self._ports)
             # Each of these pointers keeps its array alive.
             run = partial(ENTRY(code.run), *(array.ctypes.data_as(c_void_p) for array in (args, bound.packed, scratch)))
-            steps.append(partial(_step, [block[span] for span in cleared], run))
-
-        def placed(port: Port) -> Array:
-            return np.ndarray(port.buffer.shape, dtypes.numpy(port.buffer.dtype), block, port.offset)
-
-        return _Frame(list(map(placed, self._layout.inputs)), list(map(placed, self._layout.outputs)), steps)
+            frame.steps.append(partial(_step, args, cleared, run))
+        return frame
 
 
-def _step(cleared: list[Array], run: Callable[[], int]) -> int:
-    for memory in cleared:
-        memory.fill(0)
+def _step(args: Array, cleared: Mapping[int, int], run: Callable[[], int]) -> int:
+    for at, size in cleared.items():
+        memset(int(args[at]), 0, size)
     return run()
 
 
 def constant_bytes(constant: Callable[[], Array]) -> Array:
     """Return a constant's bytes in row-major order, without a copy if it can: an embedding can be half of a model."""
-    return np.ascontiguousarray(constant()).reshape(-1).view(np.uint8)
+    return _bytes_of(constant())
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _pages(count: int) -> Array:

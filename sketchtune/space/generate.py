@@ -52,7 +52,7 @@ def sketches_within(
     if not isinstance(postprocs, Sequence) or not all(map(callable, postprocs)):
         raise Error(f"postprocs must be a list of functions (schedule, target), not {postprocs!r}")
     start, began = Schedule(func, seed=0), time.monotonic()
-    blocks = _visiting_order(Block(start.func.root))
+    blocks = visiting_order(Block(start.func.root))
     reductions = sum(stage.is_reduction(block.definition) for block in blocks)
     limit = MAX_SKETCHES if reductions <= 4 else max(MAX_SKETCHES // reductions, MIN_SKETCHES)
 
@@ -73,7 +73,7 @@ def sketches_within(
         prepared = prepared if has_spent(0.5) else _rewrite(rewrite, prepared, target)
     sketches: dict[str, Sketch] = {}
     for pipeline, (program, own) in product(registry.pipelines(rules, target), prepared.items()):
-        own_blocks = blocks if custom else _visiting_order(Block(program.func.root))
+        own_blocks = blocks if custom else visiting_order(Block(program.func.root))
         ordinary = [block for block in own_blocks if CUSTOM_RULE not in block.definition.attrs]
         drafts = through(product(pipeline, ordinary), {program.copy(): own})
         for sch, applied in drafts.items():
@@ -85,9 +85,9 @@ def sketches_within(
     return list(sketches.values())
 
 
-def _visiting_order(block: Block) -> list[Block]:
+def visiting_order(block: Block) -> list[Block]:
     """A block, then those inside it from last to first, so that consumers are placed before their producers."""
-    return [block, *(b for child in reversed(child_blocks(substatements(block))) for b in _visiting_order(child))]
+    return [block, *(b for child in reversed(child_blocks(substatements(block))) for b in visiting_order(child))]
 
 
 def _rewrite(rewrite: Rewrite, drafts: Drafts, target: Target) -> Drafts:

@@ -5,8 +5,7 @@ from math import prod
 
 from sketchtune.analysis import masks, stage
 from sketchtune.analysis.access import Access, own_accesses, writes
-from sketchtune.analysis.dependence import by_buffer
-from sketchtune.analysis.dependence import used_vars as used_vars
+from sketchtune.analysis.dependence import by_buffer, used_vars
 from sketchtune.analysis.flops import operations
 from sketchtune.ir import ops
 from sketchtune.ir.index import Digit, Index, Var, ravel

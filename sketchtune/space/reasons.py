@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from sketchtune.ir.stmt import Block, walk
+from sketchtune.ir.stmt import Block
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns, registry
 from sketchtune.space.branching import noted_reasons
+from sketchtune.space.generate import visiting_order
 from sketchtune.target import Target
 
 
@@ -35,9 +36,9 @@ def reasons_for(goal: Schedule, target: Target) -> list[Reason]:
     sch = Schedule(goal.original, seed=0)
     for rewrite in registry.rewrites("default", target):
         sch = nearest(rewrite(sch.copy(), target))
-    blocks = [stmt for stmt in walk((Block(sch.func.root),)) if isinstance(stmt, Block)]
+    blocks = visiting_order(Block(sch.func.root))
     for rule in registry.pipelines("default", target)[0]:
-        for block in (blocks[0], *blocks[:0:-1]):
+        for block in blocks:
             if not sch.has(handle := BlockRV(block.definition.identity)):
                 continue
             at = sch.cursor(handle)

@@ -3,6 +3,7 @@
 from itertools import compress
 
 from sketchtune.analysis.access import reads, writes
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Digit
 from sketchtune.schedule.schedule import Schedule
@@ -72,7 +73,7 @@ def _inline_matrices(sch: Schedule, block: BlockRV) -> list[bool]:
     matrices = [producer for producer in sch.get_producers(block) if not reads(sch.get(producer).definition)]
     buffers = [buffer for matrix in matrices for buffer in writes(sch.get(matrix).definition)]
     definition = sch.get(block).definition
-    over_matrices = {v for a in patterns.inputs(definition) if a.buffer in buffers for v in patterns.used_vars(a)}
+    over_matrices = {v for a in patterns.inputs(definition) if a.buffer in buffers for v in used_vars(a)}
     for matrix in matrices:
         sch.compute_inline(matrix)
     return [axis.var in over_matrices for axis in definition.axes]

@@ -11,8 +11,9 @@ import numpy.ma  # which `np.unique` and `np.median` would import on first use, 
 from numpy.typing import NDArray
 
 from sketchtune.analysis.uses import uses
-from sketchtune.builder.tree import allocated_in, redirect
+from sketchtune.builder.tree import allocated_in
 from sketchtune.ir import dtypes, ops
+from sketchtune.ir.edits import redirect
 from sketchtune.ir.evaluator.machine import Cells, Lanes, Machine
 from sketchtune.ir.evaluator.magnitudes import Number, magnitude_of
 from sketchtune.ir.expr import Buffer, Load

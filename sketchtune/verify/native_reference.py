@@ -17,10 +17,11 @@ import numpy as np
 from sketchtune.builder.clear_buffers import zero_fill
 from sketchtune.builder.cpu.compiled import CpuCompiled, compile_cpu
 from sketchtune.builder.cpu.lower import PLAIN_PASSES
-from sketchtune.builder.tree import allocated_in, branch, guarded, scope
+from sketchtune.builder.tree import allocated_in
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.dtypes import Array
+from sketchtune.ir.edits import branch, guarded, scope
 from sketchtune.ir.evaluator.machine import Machine
 from sketchtune.ir.evaluator.magnitudes import Number, magnitude_of
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op

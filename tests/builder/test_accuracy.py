@@ -141,6 +141,33 @@ def test_a_product_is_fused_only_into_a_sum(dtype):
     assert "fmuladd" in build(product).source and "fma.rn" in build(product, SM_80).assembly
 
 
+def summed(term, *arrays):
+    inputs, k = [te.placeholder(array.shape) for array in arrays], te.reduce_axis((0, len(arrays[0])))
+    return te.create_prim_func([*inputs, te.compute((), lambda: te.sum(term(*(x[k] for x in inputs)), k))])
+
+
+def test_squares_are_fused_where_their_sum_is_a_factor_of_a_term():
+    a, b = np.random.default_rng(0).standard_normal((2, 100), "float32")
+    kernel = build(summed(lambda x, y: x * x / te.sqrt(x * x + y * y + 0.01), a, b))
+    assert "fmuladd" in kernel.source
+    assert_allclose(kernel(a, b), np.sum(a * a / np.sqrt(a * a + b * b + 0.01), dtype="float64"), FEW_IN_A_MILLION)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x, y: (x * x + y * y) - (y * y + x * x),
+        lambda x, y: x * x - y * y,
+        lambda x, y: x * x + y * y + -2.0,
+        lambda x, y: te.if_then_else(x * x + y * y <= 1, x, y),
+    ],
+    ids=["two sums", "a difference", "a negative constant", "a comparison"],
+)
+def test_squares_are_not_fused_where_a_last_place_may_decide_the_term(term):
+    a = np.zeros(100, "float32")
+    assert "fmuladd" not in build(summed(term, a, a)).source
+
+
 def test_a_difference_of_products_in_two_statements_is_not_fused_either():
     func = parse("""
 def f(A: T.Buffer(100), Y: T.Buffer(100)):

@@ -175,9 +175,16 @@ def test_an_export_steals_too(tmp_path):
 
 
 @pytest.mark.parametrize(("stop", "steals"), [("i + 1", True), ("512", False)])
-def test_only_uneven_iterations_are_stolen(stop, steals):
+def test_only_uneven_iterations_of_a_short_loop_are_stolen(stop, steals):
     body = f"for i in T.parallel(512):\n  for j in range({stop}):\n   Y[i, j] += 1"
     kernel = build(Schedule(parse(f"def f(Y: T.Buffer((512, 512))):\n {body}")), Target("cpu", cores=2))
     kernel(y := np.zeros((512, 512), "float32"))
     assert ("@steal" in kernel.source) == steals
     np.testing.assert_array_equal(y, np.tri(512) if steals else 1)
+
+
+def test_the_iterations_of_a_long_loop_are_stolen_and_each_runs_once():
+    body = "for i in T.parallel(101):\n  for k, j in T.grid(512, 512):\n   Y[i, j] += 1"
+    kernel = build(Schedule(parse(f"def f(Y: T.Buffer((101, 512))):\n {body}")), Target("cpu", cores=2))
+    kernel(y := np.zeros((101, 512), "float32"))
+    assert "@steal" in kernel.source and (y == 512).all()

@@ -11,8 +11,9 @@ from functools import partial
 
 from sketchtune.analysis import lengths
 from sketchtune.analysis.access import condition_of, facts_of
-from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, branch, map_bodies, map_outermost, stores_in, with_body
+from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, map_bodies, map_outermost, stores_in, with_body
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Body, For, If, Stmt

@@ -266,11 +266,12 @@ class _Function:
         for key, position in captured.items():
             slot = advance(self.code, "index", args, constant(position, "index"))
             self.code.line(f"store {self.exprs.lookup(key)}, {slot}")
-        threads = max(min(self.target.cores, loop.extent, size.work((loop,), self.target) // WORK_PER_THREAD), 1)
+        work = size.work((loop,), self.target)
+        threads = max(min(self.target.cores, loop.extent, work // WORK_PER_THREAD), 1)
         self.peak = max(self.peak, self.top + threads * task.peak)
         stop = self._limited(constant(loop.extent, "index"), "min", trips_of(loop).stops, ALWAYS)
         call, iterations = Value(name, "ptr"), self._limited(stop, "max", [ZERO], ALWAYS)
-        if threads > 1 and stealing.is_uneven(loop):
+        if threads > 1 and (work >= threads * stealing.LONG_SHARE or stealing.is_uneven(loop)):
             self.module.declarations[stealing.SOURCE] = None
             args = stealing.job_for(self.code, call, args, iterations, threads)
             call, iterations = stealing.STEAL, constant(threads, "index")

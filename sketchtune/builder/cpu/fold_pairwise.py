@@ -12,9 +12,10 @@ from functools import reduce
 from sketchtune.analysis import stage
 from sketchtune.builder.cpu.size import lanes
 from sketchtune.builder.cpu.vectorize import MAX_VECTORS
-from sketchtune.builder.tree import map_loops, scope, under_vector_loops, with_body
+from sketchtune.builder.tree import map_loops, under_vector_loops, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import PAIRWISE
+from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite

@@ -19,8 +19,9 @@ from sketchtune.analysis.image import injective_in
 from sketchtune.analysis.region import least
 from sketchtune.builder.cpu.size import trips
 from sketchtune.builder.hoist_guards import hoisted
-from sketchtune.builder.tree import branch, loops_in, map_bodies, redirect, scope, stores_in, with_body
+from sketchtune.builder.tree import loops_in, map_bodies, stores_in, with_body
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Buffer, Const, Load
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var, ravel
 from sketchtune.ir.rewrite import Rewrite

@@ -7,6 +7,7 @@ from sketchtune.builder.cpu.bracket_lengths import bracket_lengths
 from sketchtune.builder.cpu.check_loop_kinds import check_loop_kinds
 from sketchtune.builder.cpu.dot_products import select_dot_products
 from sketchtune.builder.cpu.fold_pairwise import fold_pairwise
+from sketchtune.builder.cpu.fuse_squares import fuse_squares
 from sketchtune.builder.cpu.group_transposes import group_transposes
 from sketchtune.builder.cpu.hoist_checks import hoist_checks
 from sketchtune.builder.cpu.hoist_invariants import hoist_invariants
@@ -43,6 +44,7 @@ PASSES = (
     spread_lanes,
     check_loop_kinds,
     block_sums,
+    fuse_squares,
     flatten_buffers,
     pin_counts,
     hoist_checks,

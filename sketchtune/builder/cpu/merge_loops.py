@@ -9,8 +9,9 @@ The merged loop fills whole vectors, which the short one could not.
 
 from sketchtune.builder.cpu.size import lanes
 from sketchtune.builder.cpu.vectorize import CHUNK_VECTORS, is_dense
-from sketchtune.builder.tree import Restate, branch, guarded, loop_pass
+from sketchtune.builder.tree import Restate, loop_pass
 from sketchtune.ir.annotations import INSTRUCTION
+from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.index import Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body, For

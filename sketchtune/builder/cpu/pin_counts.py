@@ -11,17 +11,9 @@ registers then need to know nothing about data.
 """
 
 from sketchtune.builder.hoist_guards import with_own_counts
-from sketchtune.builder.tree import (
-    STRAIGHT_LINE,
-    branch,
-    loops_in,
-    map_bodies,
-    map_outermost,
-    moved_by,
-    replacing,
-    with_body,
-)
+from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, map_bodies, map_outermost, moved_by, replacing, with_body
 from sketchtune.ir import dtypes, ops
+from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index, Symbolic, Var
 from sketchtune.ir.sizes import all_expressions

@@ -6,51 +6,33 @@ apart, so many iterations ahead. The program may also have a distance for the ga
 In a loop with sliding windows, each step asks for the next one's rows of the parameters. A step touches a short run of
 each array and then works in the cache, so memory would be idle during the other stages.
 
-Packed weights come from memory in a model, and the next block is fetched while the current one is used again and again.
-The first rows would otherwise wait for the whole panel, and the memory would then be idle for all the others.
-
-    for panel:                              for panel:
-        for rows in range(32):                  for rows in range(32):
-            for k in range(n):          ->          for k in range(n):
-                ... W[panel, k] ...                     prefetch W[panel + 1, (rows * n + k) / 32]
-                                                        ... W[panel, k] ...
+Packed weights come from memory in a model; `weight_streams` says which of their lines to ask for.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from math import ceil, prod
-from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, accesses
 from sketchtune.analysis.dependence import by_buffer
 from sketchtune.builder.cpu.later_lines import is_gathered, later_lines
 from sketchtune.builder.cpu.roll_buffers import RINGS
+from sketchtune.builder.cpu.weight_streams import weight_lines
 from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, loops_in, map_bodies, map_outermost, with_body
 from sketchtune.builder.workspace import ALIGNMENT, byte_size
-from sketchtune.ir import dtypes, ops
+from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE
 from sketchtune.ir.expr import Buffer, Load
-from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
+from sketchtune.ir.index import MEMORY
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Body, For, Stmt
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 PREFETCH = "sketchtune.prefetch"  # on a loop: the buffers and the offsets in bytes that each iteration asks for
-MAX_LINES = 8  # of one array in an iteration; with more, a block is used too few times, or a row is strided through
+MAX_LINES = 8  # of one array in an iteration; with more, a row is strided through
 FAR_SHARE = 0.25  # of L3; measured: in a smaller buffer, a core overlaps the misses of single elements by itself
 MIN_RINGS = 2  # measured: with one, a step streams steadily enough and loses a tenth; with more it gains as much
-
-
-class _Step(NamedTuple):
-    """A term of an index, with time counted in iterations of the innermost loop."""
-
-    term: Index
-    stride: int  # in elements
-    period: int  # the time after which it moves on
-    values: int
 
 
 def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_distance: object = None) -> PrimFunc:
@@ -64,7 +46,7 @@ def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_
             return map_bodies(loop, lambda body: map_outermost(body, partial(visit, around=(*around, loop))))
         loads = {e.buffer: e for e in all_expressions(loop.body) if isinstance(e, Load) and e.buffer in weights}
         variables = [each.var for each in (*around, loop)]
-        wanted = [(buffer, offset) for buffer, load in loads.items() for offset in _next_panel(load, variables)]
+        wanted = [(buffer, offset) for buffer, load in loads.items() for offset in weight_lines(load, variables)]
         if distance := loop.attrs.get(PREFETCH_DISTANCE):
             wanted += later_lines(_leaping(loop, target), loop.var, distance)
         elif isinstance(gather_distance, int) and gather_distance:
@@ -104,28 +86,3 @@ def _leading(loop: For, buffers: Collection[Buffer]) -> Iterator[Access]:
         stride = index.coefficient(loop.var) * buffer.itemsize
         if buffer in buffers and MEMORY not in index.vars and 0 < stride <= MAX_LINES * ALIGNMENT:
             yield leading
-
-
-def _next_panel(load: Load, loops: Sequence[Var]) -> list[Index]:
-    """Return byte offsets to prefetch, which sweep the next block evenly while the current one is in use."""
-    periods = {var: prod(inner.extent for inner in loops[depth + 1 :]) for depth, var in enumerate(loops)}
-    steps = []
-    for atom, stride in load.indices[0].terms:
-        var, divisor = (atom.source.atom, atom.divisor) if isinstance(atom, Digit) else (atom, 1)
-        if atom.lo < atom.hi and not atom.vars.isdisjoint(loops):
-            if not isinstance(var, Var):
-                return []
-            steps.append(_Step(Index(0, ((atom, stride),)), stride, periods[var] * divisor, atom.hi + 1))
-    steps.sort(key=lambda step: -step.period)
-    # A block is used again if a step waits for longer than those below it take to go through their values.
-    waits = [n for n, (step, below) in enumerate(pairwise(steps)) if step.period > below.period * below.values]
-    if not waits or steps[-1].period > 1:
-        return []
-    outer, itemsize = steps[: waits[0] + 1], dtypes.itemsize(load.dtype)
-    block = outer[-1]
-    rate = block.stride * itemsize / block.period  # bytes in an iteration
-    time = sum((var.index * period for var, period in periods.items()), ZERO) % block.period
-    progress = Index(0, tuple((atom, round(factor * rate)) for atom, factor in time.terms))
-    start = (sum((step.term for step in outer), ZERO) + block.stride) * itemsize + progress
-    lines = ceil(rate / ALIGNMENT)
-    return [start + line * ALIGNMENT for line in range(lines)] if lines <= MAX_LINES else []

@@ -12,8 +12,9 @@ with its halo in each iteration, as the tree says.
 from dataclasses import replace
 
 from sketchtune.analysis.sliding import rolled
-from sketchtune.builder.tree import branch, map_loops, redirect, scope
+from sketchtune.builder.tree import map_loops
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Load
 from sketchtune.ir.stmt import Body, For
 from sketchtune.language.func import PrimFunc

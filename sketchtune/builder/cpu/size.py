@@ -51,11 +51,16 @@ def work(body: Body, target: Target) -> int:
 
 
 def _size(body: Body, target: Target, repeated: tuple[str, ...], lane: Var | None = None, width: int = 1) -> int:
+    emitted: set[Expr] = set()  # the emitter reuses what neighbouring stores have in common
+
     def access(index: Index) -> int:
         regular = all(lane not in atom.vars or (atom is lane and step == 1) for atom, step in index.terms)
         return 1 if regular else SCATTERED_LANE_SIZE * width
 
     def operations(expr: Expr) -> int:
+        if expr in emitted:
+            return 0
+        emitted.add(expr)
         if isinstance(expr, Op):
             return (FUNCTION_SIZE if expr.name in ops.MATH else 1) + sum(map(operations, expr.args))
         if isinstance(expr, Extern):

@@ -17,7 +17,6 @@ from sketchtune.analysis.access import Facts, condition_of, facts_of, guarded_lo
 from sketchtune.builder.tree import (
     STRAIGHT_LINE,
     allocated_in,
-    branch,
     for_some,
     map_bodies,
     map_outermost,
@@ -25,6 +24,7 @@ from sketchtune.builder.tree import (
     with_body,
 )
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite

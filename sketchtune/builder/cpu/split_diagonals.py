@@ -11,8 +11,9 @@ runs beside a diagonal, as the sum of a triangular result does, takes all its tr
 from dataclasses import replace
 
 from sketchtune.builder.cpu.tiles import HOLDS, Test, assume, is_tile, tests_in
-from sketchtune.builder.tree import branch, guarded, loop_pass, slack
+from sketchtune.builder.tree import loop_pass, slack
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.stmt import Body, For

@@ -15,8 +15,9 @@ from sketchtune.analysis.region import greatest, least
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.cpu.size import code_size
 from sketchtune.builder.cpu.tiles import FAILS, HOLDS, Test, assume, is_tile, tests_in, tiles_in
-from sketchtune.builder.tree import branch, guarded, map_bodies, map_outermost, with_body
+from sketchtune.builder.tree import map_bodies, map_outermost, with_body
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Block, Body, For, Stmt
 from sketchtune.language.func import PrimFunc

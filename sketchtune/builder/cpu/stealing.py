@@ -1,4 +1,4 @@
-"""Share a parallel loop between threads by work stealing, where its iterations differ in length, as ragged rows do.
+"""Share a parallel loop between threads by work stealing, where it is long or its iterations differ in length.
 
 Each thread has a queue: the even share of the iterations that it would have had anyway, so that it mostly meets the
 same data on every call. It takes chunks from that, and then from the queues of the others. Iterations are independent,
@@ -15,6 +15,9 @@ from sketchtune.ir.stmt import For
 from sketchtune.ir.trips import trips_of
 
 CHUNKS = 32  # in a queue: threads then end within about 3% of each other, and taking one costs some 20 cycles
+# In the units of size.py, about 25 us. From there on stealing costs nothing that shows, and it makes up for a core that
+# is slowed by its caches or by its sibling thread.
+LONG_SHARE = 1 << 20
 MAX_QUEUES = 64  # they are on the stack; further threads share them
 SLOTS = 8  # the 64-bit words in a cache line: one line describes the loop, and each queue's counter has its own
 

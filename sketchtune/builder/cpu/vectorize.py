@@ -9,8 +9,9 @@ from itertools import groupby
 
 from sketchtune.analysis.dependence import carried
 from sketchtune.builder.cpu.size import code_size, lanes, trips
-from sketchtune.builder.tree import branch, guarded, map_loops, strip_mine, under_vector_loops, with_body
+from sketchtune.builder.tree import map_loops, strip_mine, under_vector_loops, with_body
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Block, Body, For, LoopKind, Stmt, Store, walk

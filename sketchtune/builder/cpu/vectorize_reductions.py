@@ -14,17 +14,10 @@ from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import carried
 from sketchtune.builder.cpu.size import lanes
 from sketchtune.builder.cpu.vectorize import is_dense
-from sketchtune.builder.tree import (
-    map_loops,
-    map_outermost,
-    scope,
-    stores_in,
-    strip_mine,
-    under_vector_loops,
-    with_body,
-)
+from sketchtune.builder.tree import map_loops, map_outermost, stores_in, strip_mine, under_vector_loops, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import PAIRWISE, UNROLL_PRAGMA
+from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Body, For, Stmt, Store

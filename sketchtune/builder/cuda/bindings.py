@@ -14,8 +14,9 @@ from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, serial
 from sketchtune.builder.cuda.kernels import allocated, written
 from sketchtune.builder.cuda.uniform import uniform_buffers
-from sketchtune.builder.tree import map_loops, scope, with_body
+from sketchtune.builder.tree import map_loops, with_body
 from sketchtune.errors import Error
+from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Var, unravel
 from sketchtune.ir.rewrite import Rewrite

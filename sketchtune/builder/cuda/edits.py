@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import wraps
 
 from sketchtune.builder.cuda.kernels import kernels_of
-from sketchtune.builder.tree import Pass, map_bodies, scope, with_body
+from sketchtune.builder.tree import Pass, map_bodies, with_body
+from sketchtune.ir.edits import scope
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Body, For, Stmt
 from sketchtune.language.func import PrimFunc

@@ -19,8 +19,8 @@ from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, p
 from sketchtune.builder.cuda.kernels import allocated, count_of, loaded, used, written
 from sketchtune.builder.cuda.place_buffers import moving, with_copies
 from sketchtune.builder.cuda.threads import THREAD
-from sketchtune.builder.tree import branch, scope
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, scope
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite

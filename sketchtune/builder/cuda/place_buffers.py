@@ -10,9 +10,10 @@ from sketchtune.analysis.launch import SCOPES, bound_loops, bound_to
 from sketchtune.builder.cuda.edits import flat_map, map_children
 from sketchtune.builder.cuda.kernels import kernels_of, span_bytes, used
 from sketchtune.builder.flatten_buffers import span_of, strides_of
-from sketchtune.builder.tree import redirect, scope, with_body
+from sketchtune.builder.tree import with_body
 from sketchtune.errors import Error
 from sketchtune.ir import ops
+from sketchtune.ir.edits import redirect, scope
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import Var
 from sketchtune.ir.instructions import FRAGMENT_LANES

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children
 from sketchtune.builder.cuda.kernels import SHARED_ALIGNMENT, allocated, span_bytes, used
-from sketchtune.builder.tree import scope
 from sketchtune.builder.workspace import pack
 from sketchtune.errors import Error
+from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.stmt import Block, Body, For, Stmt, substatements
 from sketchtune.target import Target

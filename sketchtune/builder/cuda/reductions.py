@@ -23,8 +23,9 @@ from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import flat_map, in_loops, kernel_pass, map_children, phase
 from sketchtune.builder.cuda.kernels import allocated, written
 from sketchtune.builder.cuda.threads import AXES, BLOCK_SHAPE, THREAD
-from sketchtune.builder.tree import branch, map_loops, scope, slack
+from sketchtune.builder.tree import map_loops, slack
 from sketchtune.ir import dtypes, ops
+from sketchtune.ir.edits import branch, scope
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.instructions import WARP

@@ -17,10 +17,11 @@ from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import flat_map, in_loops, kernel_pass, map_children, phase, unrolled
 from sketchtune.builder.cuda.fragments import PIECES, FragmentLayout, layout_of, registers_of
 from sketchtune.builder.cuda.kernels import allocated, used
-from sketchtune.builder.tree import branch, loops_in, redirect, scope
+from sketchtune.builder.tree import loops_in
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import INSTRUCTION
+from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.instructions import FRAGMENT_LANES, MATRIX_A, MATRIX_B

@@ -15,9 +15,9 @@ from sketchtune.builder.cuda.edits import kernel_pass
 from sketchtune.builder.cuda.fragments import LANES_PER_LINE, LINES, REGISTER_BYTES, FragmentLayout
 from sketchtune.builder.cuda.kernels import SHARED_ALIGNMENT
 from sketchtune.builder.cuda.threads import THREAD
-from sketchtune.builder.tree import redirect
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
+from sketchtune.ir.edits import redirect
 from sketchtune.ir.expr import Buffer, Extern, Load
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.instructions import DEPTH_BYTES, WARP

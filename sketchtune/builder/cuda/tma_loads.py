@@ -29,9 +29,10 @@ from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.builder.cuda.tma_stores import slots_of
 from sketchtune.builder.cuda.wgmma_fences import accumulator_of
 from sketchtune.builder.flatten_buffers import span_of
-from sketchtune.builder.tree import branch, loops_in, map_loops, scope
+from sketchtune.builder.tree import loops_in, map_loops
 from sketchtune.errors import Error
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, scope
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions import WARP

@@ -22,9 +22,10 @@ from sketchtune.builder.cuda.kernels import SHARED_ALIGNMENT, count_of, used
 from sketchtune.builder.cuda.swizzle_tiles import TILE_ALIGNMENT, WIDEST_PANEL_BYTES, swizzled
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.builder.flatten_buffers import strides_of
-from sketchtune.builder.tree import branch, map_loops, scope
+from sketchtune.builder.tree import map_loops
 from sketchtune.errors import Error
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, scope
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import ZERO, Index, Var, ravel
 from sketchtune.ir.instructions import DEPTH_BYTES, WARP

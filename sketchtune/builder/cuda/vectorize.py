@@ -17,8 +17,9 @@ from sketchtune.analysis.region import span
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import flat_map, map_children, unrolled
 from sketchtune.builder.cuda.pipeline import ASYNCHRONOUS
-from sketchtune.builder.tree import Restate, branch, guarded, scope, slack, with_body
+from sketchtune.builder.tree import Restate, slack, with_body
 from sketchtune.ir import dtypes, ops
+from sketchtune.ir.edits import branch, guarded, scope
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite, substitute

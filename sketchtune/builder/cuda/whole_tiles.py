@@ -14,7 +14,8 @@ from sketchtune.analysis.access import condition_of
 from sketchtune.analysis.region import span
 from sketchtune.analysis.stores import nested_stores
 from sketchtune.builder.cuda.edits import kernel_pass
-from sketchtune.builder.tree import Restate, branch, map_loops, slack
+from sketchtune.builder.tree import Restate, map_loops, slack
+from sketchtune.ir.edits import branch
 from sketchtune.ir.index import ZERO, Index
 from sketchtune.ir.stmt import Body, For
 from sketchtune.target import Target

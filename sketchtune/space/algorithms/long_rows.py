@@ -1,6 +1,7 @@
 """Cutting long reductions into parts, so that threads share them, or so that a part stays in a cache."""
 
 from sketchtune.analysis.dataflow import dataflow
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.schedule.primitives.formulas import Formula, formulas, size
 from sketchtune.schedule.primitives.weighted_sums import weighted_sums
 from sketchtune.schedule.sampling import divisors
@@ -77,7 +78,7 @@ def _starves_threads(formula: Formula, is_masked: bool, target: Target) -> bool:
         return False
     outputs, longest = size(formula.spatial), max(var.extent for var in formula.reduced)
     operands = patterns.inputs(formula.block.definition)
-    largest = max(operands, key=lambda access: size(patterns.used_vars(access)), default=None)
+    largest = max(operands, key=lambda access: size(used_vars(access)), default=None)
     is_along = largest and patterns.offset(largest).coefficient(formula.reduced[-1]) == 1
     most_outputs = TILE_VECTORS * target.vector_bytes * target.cores // formula.buffer.itemsize
     return (

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import constant_buffers
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import Loop, Nest
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
@@ -24,8 +25,8 @@ from sketchtune.space.cpu.nests import Follower, Stage
 from sketchtune.space.cpu.partials import Partials, PartialSums
 from sketchtune.space.planning import Choose, Member
 from sketchtune.space.postprocess import UNROLL
+from sketchtune.space.strides import spread_crowded_rows
 from sketchtune.target import Target
-from sketchtune.target.cpu import RATES
 
 KIND = "chain"
 # Rows in a tile, and the usual number. Without products, a few let one row's last steps overlap the next row's first.
@@ -74,7 +75,7 @@ class ChainPlan(NamedTuple):
 def shares_operand(links: Sequence[Link], position: int = -1) -> bool:
     """Whether the rows along one of the axes all use the same operand of some product."""
     products = [(link.rows[position], patterns.inputs(link.definition)) for link in links if link.column]
-    return any(row not in patterns.used_vars(access) for row, operands in products for access in operands)
+    return any(row not in used_vars(access) for row, operands in products for access in operands)
 
 
 class ChainPlanner:
@@ -199,7 +200,7 @@ class _Product:
         self._constants, self._shared = constant_buffers(sch.func), {}
         for access in patterns.inputs(definition):
             dim = panels.panel_dim(definition, access, column, self._constants)
-            if dim is not None and row not in patterns.used_vars(access):
+            if dim is not None and row not in used_vars(access):
                 self._shared[access.buffer] = access, dim
         self._copies = cache(
             lambda buffer: Follower(Stage.copying(buffer, parameters, target), self.stage, self._shared[buffer][0])
@@ -248,7 +249,7 @@ class _Product:
         return any(map(self._is_for_each_batch, plan.packed))
 
     def _is_for_each_batch(self, buffer: Buffer) -> bool:
-        return buffer not in self._constants and patterns.used_vars(self._shared[buffer][0]) >= {*self._link.rows[:-1]}
+        return buffer not in self._constants and used_vars(self._shared[buffer][0]) >= {*self._link.rows[:-1]}
 
     def apply(self, sch: Schedule, block: BlockRV, plan: Any, batch: list[LoopRV]) -> None:
         own = _own_loops(sch, block)
@@ -297,8 +298,6 @@ def _own_loops(sch: Schedule, block: BlockRV) -> dict[Var, LoopRV]:
 
 
 def _spread_rows(sch: Schedule, block: BlockRV, link: Link) -> None:
-    """Start long rows an odd number of cache lines apart, so that a column does not crowd into one set."""
-    (buffer, *_), element = writes(link.definition), stage.element(link.definition) or ()
-    line = RATES.line_bytes // buffer.itemsize
-    if len(element) > 1 and element[-2].atom is link.rows[-1] and buffer.shape[-1] % (16 * line) == 0:
-        sch.storage_align(block, 0, -2, 2 * line, line)
+    element = stage.element(link.definition) or ()
+    if len(element) > 1 and element[-2].atom is link.rows[-1]:
+        spread_crowded_rows(sch, block)

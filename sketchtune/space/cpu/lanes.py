@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import accesses
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.ir.annotations import PAIRWISE, PREFETCH_DISTANCE
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
@@ -79,7 +80,7 @@ def sharing_axis(definition: Definition) -> Var | None:
     """The spatial axis whose rows read the same terms of the largest operand, as a matrix's rows do the vector's."""
     reduced, spatial = set(microkernels.long_axes(definition, True)), microkernels.long_axes(definition, False)
     for access in sorted(patterns.inputs(definition), key=lambda access: -access.buffer.nbytes):
-        if (used := patterns.used_vars(access)) & reduced and (rows := [var for var in spatial if var not in used]):
+        if (used := used_vars(access)) & reduced and (rows := [var for var in spatial if var not in used]):
             return rows[-1]
     return None
 

@@ -5,6 +5,7 @@ from functools import cache
 from math import prod
 
 from sketchtune.analysis.access import Access, own_accesses, writes
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import operations_in
 from sketchtune.ir import ops
 from sketchtune.ir.index import Atom, Digit, Index, Var
@@ -29,8 +30,8 @@ class RegisterTiles:
         self.vector, self._rows, self._registers = vector, rows, target.vector_registers
         self._width, self.window = patterns.lanes(definition, target), sliding_axis(definition, vector)
         self._names, self._results = axis_names(definition), len(writes(definition))
-        self._output = patterns.used_vars(output_of(definition))
-        self._operands = [patterns.used_vars(access) for access in operands_of(definition)]
+        self._output = used_vars(output_of(definition))
+        self._operands = [used_vars(access) for access in operands_of(definition)]
         is_product = {name for name, _ in operations_in(definition.body)} <= {"mul", "add", "cast", *ops.CHOICES}
         self._spare = 0 if is_product else TEMPORARIES
         self._heights = cache(self._fitting_heights)

@@ -9,6 +9,7 @@ from math import prod
 
 from sketchtune.analysis import guards
 from sketchtune.analysis.access import Access, own_accesses
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import NO_AXIS, Loop, Nest, Operation, Work, operations_in, straight_loops
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
@@ -56,7 +57,7 @@ class Stage:
         """That of a block. The `wide` operands will have been converted to these types by the time that it runs."""
         found = sorted(own_accesses(replace(definition, init=())), key=lambda access: not access.write)
         wide, operations = wide or {}, operations_in(definition.body)
-        for used in (patterns.used_vars(access) | MEMORY.vars for access in found if access.buffer in wide):
+        for used in (used_vars(access) | MEMORY.vars for access in found if access.buffer in wide):
             operations = [operation for operation in operations if operation != ("cast", used)]
         stage = cls(found, axes or [axis.var for axis in definition.axes], operations, parameters, target)
         for number, buffer in enumerate(stage.buffers):

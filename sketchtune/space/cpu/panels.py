@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, reads
-from sketchtune.analysis.dependence import by_buffer
+from sketchtune.analysis.dependence import by_buffer, used_vars
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
@@ -68,7 +68,7 @@ def packable(definition: Definition, vector: Var, constants: Collection[Buffer])
             if (_own_dim(access, vector, True) if is_free else panel_dim(definition, access, vector)) is not None
         ]
         access = (in_lanes or found)[0]
-        is_broadcast = len(found) == 1 and vector not in patterns.used_vars(access)
+        is_broadcast = len(found) == 1 and vector not in used_vars(access)
         is_reused = is_free or patterns.reuse(definition, access) >= MIN_BROADCAST_REUSE
         is_in_order = abs(patterns.offset(access).coefficient(last)) <= 1
         # A narrow operand that is broadcast gets a plain copy anyway, to be converted in.

@@ -10,6 +10,7 @@ from functools import cache
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import own_accesses, writes
 from sketchtune.analysis.constants import constant_buffers
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import Loop, Nest, operations_in
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE, UNROLL_PRAGMA
@@ -185,7 +186,7 @@ class TilePlanner:
     def _strip(self, plan: Tiling, nest: list[LoopRV]) -> LoopRV | None:
         """The innermost loop over tiles along which an operand that is broadcast moves."""
         axes, definition = self._stage.axes, self._reduction.definition
-        used = map(patterns.used_vars, patterns.inputs(definition))
+        used = map(used_vars, patterns.inputs(definition))
         rows = {var for own in used if axes[plan.loops[-1].axis] not in own for var in own}
         rows.intersection_update(microkernels.long_axes(definition, False))
         depths = [depth for depth, loop in enumerate(plan.loops[: -plan.tile]) if axes[loop.axis] in rows]

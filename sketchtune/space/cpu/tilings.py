@@ -19,6 +19,7 @@ from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import Loop
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Digit, Var
@@ -105,10 +106,10 @@ class Tilings:
         self._reduction, self._vector, self._target = reduction, vector, target
         self._position = {axis.var: number for number, axis in enumerate(definition.axes)}
         self._operands = microkernels.operands_of(definition)
-        self._used = {access.buffer: patterns.used_vars(access) for access in self._operands}
+        self._used = {access.buffer: used_vars(access) for access in self._operands}
         self._points, self._itemsize = patterns.size(definition), microkernels.output_of(definition).buffer.itemsize
 
-        spatial, used = microkernels.long_axes(definition, False), list(map(patterns.used_vars, self._operands))
+        spatial, used = microkernels.long_axes(definition, False), list(map(used_vars, self._operands))
         broadcast = [own for own in used if vector not in own]
         columns = [var for var in spatial if var is vector or (broadcast and not any(var in own for own in broadcast))]
         rows = [var for var in spatial if var not in columns and not all(var in own for own in used)]

@@ -14,7 +14,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
-from sketchtune.target.cpu import RATES
+from sketchtune.space.strides import spread_crowded_rows
 
 
 @memoised
@@ -65,9 +65,7 @@ def convert_ahead(
             if strip and buffer not in constants and all(len(i.vars) <= 1 and vector not in i.vars for i in indices):
                 with attempt(sch):
                     sch.compute_at(copy, strip, preserve_unit_loops=True)
-                    line = RATES.line_bytes // dtypes.itemsize(dtype)
-                    if len(buffer.shape) > 1 and buffer.shape[-1] % (16 * line) == 0:
-                        sch.storage_align(copy, 0, -2, 2 * line, line)  # or a column would crowd into one set
+                    spread_crowded_rows(sch, copy)
 
 
 def _only_moves(sch: Schedule, producer: BlockRV, buffer: Buffer) -> bool:

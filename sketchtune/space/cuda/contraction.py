@@ -13,6 +13,7 @@ import logging
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, reads, writes
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.launch import PIPELINE_STAGES
 from sketchtune.ir.index import MEMORY
 from sketchtune.schedule.schedule import Schedule
@@ -80,7 +81,7 @@ def _plans(direct: WarpPlan) -> list[WarpPlan]:
 def _has_tile(plan: WarpPlan, access: Access) -> bool:
     """Whether a box holds little more than what is read: the buffer is read at one place, and by no gather."""
     alone = sum(other.buffer is access.buffer for other in plan.operands) == 1
-    return alone and MEMORY not in patterns.used_vars(access)
+    return alone and MEMORY not in used_vars(access)
 
 
 def _tile(sch: Schedule, block: BlockRV, plan: WarpPlan, tilings: list[tuple[float, WarpTiling]]) -> None:

@@ -11,6 +11,7 @@ from math import gcd, log2, prod
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, accesses, reads, writes
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.errors import ScheduleError
 from sketchtune.ir import ops
 from sketchtune.schedule.primitives import finding
@@ -112,7 +113,7 @@ def _with_consumer(sch: Schedule, block: BlockRV, target: Target) -> None:
 def _shape_consumer(sch: Schedule, block: BlockRV, reduction: Cursor, target: Target) -> tuple[LoopRV, ExprRV]:
     """Bind a consumer: the loops that pick the reduction's result are rows, and a row's threads share the others."""
     found = accesses((sch.get(block),))
-    picking = {var for a in found if a.buffer in writes(reduction.definition) for var in patterns.used_vars(a)}
+    picking = {var for a in found if a.buffer in writes(reduction.definition) for var in used_vars(a)}
     loops = sch.get_loops(block) or [sch.add_unit_loop(block)]
     outer = [loop for loop in loops if loop.value in picking]
     inner = [loop for loop in loops if loop not in outer]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sketchtune.analysis import launch
 from sketchtune.analysis.access import Access, own_accesses
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.forks import cached_property
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
@@ -218,7 +219,7 @@ def _register_loads(
 ) -> tuple[int, int, int]:
     """For one step of an operand: a thread's values, its loads, and the cycles that its warp keeps the memory busy."""
     box, dim = patterns.box(access, {var: side.run for var, side in sides.items()} | held), plan.row_dim(access)
-    row, used = access.indices[dim], patterns.used_vars(access)
+    row, used = access.indices[dim], used_vars(access)
     values = prod(box) * prod(side.groups for var, side in sides.items() if var in used)
     width = gcd(box[dim], plan.lanes(access)) if isinstance(row.atom, Var) else 1
     along = prod(side.lanes for var, side in sides.items() if var in row.vars)
