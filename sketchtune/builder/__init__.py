@@ -11,7 +11,7 @@ from sketchtune.target import Target
 __all__ = ["VERSION", "Compiled", "CpuCompiled", "compile_func"]
 
 # Stored with each record. Raise it when the same schedule may run at another speed, or give other bits.
-VERSION = 4
+VERSION = 5
 
 Compiled: TypeAlias = CpuCompiled | CudaCompiled
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from sketchtune.analysis import launch
 from sketchtune.analysis.access import Access
+from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.launch import bound_to
 from sketchtune.builder.flatten_buffers import strides_of
 from sketchtune.cost_model import warp
@@ -22,7 +23,6 @@ from sketchtune.ir.annotations import INSTRUCTION
 from sketchtune.ir.index import Var
 from sketchtune.ir.instructions import INSTRUCTIONS, WARP
 from sketchtune.ir.stmt import Block, For, Stmt, walk
-from sketchtune.space.patterns import used_vars
 from sketchtune.target import Target
 from sketchtune.target.cuda import RATES
 
