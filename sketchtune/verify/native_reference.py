@@ -17,7 +17,7 @@ import numpy as np
 from sketchtune.builder.clear_buffers import zero_fill
 from sketchtune.builder.cpu.compiled import CpuCompiled, compile_cpu
 from sketchtune.builder.cpu.lower import PLAIN_PASSES
-from sketchtune.builder.tree import allocated_in, branch, guarded, scope
+from sketchtune.builder.tree import allocated_in, branch, scope
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.dtypes import Array
@@ -28,7 +28,7 @@ from sketchtune.ir.flatten import elements
 from sketchtune.ir.index import ZERO, Index
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store
-from sketchtune.ir.trips import is_unbounded
+from sketchtune.ir.trips import entry_conditions, is_unbounded, without
 from sketchtune.language import functions
 from sketchtune.language.func import PrimFunc
 from sketchtune.language.value import Value, apply
@@ -120,11 +120,11 @@ class _Translation(Rewrite):
     def statement(self, stmt: Stmt) -> None:
         match stmt:
             case For() if is_unbounded(stmt):
-                conditions, body = guarded(self.body(stmt.body))
+                conditions = list(entry_conditions(body := self.body(stmt.body)))
                 # A loop that writes to the alarm's buffer reads it anew in each iteration.
                 is_awake = ops.op("eq", Load(_ALARM, (ZERO,)), 0)
                 touch = Store(_ALARM, (Index(1),), ops.const(0, _ALARM.dtype))
-                self.lines.append(For(stmt.var, branch([*conditions, is_awake], (touch, *body))))
+                self.lines.append(For(stmt.var, branch([is_awake, *conditions], (touch, *without(conditions, body)))))
                 self.may_not_end = True
             case For():
                 self.lines.append(For(stmt.var, self.body(stmt.body)))

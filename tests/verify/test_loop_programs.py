@@ -41,7 +41,9 @@ def test_operations_are_counted_by_the_trips_and_not_by_the_bound():
     assert flops(rows("for j in range(i + 1):\n   y += X[j]")) == 50 * 51 // 2
 
 
-@pytest.mark.parametrize("loop", ["for s in range(n):\n   y = y / 2 + {}", "while y < 100:\n   y = y * 2 + {}"])
+@pytest.mark.parametrize(
+    "loop", ["for s in range(n - 1):\n   y = y / 2 + {} * X[s % 2]", "while y < 100:\n   y = y * 2 + {}"]
+)
 def test_a_wrong_kernel_is_noticed_in_a_loop_without_a_bound(loop):
     check = QuickCheck(rows(loop.format("X[i]")), CPU)
     assert check.mistake(compile_func(rows(loop.format("X[i]")))) is None
