@@ -81,7 +81,7 @@ def test_the_program_prints_after_every_pass_of_the_cpu(logged):
         run_passes(sch.func, CPU, PASSES)
     assert all(ast.parse(listing) for _, listing in logged())
     # Which of the other passes have work to do depends on the rules.
-    assert {"clear_buffers", "check_indices", "split_tails", "prefetch_weights"} <= dict(logged()).keys()
+    assert {"clear_buffers", "check_indices", "split_tails", "prefetch_lines"} <= dict(logged()).keys()
 
 
 def test_notes_that_are_keyed_by_buffers_do_not_stop_the_printer(logged):

@@ -19,7 +19,7 @@ from sketchtune import Schedule, Trace
 from tests.fuzz.loops import LoopProgram
 from tests.fuzz.oracle import run_as_python
 from tests.fuzz.programs import Program, arguments
-from tests.fuzz.schedules import schedule_at_random
+from tests.fuzz.schedules import OPENINGS, schedule_at_random
 
 PATIENCE = 60  # seconds for one case
 
@@ -35,7 +35,7 @@ def check_case(seed, tally):
         if seed % 4 == 3:
             sch = rng.choice(sketchtune.design_space(func)).sample(seed)
         else:
-            schedule_at_random(sch, rng, rng.randint(3, 14), tally)
+            schedule_at_random(sch, rng, rng.randint(3, 14), tally, rng.choice(OPENINGS) if seed % 2 else ())
         check_result(sch, seed, expected)
         if seed % 3 == 0:  # They take a third of a case's time.
             check_round_trips(sch)

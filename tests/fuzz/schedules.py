@@ -57,10 +57,21 @@ INDEX_MAPS = [
 ]
 
 
-def schedule_at_random(sch, rng, steps, tally):
+# Plain loops need these steps, in this order, before some primitives can apply.
+OPENINGS = [
+    [],
+    ["infer_blocks"],
+    ["infer_blocks", "hoist_independent_loops", "carry_in_scalars", *["split_scan"] * 2],
+    ["infer_blocks", *["count_in_pairs", "cache_label"] * 2],
+    ["infer_blocks", *["privatize", "partition_scatter"] * 2],
+]
+
+
+def schedule_at_random(sch, rng, steps, tally, opening=()):
     """Try some primitives; count (name, accepted) in `tally`."""
-    while steps:
-        (name,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
+    opening = iter(opening)
+    while steps > 0:
+        name = next(opening, None) or rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
         if (args := _arguments(name, sch, rng)) is None:
             steps -= rng.random() < 0.1
             continue

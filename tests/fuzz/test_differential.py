@@ -18,7 +18,7 @@ def test_random_schedules_keep_the_result_of_random_programs():
         if seed >= 250 and all(tally[name, True] for name in WEIGHTS):
             break
     assert accepted_share(tally) > 0.5
-    assert all(tally[name, True] for name in WEIGHTS)
+    assert not [name for name in WEIGHTS if not tally[name, True]]
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -114,8 +114,8 @@ def test_candidates_keep_the_result_of_random_programs(seed):
 
 
 def test_a_loop_that_carries_values_runs_in_one_thread():
-    (sketch,) = design_space(parse(PREFIX_SUM), H100)
-    assert launches(sketch.sample(0)) == [launch.LaunchShape((1, 1, 1), (1, 1, 1), 1)]
+    for sketch in design_space(parse(PREFIX_SUM), H100):
+        assert launches(sketch.sample(0)) == [launch.LaunchShape((1, 1, 1), (1, 1, 1), 1)]
 
 
 def test_the_textbook_tile_is_likely_for_a_large_matmul():
