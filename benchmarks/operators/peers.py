@@ -3,6 +3,7 @@
 Each function here takes random arrays for the formula's inputs: floats are normal, and integers use their whole type.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -187,7 +188,8 @@ def harris(image):
 def spmm(starts, columns, values, dense):
     rows, count = len(dense), len(values)
     inputs = np.int32([0, *np.sort(starts[2:] % count), count]), columns % rows, values, dense
-    sparse = torch.sparse_csr_tensor(*map(torch.from_numpy, inputs[:3]), (rows, rows), check_invariants=False)
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        sparse = torch.sparse_csr_tensor(*map(torch.from_numpy, inputs[:3]), (rows, rows), check_invariants=False)
     in_torch = partial(torch.matmul, sparse, torch.from_numpy(dense))
     return Contest(inputs, {"Numba": partial(with_numba.spmm, *inputs), "PyTorch": in_torch})
 
@@ -205,8 +207,7 @@ def cumsum(x):
 
 
 def histogram(x):
-    in_numba = partial(with_numba.histogram, x, torch.get_num_threads())
-    return Contest((x,), _eager(torch.bincount, x) | {"Numba": in_numba}, tolerance=0)
+    return Contest((x,), _eager(torch.bincount, x) | {"Numba": partial(with_numba.histogram, x)}, tolerance=0)
 
 
 def argmax_vocab(logits):

@@ -1,10 +1,12 @@
 """Operators as the loops that a careful user of Numba would write: parallel, with fast math, and fit for vectors."""
 
 import numpy as np
-from numba import njit, prange
+from numba import get_num_threads, njit, prange
 
 from benchmarks.operators.formulas import HEAT_STEPS, SOFTENING
 from benchmarks.operators.loops import STATES
+
+THREADS = get_num_threads()
 
 compiled = njit(parallel=True, fastmath=True, error_model="numpy")
 
@@ -99,12 +101,15 @@ def cumsum(x):
 
 
 @compiled
-def histogram(x, threads):
-    bins = np.zeros((threads, 256), np.int32)
-    for part in prange(threads):
-        for value in x[part * len(x) // threads : (part + 1) * len(x) // threads]:
+def histogram(x):
+    bins = np.zeros((THREADS, 256), np.int32)
+    for part in prange(THREADS):
+        for value in x[part * len(x) // THREADS : (part + 1) * len(x) // THREADS]:
             bins[part, value] += 1
-    return bins.sum(0)
+    total = bins[0]
+    for part in range(1, THREADS):
+        total = total + bins[part]
+    return total
 
 
 @compiled
