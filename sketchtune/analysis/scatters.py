@@ -68,7 +68,7 @@ def scattered(loop: For) -> dict[Buffer, list[Access]]:
 
 def update_operator(loop: For, buffer: Buffer) -> str | None:
     """Return the operator if all that a loop does to a buffer is `x = x op term`, which may be done in any order."""
-    if _has_views(loop) or has_extern(loop.body):
+    if _has_views(loop) or has_extern(loop.body) or stage.multiplies_floats(loop.body):
         return None
     body, operators = flatten(loop.body), dict[Stmt, str | None]()
     for stmt in walk(body):

@@ -108,6 +108,12 @@ def reducer(store: Store) -> tuple[str, Expr] | None:
     return None if store.buffer in ops.loaded(term) else (value.name, term)
 
 
+def multiplies_floats(body: Body) -> bool:
+    """Whether `body` keeps a running product of floats. In another order, a part of that could overflow."""
+    stores = (stmt for stmt in walk(body) if isinstance(stmt, Store) and dtypes.is_float(stmt.buffer.dtype))
+    return any(found[0] == "mul" for store in stores if (found := reducer(store)))
+
+
 def zero_factor(definition: Definition) -> tuple[Expr, Store] | None:
     """If a block is `x += (a if c else 0) * b`, return the condition `c` and the store `x += a * b`."""
     store = sole_store(definition)

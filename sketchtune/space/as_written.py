@@ -2,8 +2,9 @@
 
 from sketchtune.analysis.dependence import carried
 from sketchtune.analysis.privatisation import in_scopes, used_by, written_by
+from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.sizes import has_extern
-from sketchtune.ir.stmt import For, Stmt, definitions, step_count, walk
+from sketchtune.ir.stmt import For, Stmt, definitions, substatements, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives import plain_loops
 
@@ -18,7 +19,13 @@ def serial_nests(func: PrimFunc) -> dict[Stmt, str]:
 def _is_serial(nest: Stmt) -> bool:
     loops = [stmt for stmt in walk((nest,)) if isinstance(stmt, For)]
     is_concurrent = (loop.kind not in ("serial", "unroll") and loop.extent > 1 for loop in loops)
-    return step_count((nest,)) >= MIN_STEPS and not any(is_concurrent)
+    return _usual_steps(nest) >= MIN_STEPS and not any(is_concurrent)
+
+
+def _usual_steps(stmt: Stmt) -> int:
+    """The steps of a statement, without those of the fallbacks that ordinary data never reach."""
+    times = stmt.extent * (UNLIKELY not in stmt.attrs) if isinstance(stmt, For) else 1
+    return times * (sum(map(_usual_steps, substatements(stmt))) or 1)
 
 
 def _sentence(func: PrimFunc, nest: Stmt) -> str:

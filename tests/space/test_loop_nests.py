@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import sketchtune
-from sketchtune import Schedule, ScheduleError, design_space, workloads
+from sketchtune import Schedule, ScheduleError, design_space, te, workloads
 from sketchtune.analysis import stage
 from sketchtune.ir.stmt import For, definitions, walk
+from sketchtune.space.as_written import serial_nests
 from tests.loop_programs import PROGRAMS, inputs_for, program
 
 CPU = "cpu:cores=2"
@@ -193,3 +194,24 @@ def test_the_user_is_told_once_which_nest_stays_as_written_and_why(capsys):
     assert capsys.readouterr().err.count(told) == 1
     assert told in str(kernel.explain())
     assert "stays as written" not in str(sketchtune.build(usual("cumsum"), CPU).explain())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for i in range(2):\n  p = 1.0\n  for j in range(9000):\n   p *= X[j]\n  Y[i] = p",
+        "for i in range(2):\n  Y[i] = 1.0\n for i, j in T.grid(2, 9000):\n  Y[i] *= X[j]",
+        "for i in range(2):\n  Y[i] = 1.0\n for j in range(9000):\n  Y[K[j]] *= X[j]",
+    ],
+)
+def test_a_product_of_floats_in_loops_keeps_its_order(body):
+    func = sketchtune.parse(program("K:9000:int32 X:9000 Y:2", f"\n {body}"))
+    factors = np.tile(np.float32([1024, 1 / 1024]), 4500)
+    for sch in [Schedule(func), *(sketch.sample(seed) for sketch in design_space(func, CPU) for seed in range(3))]:
+        assert sketchtune.build(sch, CPU)(np.zeros(9000, "int32"), factors).tolist() == [1, 1]
+
+
+def test_the_fallback_of_an_argmax_is_not_reported_as_a_serial_nest():
+    x, k = te.placeholder((512, 1000)), te.reduce_axis((0, 1000))
+    func = te.create_prim_func([x, te.compute((512,), lambda i: te.argmax(x[i, k], k))])
+    assert not serial_nests(design_space(func, CPU)[0].candidate(Random(0), {}).func)

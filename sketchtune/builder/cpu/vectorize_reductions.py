@@ -32,6 +32,7 @@ def vectorize_reductions(func: PrimFunc, target: Target) -> PrimFunc:
 
     def visit(loop: For) -> Body:
         is_free = loop.kind == "serial" and loop.attrs.keys() <= {UNROLL_PRAGMA} and loop.var not in in_lanes
+        is_free = is_free and not stage.multiplies_floats(loop.body)
         return (is_free and _with_partials(loop, target)) or (loop,)
 
     return with_body(func, map_loops(func.root.body, visit))

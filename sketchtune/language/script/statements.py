@@ -28,7 +28,7 @@ from sketchtune.language.script.declarations import Declarations
 from sketchtune.language.script.interpreter import Interpreter, Unset
 from sketchtune.language.script.jumps import Jumps, has_jump
 from sketchtune.language.script.ranges import bound_of, cut_short
-from sketchtune.language.script.variables import Number, Variable, Variables
+from sketchtune.language.script.variables import Number, Variable, Variables, require_assigned
 from sketchtune.language.value import Value, as_tuple, cast, describe, dtype_name, to_index
 
 # A named value is substituted at each use if it has one use, or at most this many operations (a few indexed loads).
@@ -111,9 +111,11 @@ class _Reader:
             node, suite.rest = pending.pop(), pending
             suite.current = node
             try:
-                for name in self.variables.types.get(node, ()):
-                    self.declare(name, suite)
+                new = [made for name in self.variables.types.get(node, ()) if (made := self.declare(name, suite))]
+                count = len(suite.stmts)
                 pending += reversed(self.statement(node, suite))
+                if any(isinstance(outer.current, ast.For | ast.While) for outer in self.suites[:-1]):
+                    require_assigned(new, tuple(suite.stmts[count:]))
             except Exception as error:
                 raise self.interpreter.source.error(node, error) from error.__cause__
             if isinstance(node, ast.For | ast.While | ast.If | ast.With):
@@ -375,20 +377,19 @@ class _Reader:
             return target.id not in names.maps[0] and isinstance(names.get(target.id), Variable)
         return isinstance(target, ast.Subscript)
 
-    def declare(self, name: str, suite: _Suite) -> None:
-        """Turn a name into a variable, before the statement that changes it. A new one starts as 0."""
+    def declare(self, name: str, suite: _Suite) -> Buffer | None:
+        """Turn a name into a variable, before the statement that changes it. Return a new one, which starts as 0."""
         site, initial = suite.current, self.interpreter.names.get(name)
         if isinstance(initial, Number) and name not in suite.names:
-            return  # An earlier reading took it for this scope's own.
-        if isinstance(initial, Number):
+            return None  # An earlier reading took it for this scope's own.
+        if is_known := isinstance(initial, Number):
             self.variables.note_initial(site, name, initial)
-        else:
-            initial = 0
         buffer = Buffer(name, (), self.variables.types[site][name] or "bool")
         # Under a condition on data, only a scope shows that each iteration can have a copy of its own.
         (self.block.allocs if self.context.certain else suite.held).append(buffer)
-        suite.stmts.append(Store(buffer, (), cast(initial, buffer.dtype).expr))
+        suite.stmts.append(Store(buffer, (), cast(initial if is_known else 0, buffer.dtype).expr))
         self.define(name, Variable(buffer, site))
+        return None if is_known else buffer
 
     def assignment(self, name: str, variable: Variable, value: object) -> Store:
         self.note_change(variable.site, name, value)
@@ -412,8 +413,8 @@ class _Reader:
         if isinstance(value, Value) and (value.size > _SUBSTITUTED_SIZE or MEMORY in ops.variables(value.expr)):
             until = self.lifetime(name, suite)
             uses = sum(self.mentions(stmt).read.count(name) for stmt in until)
-            if until and isinstance(until[-1], ast.Assign | ast.AugAssign | ast.Expr):
-                until.pop()  # a store comes after all that it reads
+            if until and _stores_last(until[-1]):
+                until.pop()
             if self.overwrites(until, value) or (value.size > _SUBSTITUTED_SIZE and uses > 1):
                 value = self.hold(name, value, suite)
         elif isinstance(value, tuple | list) and any(isinstance(item, Value) for item in value):
@@ -482,6 +483,13 @@ def _mentions(stmt: ast.stmt) -> _Mentions:
 
 def _is_loaded(value: object) -> bool:
     return isinstance(value, Value) and MEMORY in ops.variables(value.expr)
+
+
+def _stores_last(stmt: ast.stmt) -> bool:
+    """Whether a statement reads all that it needs before it stores. A tuple's later targets are found after a store."""
+    if isinstance(stmt, ast.Assign):
+        return not isinstance(stmt.targets[0], ast.Tuple | ast.List)
+    return isinstance(stmt, ast.AugAssign | ast.Expr)
 
 
 def _annotated(value: object, annotation: object) -> object:

@@ -9,10 +9,14 @@ and reads the function again until it learns nothing new.
 """
 
 import ast
+from collections.abc import Iterable
 
+from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.expr import Buffer, Load
-from sketchtune.ir.index import Index
+from sketchtune.ir.expr import Buffer, Expr, Load
+from sketchtune.ir.index import ZERO, Index
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.stmt import Block, Body, For, If, Store
 from sketchtune.language.value import Value
 
 Number = Value | bool | int | float
@@ -53,6 +57,36 @@ class Variables:
         old = self.types[site][name]
         if (new := dtypes.promote(old or dtype, dtype)) != old:
             self.types[site][name], self.has_learnt = new, True
+
+
+def require_assigned(variables: Iterable[Buffer], body: Body) -> None:
+    """Refuse a variable that is new in each iteration of a loop, where Python's would keep its last value."""
+    for buffer in variables:
+        if not _is_assigned(buffer, body, frozenset()):
+            raise Error(
+                f"{buffer.name} is used after this statement, which may not assign it; give it a value first: before "
+                "the loop to keep it between iterations, or else inside"
+            )
+
+
+def _is_assigned(buffer: Buffer, body: Body, true: frozenset[Expr]) -> bool:
+    """Whether `body` is sure to store to a variable, given the flags that are true at its start."""
+    for stmt in body:
+        match stmt:
+            case Store():
+                flag = Load(stmt.buffer, stmt.indices)
+                found, true = stmt.buffer is buffer, true | {flag} if stmt.value == ops.TRUE else true - {flag}
+            case If(condition, then, otherwise):
+                sides = [then] if true.issuperset(ops.conjuncts(condition)) else [then, otherwise]
+                found = all(_is_assigned(buffer, side, true) for side in sides)
+            case For():
+                found = stmt.extent > 0 and _is_assigned(buffer, Rewrite({stmt.var: ZERO}).body(stmt.body), true)
+            case _:
+                found = isinstance(stmt, Block) and not stmt.guard and _is_assigned(buffer, stmt.definition.body, true)
+        if found:
+            return True
+        true = true if isinstance(stmt, Store) else frozenset()
+    return False
 
 
 def _own_type(value: Number) -> str | None:

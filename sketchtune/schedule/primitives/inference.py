@@ -95,7 +95,7 @@ def _element(loops: Sequence[Var], body: Body) -> tuple[Index, ...] | None:
     (element,) = elements
     spatial = _spatial(loops, element)
     is_own = all(MEMORY not in index.vars for index in element) and injective_in(element, (), spatial) == {*spatial}
-    return element if is_own else None
+    return element if is_own and (len(spatial) == len(loops) or not stage.multiplies_floats(body)) else None
 
 
 def _ends_early(loops: Sequence[Var], body: Body) -> bool:

@@ -106,6 +106,7 @@ def in_blocks(body: Body, names: Namer, around: Sequence[tuple[Var, bool]] = ())
         if not have_loops:
             used = free_vars(Definition("", (), stmts))
             loops, reduced = [var for var, _ in around if var in used], [var for var, carries in around if carries]
+            reduced = [] if stage.multiplies_floats(stmts) else reduced  # so that its factors keep their order
             result.append(as_block(names.fresh(name_of(stmts)), stmts, loops, reduced))
         for stmt in stmts if have_loops else ():
             inside = [*around, (stmt.var, bool(carried(stmt)))] if isinstance(stmt, For) else around

@@ -172,8 +172,7 @@ def _update(at: Cursor, loop: For) -> tuple[Store, str, Expr, Expr]:
         raise at.refusal("does not carry just one scalar through its loop; try carry_in_scalars first")
     steady = replace(update, value=_steady(update.value, loop))
     operator, term = (not update.indices and stage.reducer(steady)) or ("", update.value)
-    # A product of floats may overflow in a chunk, and yet not from the start.
-    if not operator or (operator == "mul" and dtypes.is_float(term.dtype)) or term.dtype in dtypes.HALVES:
+    if not operator or stage.multiplies_floats((steady,)) or term.dtype in dtypes.HALVES:
         raise at.refusal("is not `s = s op term` for +, min, max or an operator on integers, in 32 bits or more")
     first = Rewrite({loop.var: ZERO})
     value, own = first.expr(update.value), first.expr(term)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sketchtune import Target, build, evaluate, parse
+from sketchtune import ParseError, Target, build, evaluate, parse
 
 HEAD = 'def f(n: T.int32, A: T.Buffer(12), I: T.Buffer(12, "int32"), B: T.Buffer(12)):\n '
 
@@ -25,6 +25,9 @@ PROGRAMS = {
         "for i in range(12):\n B[i] = A[i]\n p = i\n while p > 0 and B[p - 1] > B[p]:\n"
         "  B[p - 1], B[p] = B[p], B[p - 1]\n  p -= 1"
     ),
+    "a swap at a loaded place": "for i in range(12):\n j = I[i] % 12\n I[i], I[j] = I[j] + 1, I[i]\n B[i] = I[i]",
+    "a target that an earlier one moves": "k = 0\nfor i in range(9):\n old = k\n k, B[old] = k + 1, A[i]",
+    "a counter after each search": "for i in range(3):\n for j in range(12):\n  if A[j] > i:\n   break\n B[i] = j",
     "floats to convergence": "x = A[0] * A[0] + 9\nwhile x > 1:\n x /= 2\nB[0] = x",
     "a sum in a while": "k = 0\ns = 0.0\nwhile k < n * 300:\n s += A[k % 12]\n k += 1\nB[0] = s",
     "a false condition on an index": "for i in range(4):\n while i > 5 - n and i < 2:\n  B[i] += 1\n  break",
@@ -101,3 +104,9 @@ def test_independent_rows_around_a_while_run_in_parallel():
     kernel, x = build(func, Target("cpu", cores=2)), np.arange(1, 10000, dtype="int32")
     assert "sketchtune_parallel" in kernel.source
     np.testing.assert_array_equal(kernel(x), np.log2(x).astype("int32"))
+
+
+@pytest.mark.parametrize("statement", ["if A[i] > 0:\n   last = A[i]", "for last in range(I[i]):\n   B[0] = 1"])
+def test_a_name_that_an_iteration_may_not_assign_needs_a_value_first(statement):
+    with pytest.raises(ParseError, match="last is used after this statement, which may not assign it"):
+        parse(f"{HEAD}for i in range(12):\n  {statement}\n  B[i] = last")
