@@ -52,3 +52,9 @@ def test_formulas_of_mixed_types_give_numpys_own_types_and_bits():
 def test_sums_in_blocks_keep_the_result_of_random_programs(tiny_blocks):
     for seed in range(1000, 1150):
         check_case(seed, Counter())
+
+
+@pytest.mark.parametrize("seed", [3111, 4766, 5660])
+def test_cases_that_once_failed(seed):
+    """A long unrolled loop with a count at run time, and an argmax under a guard on its rows."""
+    check_case(seed, Counter())

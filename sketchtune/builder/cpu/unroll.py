@@ -11,7 +11,7 @@ from sketchtune.builder.tree import STRAIGHT_LINE, loop_pass, loops_in, stores_i
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.expr import Load
-from sketchtune.ir.stmt import Body, For, Store, substatements
+from sketchtune.ir.stmt import Body, For, If, Store, substatements
 from sketchtune.ir.trips import pinned_value
 from sketchtune.target import Target
 
@@ -20,6 +20,7 @@ from sketchtune.target import Target
 MAX_REQUESTED = 4096
 MAX_ACCUMULATING = 768
 MAX_OTHER = 96
+MAX_BRANCHES = 512  # LLVM's CFG simplification aborts on a chain of 1,000 tests that each imply the next
 
 
 @loop_pass
@@ -35,7 +36,17 @@ def unroll(loop: For, target: Target) -> Body:
         wanted = isinstance(pragma, int) and inside.issubset(STRAIGHT_LINE) and _steps((loop,)) <= pragma
         limit = MAX_ACCUMULATING if wanted and _accumulates(loop) else MAX_OTHER
     fits = wanted and loop.extent * code_size(loop.body, target) <= limit
+    fits = fits and loop.extent * _branches(loop.body) <= MAX_BRANCHES
     return (replace(loop, kind="unroll" if fits else "serial"),)
+
+
+def _branches(body: Body) -> int:
+    """Count the conditions in the code that `body` is written out as."""
+    total = 0
+    for stmt in body:
+        times = stmt.extent if isinstance(stmt, For) and stmt.kind == "unroll" else 1
+        total += isinstance(stmt, If) + times * _branches(substatements(stmt))
+    return total
 
 
 def _accumulates(loop: For) -> bool:

@@ -23,7 +23,10 @@ def selection_at(at: Cursor) -> Selection | None:
     if any(loop.kind != "serial" or loop.attrs or not loop.extent for loop in at.loops):
         return None
     found = selection(at.block, [loop.var for loop in at.loops])
-    return found if found and 1 < size(found.terms) < 1 << 31 else None
+    # The new stages run for every row, and would read the start of one that the guard leaves out.
+    if not found or any(ops.variables(condition).intersection(found.rows) for condition in at.block.guard):
+        return None
+    return found if 1 < size(found.terms) < 1 << 31 else None
 
 
 def decompose_argmax(at: Cursor, chunk: int | None) -> Block:

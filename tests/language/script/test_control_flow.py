@@ -1,5 +1,6 @@
 """`while`, `break`, `continue` and names that change mean what they do in Python."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
@@ -59,9 +60,9 @@ def test_a_program_does_what_python_does(name):
     for seed in range(3):
         rng = np.random.default_rng(seed)
         inputs = 3 + 2 * seed, rng.integers(-4, 5, 12).astype("float32"), rng.integers(-4, 5, 12, "int32")
-        names["f"](*inputs, expected := np.zeros(12, "float32"))
+        names["f"](*deepcopy(inputs), expected := np.zeros(12, "float32"))
         for run in runs:
-            run(*inputs, actual := np.zeros(12, "float32"))
+            run(*deepcopy(inputs), actual := np.zeros(12, "float32"))
             np.testing.assert_array_equal(actual, expected)
 
 
