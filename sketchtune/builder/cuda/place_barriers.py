@@ -1,4 +1,8 @@
-"""Put a barrier before each phase whose accesses may race with another thread's since the last barrier."""
+"""Put a barrier before each phase whose accesses may race with another thread's since the last barrier.
+
+A condition outside the phases is read by all threads, and barriers keep it apart from its changes, so that all take the
+same side. None stands between a loop and its guard, which would then no longer end the loop.
+"""
 
 from dataclasses import replace
 
@@ -9,8 +13,10 @@ from sketchtune.builder.cuda.kernels import exchanged, loaded, span_bytes, writt
 from sketchtune.builder.cuda.pipeline import AHEAD
 from sketchtune.builder.cuda.plan_shared import OFFSETS
 from sketchtune.builder.cuda.threads import THREAD
-from sketchtune.ir.expr import Buffer
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt
+from sketchtune.ir.trips import entry_conditions
 from sketchtune.target import Target
 
 Touches = frozenset[tuple[Buffer, bool]]  # each buffer, and whether it is written
@@ -41,13 +47,12 @@ class _Barriers:
         """Add barriers to a body. `pending` is what was touched since the last barrier; it is returned updated."""
         result: list[Stmt] = []
         for stmt in body:
+            if self.clash(pending, first := _first_touches(stmt)):
+                result, pending = [*result, ptx.call(ptx.BARRIER)], frozenset()
             if ptx.is_call(stmt, ptx.BARRIER):
                 pending = frozenset()
             elif bound_to(stmt, "threadIdx"):
-                own = _touches(stmt)
-                if self.clash(pending, own):
-                    result, pending = [*result, ptx.call(ptx.BARRIER)], frozenset()
-                pending |= own
+                pending |= first
             elif isinstance(stmt, For):
                 # One barrier in front of a loop is cheaper than one in it.
                 fresh = self.loop(stmt, frozenset())
@@ -55,7 +60,10 @@ class _Barriers:
                     result, placed = [*result, ptx.call(ptx.BARRIER)], fresh
                 stmt, pending, _ = placed
             elif isinstance(stmt, If):
+                pending |= first
                 (then, after), (orelse, after_else) = self.body(stmt.body, pending), self.body(stmt.orelse, pending)
+                if self.clash(after, first):  # A loop around it may test the condition again.
+                    then, after = (*then, ptx.call(ptx.BARRIER)), frozenset()
                 stmt, pending = If(stmt.condition, then, orelse), after | after_else
             elif isinstance(stmt, Block):
                 inner, pending = self.body(stmt.definition.body, pending)
@@ -74,6 +82,19 @@ class _Barriers:
 
     def clash(self, earlier: Touches, later: Touches) -> bool:
         return any((wrote or writes) and self.meet(a, b) for a, wrote in earlier for b, writes in later)
+
+
+def _first_touches(stmt: Stmt) -> Touches:
+    """What a statement touches before any barrier that it may hold."""
+    if bound_to(stmt, "threadIdx"):
+        return _touches(stmt)
+    if isinstance(stmt, For):
+        return _reads(*entry_conditions(stmt.body))
+    return _reads(stmt.condition) if isinstance(stmt, If) else frozenset()
+
+
+def _reads(*conditions: Expr) -> Touches:
+    return frozenset((buffer, False) for buffer in ops.loaded(*conditions))
 
 
 def _touches(phase: For) -> Touches:

@@ -7,6 +7,7 @@
 
 A buffer that was allocated inside such a loop gets a copy for each iteration, unless all copies would be alike: then
 its stores leave the loop. Conditions on the thread move along, so none is left around what all threads must reach.
+A condition that is the same for all threads stays where it is, and so can still end a loop that holds barriers.
 """
 
 from collections.abc import Sequence
@@ -25,9 +26,10 @@ from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded, scope
 from sketchtune.ir.expr import Buffer, Expr
-from sketchtune.ir.index import MEMORY, ZERO, Var, unravel
+from sketchtune.ir.index import ZERO, Var, unravel
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, walk
+from sketchtune.ir.trips import entry_conditions, is_harmless, is_invariant, trips_of
 from sketchtune.target import Target
 
 AXES = ("threadIdx.z", "threadIdx.y", "threadIdx.x")
@@ -100,6 +102,20 @@ class _Inwards:
         """The loops whose iterations must each run a store to this buffer, because they store different values."""
         return loops if self.has_own(buffer) else tuple(loop for loop in loops if buffer not in uniform_buffers(loop))
 
+    def staying(self, parts: Sequence[Expr], stmt: Stmt, loops: Loops, conditions: tuple[Expr, ...]) -> list[Expr]:
+        """The parts of a statement's guard that can be tested outside the loops, once for all their iterations."""
+        kept, is_reached = list[Expr](), not conditions
+        for part in parts:
+            buffers = ops.loaded(part)
+            varies = any(loop.var in ops.variables(part) for loop in loops)
+            varies |= any(self.has_own(buffer) or buffer in self.moves for buffer in buffers)
+            # A load may have relied on a condition that moves inwards.
+            if not varies and (is_reached or not buffers or (is_harmless(part) and is_invariant(part, stmt))):
+                kept.append(part)
+            else:
+                is_reached = False
+        return kept
+
     def body(self, body: Body, loops: Loops, conditions: tuple[Expr, ...]) -> Body:
         def needed(stmt: Stmt) -> Loops | None:
             if bound_loops((stmt,), self.axes) or not self.is_leaf(stmt, loops):
@@ -127,19 +143,24 @@ class _Inwards:
                 buffers = [self.moves.get(buffer, (buffer,))[0] for buffer in definition.allocs]
                 return scope(buffers, self.body(definition.body, loops, conditions))
             case If(condition, body, orelse):
-                if _changes_own_condition(stmt):
+                parts = (condition,) if orelse else ops.conjuncts(condition)
+                outer = self.staying(parts, stmt, loops, conditions)
+                moved = [part for part in parts if part not in outer]
+                if not written((stmt,)).isdisjoint(ops.loaded(*moved)):
                     raise Error(
-                        "a condition on data stands around thread loops or shared buffers that change those data; "
-                        "store the condition in a buffer first, and test that"
+                        "a condition on data that may differ between threads stands around thread loops or shared "
+                        "buffers that change those data; store the condition in a buffer first, and test that"
                     )
-                moves = {MEMORY, *(loop.var for loop in loops)}
-                if orelse and moves & ops.variables(condition):
+                inner = (*conditions, *moved)
+                if orelse and moved:
                     negated = (*conditions, ops.op("not", condition))
-                    return self.body(body, loops, (*conditions, condition)) + self.body(orelse, loops, negated)
-                parts = ops.conjuncts(condition)
-                inner = (*conditions, *(part for part in parts if moves & ops.variables(part)))
-                outer = (part for part in parts if not moves & ops.variables(part))
+                    return self.body(body, loops, inner) + self.body(orelse, loops, negated)
                 return branch(outer, self.body(body, loops, inner), self.body(orelse, loops, inner))
+            case For() if trips_of(stmt).is_loaded:
+                # A barrier would hide a guard that lies deeper in the nest, and the loop would run to its bound.
+                guard = self.staying(entry_conditions(stmt.body), stmt, loops, conditions)
+                own, body = guarded(self.body(stmt.body, loops, conditions))
+                return in_loops([stmt], branch(dict.fromkeys([*guard, *own]), body))
         return map_bodies(stmt, lambda body: self.body(body, loops, conditions))
 
 

@@ -30,7 +30,7 @@ from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import ZERO, Index, Var, ravel
 from sketchtune.ir.instructions import DEPTH_BYTES, WARP
 from sketchtune.ir.rewrite import Rewrite, substitute
-from sketchtune.ir.stmt import Body, For, Stmt, Store, walk
+from sketchtune.ir.stmt import Body, For, If, Stmt, Store, walk
 from sketchtune.target import Target
 
 _SUMS = FragmentLayout(WARP, 2, False)  # one warp's accumulator, which is the same in a warpgroup
@@ -53,7 +53,8 @@ def store_by_tma(kernel: For, target: Target) -> For:
     site, *more = nested_stores((last,))
     # The stores land at some time before the kernel ends, so nothing else in it may touch what they write.
     repeats = stores[-1].loops[0] is not last and TMA_LOADS not in kernel.attrs
-    if more or repeats or site.store.buffer in used(others):
+    tested = ops.loaded(*(stmt.condition for stmt in walk(kernel.body) if isinstance(stmt, If)))
+    if more or repeats or site.store.buffer in used(others).union(tested):
         return kernel
     if not (staged := _in_boxes(site, thread, kernel.attrs.get(TMA_LOADS, thread.extent) // WARP, asked)):
         return kernel

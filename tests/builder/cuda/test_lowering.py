@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import sketchtune
 from harness.formulas import example
 from sketchtune import Error, Schedule, Target, te, workloads
-from tests.builder.cuda.schedules import build, matmul, row_reduction, whole_numbers
+from tests.builder.cuda.schedules import SM_90, build, matmul, row_reduction, whole_numbers
 
 
 def script(parameters, body):
@@ -138,6 +138,91 @@ def test_no_barrier_is_under_a_guard_that_only_some_threads_pass(run, guard):
                 if {guard}:
                     for u in bound(32, threadIdx.x): S[u] = A[b, u]
                     B[b, t] = S[31 - t] + S[0]
+    """))  # fmt: skip
+
+
+STEPS = {
+    "a scalar count": "for t in range(n):",
+    "a loaded count": "for t in range(N[0]):",
+    "a count that an earlier step stores": "for s in range(2):\n      N[0] += 1\n      for t in range(N[0]):",
+    "while": "while A[20] < 50:",
+    "while, in a loop": "for s in range(2):\n      A[20] = 1.0\n      while A[20] < 50:",
+    "if": "for t in range(9):\n      if A[20] < 50:",
+}
+
+
+def ends_in_time(run, program, *arguments):
+    """Compare a program that works in place with the evaluator. A loop to 2^31 would hang, so none may be emitted."""
+    assert not re.search(r"< 2147483647; ", code(program))
+    func = getattr(program, "original", program)
+    copied = [argument.copy() if isinstance(argument, np.ndarray) else argument for argument in arguments]
+    assert_array_equal(run(program, *arguments), sketchtune.evaluate(func, *copied))
+
+
+@pytest.mark.parametrize("steps", STEPS)
+def test_time_steps_that_data_decide_end_for_all_threads_together(run, steps):
+    func = script('M: T.Buffer(1, "int32"), n: T.int32, ' + floats(X=40, Y=40), f"""
+    A = T.alloc_buffer(40)
+    B = T.alloc_buffer(40)
+    N = T.alloc_buffer(1, "int32")
+    N[0] = M[0]
+    for i in range(40): A[i] = X[i]
+    {STEPS[steps]}
+        for i in range(1, 39): B[i] = A[i - 1] + A[i + 1]
+        for i in range(1, 39): A[i] = B[i]
+    for i in range(40): Y[i] = A[i]
+    """)  # fmt: skip
+    sch = sketchtune.design_space(func, SM_90)[0].sample(0)
+    assert "__syncthreads" in code(sch)
+    for count in 0, 3:
+        ends_in_time(run, sch, np.array([count], "int32"), count, np.arange(40, dtype="float32") % 3 + 1)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        # The guard lies in each phase.
+        """for k in range(2147483647):
+            for t in bound(32, threadIdx.x):
+                if k < N[b]: S[b, t] = B[b, t] + 1
+            for t in bound(32, threadIdx.x):
+                if k < N[b]: B[b, t] = S[b, 31 - t]""",
+        # The threads are outside the steps.
+        """for t in bound(16, threadIdx.x):
+            for v in bound(2, vthread.x):
+                for k in range(N[b]):
+                    with T.block():
+                        R = T.alloc_buffer(16, scope="shared")
+                        for u in bound(16, threadIdx.x): R[u] = A[b, u] + k
+                        B[b, t * 2 + v] += R[15 - t]""",
+        # The loop's only phase changes the condition.
+        """while B[b, 7] < N[b] * 2:
+            for t in bound(32, threadIdx.x): B[b, t] += 1""",
+        """for k in range(4):
+            if B[b, 7] > N[b]:
+                for t in bound(32, threadIdx.x): B[b, t] -= 2
+            else:
+                for t in bound(32, threadIdx.x): B[b, 31 - t] += 3""",
+    ],
+    ids=["guards in phases", "threads outside", "while", "if and else"],
+)
+def test_each_block_takes_its_own_steps(run, steps):
+    func = script('N: T.Buffer(3, "int32"), ' + floats(A=(3, 32), B=(3, 32)), f"""
+    S = T.alloc_buffer((3, 32))
+    for b in bound(3, blockIdx.x):
+        for t in bound(32, threadIdx.x): B[b, t] = A[b, t]
+        {steps}
+        for t in bound(32, threadIdx.x): B[b, t] *= 2
+    """)  # fmt: skip
+    ends_in_time(run, func, np.array([3, 0, 5], "int32"), whole_numbers(func)[1])
+
+
+def test_a_condition_of_each_thread_may_not_change_in_the_thread_loops_under_it():
+    with pytest.raises(Error, match="may differ between threads"):
+        build(script(floats(A=4, B=(32, 4)), """
+    for t in bound(32, threadIdx.x):
+        if B[t, 0] > 0:
+            for u in bound(4, threadIdx.y): B[t, u] = A[u]
     """))  # fmt: skip
 
 
