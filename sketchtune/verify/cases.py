@@ -189,7 +189,7 @@ class Chooser:
             share, sources = min(tried, key=lambda option: option[0])
             if share <= MOSTLY:
                 return self.case(sources, arrays, self._rounding(sources), Inputs.REAL)
-            problem = f"{share:.0%} of an output is NaN, or overflows on the way"
+            problem = f"{share:.0%} of an output is NaN, or overflows on the way, or is lost in rounding errors"
         names = ", ".join(f"{buffer.name!r}: ..." for buffer in self.read)
         raise Error(
             f"{self.func.name} cannot be checked on {'the given' if self.given else 'random'} inputs: {problem}. "

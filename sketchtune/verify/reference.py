@@ -63,6 +63,13 @@ class _Scale(NamedTuple):
     floor: float
 
 
+class _Level(NamedTuple):
+    """The size of a parameter's values, and of the errors of the run in the program's own types."""
+
+    mean: float  # A median would be next to nothing in a signal that dies away.
+    worst_error: float
+
+
 class Reference:
     """The expected results of one call. `initial` holds each parameter's contents before it, with poison in outputs.
 
@@ -85,6 +92,8 @@ class Reference:
         self.is_fragile = False  # whether NumPy's run in the program's own types disagrees with the reference
         self.jumps = rounding.jumps
         self._has_sums = rounding.has_sums
+        self._has_recurrence = rounding.has_recurrence
+        self._levels: dict[int, _Level] = {}
         self._scales: dict[int, _Scale] = {}
         self._eps = max((epsilon(b.dtype) for b in rounding.buffers if dtypes.is_float(b.dtype)), default=0)
         self.func = func
@@ -179,6 +188,8 @@ class Reference:
             + drift * sizes
             + float(dtypes.finfo(values.dtype.name).smallest_normal)
         )
+        if self._has_recurrence and not self.harsh:
+            tolerances = np.fmin(tolerances, self._ceiling(position, errors, sizes, scatter + drift))
         if position not in self._scales and (usable := np.isfinite(errors + tolerances) & (sizes > 0)).any():
             self._scales[position] = self._scale(errors[usable], tolerances[usable], sizes[usable], rounding.jumps)
         if not self.harsh and position in self._scales:
@@ -188,6 +199,23 @@ class Reference:
             tolerances = np.maximum(np.maximum(tolerances * factor, least), floor)
         # Where the narrow types overflow on the way, a right kernel may give anything.
         return np.where(np.isfinite(plain), tolerances + errors * rounding.jumps, np.inf)
+
+    def _ceiling(self, position: int, errors: Array, sizes: Array, share: float) -> Array | float:
+        """Bound a recurrence's tolerances by the `errors` of the run in its own types, or return inf if it is unstable.
+
+        Magnitudes cannot tell that feedback damps an error: those of `m += 0.1 * (x - m)` grow by a tenth each step.
+        `share` is the part of a value that rounding may take if nothing cancels.
+        """
+        if not (finite := np.isfinite(errors)).any():
+            return math.inf
+        least = float(dtypes.finfo(self.initial[position].dtype.name).smallest_normal)
+        found = _Level(max(float(sizes[finite].mean()), least), float(errors[finite].max()))
+        # A few disputed elements are judged by the first sample too, since their own errors may be small by luck.
+        mean, worst = self._levels.setdefault(position, found)
+        worst, most = max(worst, found.worst_error), MOST_DRIFT * mean
+        if DEVIATIONS**2 * worst > most:
+            return math.inf
+        return np.maximum(max(LOOSEST, share) * np.maximum(sizes, mean), min(ABOVE_NUMPY * worst, most))
 
     def _scale(self, errors: Array, tolerances: Array, sizes: Array, jumps: bool) -> _Scale:
         typical, worst = float(np.median(sizes)), float(np.max(errors / tolerances))

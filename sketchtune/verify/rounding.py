@@ -79,6 +79,7 @@ class Rounding:
             floats = [b.dtype for b in unsettled if dtypes.is_float(b.dtype)]
             narrowest = max(floats, key=epsilon, default=None)
             self.buffers[buffer] = values.rounded(narrowest, _steps(body)) if narrowest else values
+        self.has_recurrence = bool(unsettled)
         self.has_sums = bool(self._sums)
         self.jumps = any(values.jumps for values in self.buffers.values())
         self.exact_sums = sum(dtypes.is_float(b.dtype) and not self.buffers[b].worst for b in self._sums)
