@@ -16,6 +16,7 @@ from sketchtune.ir.flatten import flatten
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime import arguments
 from sketchtune.verify.demand import DemandMachine
+from sketchtune.verify.scalars import with_private_scalars
 
 
 @needs_memory("evaluate the program")
@@ -42,7 +43,7 @@ def evaluate_elements(
     """
     written = _written(func)
     initial = _arrays(func, arguments.bind(func.params, arrays, {}))
-    body = flatten(func.root.body)
+    body = with_private_scalars(flatten(func.root.body), func.buffers)
     with np.errstate(all="ignore"):
         if samples is None:
             machine = Machine(initial, **options)

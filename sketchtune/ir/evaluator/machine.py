@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import product
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -193,15 +193,20 @@ class Machine:
         sizes = [1]
         for stmt in body:
             sizes.append(self.volume(substatements(stmt)))
-            if isinstance(stmt, For) and self.plan(stmt):
-                sizes[-1] *= ceil(usual_trips(stmt)) if trips_of(stmt).is_loaded else stmt.extent
+            if isinstance(stmt, For) and (plan := self.plan(stmt)):
+                if trips_of(stmt).is_loaded:
+                    sizes[-1] *= ceil(usual_trips(stmt))
+                elif isinstance(plan, Reduction) and plan.is_matrix_product:  # whose terms are never formed
+                    sizes[-1] = prod(var.extent for var in plan.loops if var not in plan.folded)
+                else:
+                    sizes[-1] *= stmt.extent
             elif isinstance(stmt, Block):
                 sizes += [prod(buffer.shape) for buffer in stmt.definition.allocs]
         return max(sizes)
 
     def reduce(self, plan: Reduction, outer: Lanes, span: range) -> None:
         """Run a reduction, with its outermost loop over `span`."""
-        for tiles in _tiles(plan, TILE // outer.size, span) if span else ():
+        for tiles in self.tiles(plan, outer, span) if span else ():
             first = outer.enter({**tiles[0], **dict.fromkeys(plan.folded, range(1))})
             if plan.init:
                 self.run((If(plan.condition, plan.init),), first)
@@ -225,6 +230,33 @@ class Machine:
                     numbers.compute(plan.fold, [self.load(plan.target, lanes), total], self.magnitudes),
                     lanes,
                 )
+
+    def tiles(self, plan: Reduction, outer: Lanes, span: range) -> Iterator[list[dict[Var, range]]]:
+        """Cover a reduction with boxes so small that no factor or target has more than `TILE` elements in all lanes.
+
+        Boxes that differ only along the reduction axes come in one list.
+        """
+
+        def footprint(expr: Expr) -> frozenset[Var]:
+            owners = (self.memory[buffer].owners for buffer in ops.loaded(expr) if buffer in self.memory)
+            used = (ops.variables(expr) | ops.variables(plan.condition)).union(*owners)
+            return used if plan.is_matrix_product and outer.mask is None else used.union(outer.ranges)
+
+        def size(used: frozenset[Var]) -> int:
+            lanes = prod(len(values) for var, values in outer.ranges.items() if var in used)
+            return lanes * prod(step for var, step in steps.items() if var in used)
+
+        spans = {var: range(var.extent) for var in plan.loops} | {plan.loops[0]: span}
+        steps = {var: len(values) for var, values in spans.items()}
+        arrays = [footprint(expr) for expr in (*plan.factors, plan.target)]
+        if plan.collides:
+            arrays = [frozenset((*plan.loops, *outer.ranges))]
+        while size(largest := max(arrays, key=size)) > max(TILE, outer.size):
+            longest = max((var for var in plan.loops if var in largest), key=steps.__getitem__)
+            steps[longest] = (steps[longest] + 1) // 2
+        parts = list(boxes({var: step for var, step in steps.items() if var in plan.folded}, spans))
+        for box in boxes({var: step for var, step in steps.items() if var not in plan.folded}, spans):
+            yield [{var: (box | part)[var] for var in plan.loops} for part in parts]
 
     def fold(self, plan: Reduction, lanes: Lanes) -> tuple[Number, Any]:
         """Reduce one tile along its reduction axes. Return the result, and the mask of lanes that had a term."""
@@ -385,26 +417,3 @@ def boxes(steps: Mapping[Var, int], spans: Mapping[Var, range] | None = None) ->
     """Cover the iterations of some loops, in order, with boxes that are at most `steps` long along each."""
     chunks = (_chunks(spans[var] if spans else range(var.extent), step) for var, step in steps.items())
     return (dict(zip(steps, box)) for box in product(*chunks))
-
-
-def _tiles(plan: Reduction, budget: int, span: range) -> Iterator[list[dict[Var, range]]]:
-    """Cover a reduction with boxes so small that no factor or target has more than `budget` elements.
-
-    Boxes that differ only along the reduction axes come in one list.
-    """
-
-    def size(used: Sequence[Var]) -> int:
-        return prod(steps[var] for var in used)
-
-    spans = {var: range(var.extent) for var in plan.loops} | {plan.loops[0]: span}
-    steps = {var: len(values) for var, values in spans.items()}
-    arrays = [ops.variables(expr) | ops.variables(plan.condition) for expr in (*plan.factors, plan.target)]
-    if plan.collides:
-        arrays = [frozenset(plan.loops)]
-    footprints = [[var for var in plan.loops if var in used] for used in arrays]
-    while size(largest := max(footprints, key=size)) > max(budget, 1):
-        longest = max(largest, key=steps.__getitem__)
-        steps[longest] = (steps[longest] + 1) // 2
-    parts = list(boxes({var: step for var, step in steps.items() if var in plan.folded}, spans))
-    for box in boxes({var: step for var, step in steps.items() if var not in plan.folded}, spans):
-        yield [{var: (box | part)[var] for var in plan.loops} for part in parts]

@@ -59,6 +59,12 @@ class Reduction:
     fold: str
     factors: tuple[Expr, ...]  # the term, or its two factors if the sum is a matrix product
 
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether each of two factors has a variable that the other lacks, so that the terms outnumber both."""
+        used = [ops.variables(factor) - {MEMORY} for factor in self.factors]
+        return bool(used[0] - used[-1] and used[-1] - used[0])
+
 
 def reduction(loop: For) -> Reduction | None:
     loops: list[For] = []
