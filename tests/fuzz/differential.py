@@ -27,7 +27,7 @@ PATIENCE = 60  # seconds for one case
 def check_case(seed, tally):
     """Odd seeds make programs of plain loops, and every other one of those gets a candidate of the default rules."""
     rng = Random(seed)
-    script = (LoopProgram if seed % 2 else Program)(rng).script()
+    script = (program := (LoopProgram if seed % 2 else Program)(rng)).script()
     sch = None
     try:
         sch = Schedule(func := sketchtune.parse(script))
@@ -35,7 +35,8 @@ def check_case(seed, tally):
         if seed % 4 == 3:
             sch = rng.choice(sketchtune.design_space(func)).sample(seed)
         else:
-            schedule_at_random(sch, rng, rng.randint(3, 14), tally, rng.choice(OPENINGS) if seed % 2 else ())
+            kind = program.chosen[-1].__name__ if seed % 2 and rng.random() < 0.7 else None
+            schedule_at_random(sch, rng, rng.randint(3, 14), tally, OPENINGS.get(kind, ()))
         check_result(sch, seed, expected)
         if seed % 3 == 0:  # They take a third of a case's time.
             check_round_trips(sch)

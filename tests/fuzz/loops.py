@@ -21,9 +21,10 @@ class LoopProgram(Program):
 
     def stages(self):
         kinds = [self.ragged, self.plain_nest, self.plain_scan, self.scatter, self.free_form]
-        return self.rng.choices(
+        self.chosen = self.rng.choices(
             [*kinds, self.elementwise, self.reduction], [3, 3, 2, 2, 4, 1, 1], k=self.rng.randint(1, 2)
         )
+        return self.chosen
 
     def fresh(self, stem):
         self.count += 1

@@ -58,13 +58,13 @@ INDEX_MAPS = [
 
 
 # Plain loops need these steps, in this order, before some primitives can apply.
-OPENINGS = [
-    [],
-    ["infer_blocks"],
-    ["infer_blocks", "hoist_independent_loops", "carry_in_scalars", *["split_scan"] * 2],
-    ["infer_blocks", *["count_in_pairs", "cache_label"] * 2],
-    ["infer_blocks", *["privatize", "partition_scatter"] * 2],
-]
+OPENINGS = {
+    "plain_scan": ["infer_blocks", "hoist_independent_loops", *["carry_in_scalars", "split_scan"] * 2],
+    "scatter": ["infer_blocks", *["count_in_pairs"] * 3, "cache_label", "privatize", "partition_scatter"],
+    "plain_nest": ["infer_blocks"],
+    "ragged": ["infer_blocks", "hoist_independent_loops"],
+    "free_form": ["infer_blocks", "hoist_independent_loops", "vectorize"],
+}
 
 
 def schedule_at_random(sch, rng, steps, tally, opening=()):
