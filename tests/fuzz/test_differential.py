@@ -54,7 +54,7 @@ def test_sums_in_blocks_keep_the_result_of_random_programs(tiny_blocks):
         check_case(seed, Counter())
 
 
-@pytest.mark.parametrize("seed", [3111, 4766, 5660])
+@pytest.mark.parametrize("seed", [2337, 3111, 4766, 5660, 12425])
 def test_cases_that_once_failed(seed):
-    """A long unrolled loop with a count at run time, and an argmax under a guard on its rows."""
+    """Loops without a bound under lanes, unrolled or with private bins; an argmax under a guard on its rows."""
     check_case(seed, Counter())

@@ -59,6 +59,8 @@ def _visit(body: Body, strided: list[Buffer]) -> Body:
 
 def _statement(stmt: Stmt, strided: list[Buffer]) -> Body:
     """Cut a loop that steps along rows into tiles. The steps that fill no tile stay as they are."""
+    if isinstance(stmt, For) and trips_of(stmt).is_loaded:  # A copy ahead of its guard would hide its trip count.
+        return (stmt,)
     if isinstance(stmt, For) and stmt.extent > STEPS and trips_of(stmt)[1:4] == ((), (), ops.TRUE):
         tiles, steps = Var(stmt.var.name, stmt.extent // STEPS), Var("step", STEPS)
         tile: Body = (For(steps, Rewrite({stmt.var: tiles.index * STEPS + steps.index}).body(stmt.body)),)

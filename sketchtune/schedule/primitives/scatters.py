@@ -13,6 +13,7 @@ from sketchtune.ir.edits import branch, redirect
 from sketchtune.ir.expr import Buffer, Expr, Load, Region
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.stmt import Axis, Block, Body, Definition, For, Stmt, Store, nest, walk, with_loops
+from sketchtune.ir.trips import LONGEST_BOUND
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 
 
@@ -31,6 +32,8 @@ def privatize(at: Cursor) -> tuple[Block, list[Block]]:
     buffers = scattered(top.loop)
     if not buffers or not loop.extent:
         raise at.refusal("stores at no loaded index; for a reduction, use rfactor")
+    if loop.extent > LONGEST_BOUND:
+        raise at.refusal("has too many iterations for each to have its own bins; split it, and choose the short part")
     # A plain reduction beside the scatter, such as the total of a histogram's weights, is one more bin.
     buffers |= {
         buffer: found
