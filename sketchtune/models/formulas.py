@@ -89,6 +89,7 @@ class Call:
     outputs: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
     clears: bool = False  # whether its outputs have to start as zeros
+    sizes: tuple[Index, ...] = ()  # for each of `size_variables(func)`, its value in terms of the model's sizes
 
 
 @dataclass(frozen=True, eq=False)
