@@ -12,7 +12,7 @@ from sketchtune.analysis.access import reads
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Handle, Load, Op, Region
 from sketchtune.ir.function import Function
-from sketchtune.ir.index import Atom, Digit, Index, Opaque, Symbolic, Var
+from sketchtune.ir.index import Atom, Digit, Index, Opaque, Size, Symbolic, Var
 from sketchtune.ir.stmt import Attrs, Block, Body, Definition, Evaluate, For, If, Stmt, Store, walk
 
 _MIRRORED = {"gt": "lt", "ge": "le"}
@@ -57,7 +57,8 @@ class _Serialiser:
         return self.count
 
     def name(self, thing: Var | Buffer) -> str:
-        return f"%{self.numbers.get(thing) or self.bind(thing)}"
+        values = f":{thing.lo}:{thing.hi}:{thing.step}" if isinstance(thing, Size) and thing.has_range else ""
+        return f"%{self.numbers.get(thing) or self.bind(thing)}{values}"
 
     def extent(self, extent: int) -> str:
         return self.expr(extent.size) if isinstance(extent, Symbolic) else str(extent)

@@ -6,7 +6,7 @@ from math import gcd
 
 from sketchtune.analysis.access import Access, Facts
 from sketchtune.ir.expr import Buffer, Region
-from sketchtune.ir.index import MEMORY, ZERO, Atom, Digit, Index, Symbolic, Var
+from sketchtune.ir.index import MEMORY, ZERO, Atom, Digit, Index, Size, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 
 Span = tuple[Index, int]  # a start and a size
@@ -118,12 +118,18 @@ def touched(accesses: Sequence[Access], outer: AbstractSet[Var]) -> Region:
 def value_outside(index: Index, extent: int, facts: Facts) -> int | None:
     """Search for a value outside `range(extent)` that `index` takes where the facts hold."""
     variables = index.vars.union(*(fact.vars for fact in facts))
-    if isinstance(extent, Symbolic) or any(var is MEMORY or var.extent in (0, Symbolic.BOUND) for var in variables):
+    if isinstance(extent, Symbolic) or any(_is_unknown(var) for var in variables):
         return None
     for room in (index, extent - 1 - index):
         if least(room, facts) < 0 and (value := _search(index, (-room - 1, *facts))) is not None:
             return value
     return None
+
+
+def _is_unknown(var: Var) -> bool:
+    """Whether a variable may not take all the values below its extent."""
+    is_sized = isinstance(var, Size) or isinstance(var.extent, Symbolic)
+    return var is MEMORY or is_sized or var.extent in (0, Symbolic.BOUND)
 
 
 def _search(index: Index, facts: Facts) -> int | None:

@@ -253,18 +253,38 @@ MEMORY = Var("memory", 1)
 
 
 class Symbolic(int):
-    """An extent that is still an expression of size variables. As a number it is a bound that no real size reaches.
+    """An extent that is an expression of sizes. As a number it is the greatest value that it can take.
 
-    Ranges computed from it therefore hold for every size, and only printing and `specialize` look at `size`.
+    Ranges computed from it therefore hold for every size. Without a range for each size, it is `BOUND`, which no real
+    size reaches. Arithmetic and comparisons act on the number, so compute on `size` wherever the size itself is meant.
     """
 
     BOUND = 1 << 62
     size: Index
 
     def __new__(cls, size: Index) -> Symbolic:
-        self = super().__new__(cls, cls.BOUND)
+        is_bounded = all(var.extent < cls.BOUND for var in size.vars)
+        self = super().__new__(cls, min(max(size.hi, 0), cls.BOUND) if is_bounded else cls.BOUND)
         self.size = size
         return self
 
     def __repr__(self) -> str:
         return repr(self.size)
+
+
+class Size(Var):
+    """A size that is not known yet. If it has a range, from `lo` to `hi` inclusive, each call gives it a value."""
+
+    __slots__ = ("lo", "step")
+
+    def __init__(self, name: str, lo: int = 0, hi: int = Symbolic.BOUND - 1, step: int = 1) -> None:
+        self.lo, self.step = lo, step
+        super().__init__(name, hi + 1)
+
+    @property
+    def has_range(self) -> bool:
+        return self.extent < Symbolic.BOUND
+
+    @property
+    def values(self) -> range:
+        return range(self.lo, self.hi + 1, self.step)

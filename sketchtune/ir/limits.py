@@ -10,6 +10,7 @@ NESTING = 96  # loops, blocks and conditions around a statement; a ten-axis redu
 EXPRESSION_SIZE = 20_000  # operations in one expression, a shared part counted at each use
 RANK = 32  # NumPy broadcasts no more dimensions
 ELEMENTS = 1 << 56  # of a buffer or a loop: a byte offset still fits 64 bits
+SIZE = (1 << 31) - 1  # the upper end of a range of sizes, which a script's `T.int32` holds
 CONSTANT_BITS = 1024  # of an integer computed while parsing: enough for the largest float64
 CONSTANT_ITEMS = 1 << 20  # in all the tuples, lists and strings that one parse computes with
 

@@ -1,21 +1,44 @@
 """Walks over a program's expressions, and the symbolic sizes that are left in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from sketchtune.errors import Error
-from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer, Expr, Extern
+from sketchtune.ir import limits, ops
+from sketchtune.ir.expr import Buffer, Expr, Extern, Op
 from sketchtune.ir.function import Function
-from sketchtune.ir.index import Index, Symbolic, Var
+from sketchtune.ir.index import Index, Size, Symbolic, Var
+from sketchtune.ir.rewrite import substitute
 from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store, walk
 
 
-def size_variables(func: Function) -> list[Var]:
-    """The variables that `specialize` has yet to fix."""
-    exprs: list[Expr] = [size for buffer in func.buffers for size in _sizes(buffer)]
-    exprs += [expr for stmt in walk((Block(func.root),)) for expr in _expressions(stmt)]
-    found = frozenset().union(*map(ops.variables, exprs))
-    return sorted(filter(is_size, found), key=lambda v: v.name)
+def size_variables(func: Function) -> list[Size]:
+    """A function's sizes, in order of first appearance, which is the same in all functions with its key."""
+    if (key := (size_variables, func.buffers)) not in func.root.memo:
+        exprs: list[Expr] = [size for buffer in func.buffers for size in _sizes(buffer)]
+        exprs += [expr for stmt in walk((Block(func.root),)) for expr in _expressions(stmt)]
+        func.root.memo[key] = tuple(dict.fromkeys(size for expr in exprs for size in _sizes_in(expr)))
+    return list(func.root.memo[key])
+
+
+def _sizes_in(expr: Expr) -> Iterator[Size]:
+    if isinstance(expr, Index):
+        yield from (atom for atom, _ in expr.terms if isinstance(atom, Size))
+    parts = ops.children(expr)
+    for part in reversed(parts) if isinstance(expr, Op) and expr.name in ("gt", "ge") else parts:
+        yield from _sizes_in(part)
+
+
+def ranged_size(name: str, values: range) -> Size:
+    """Make a size that takes these values."""
+    if not values or values.step < 0 or values.start < 0:
+        raise Error(f"the range of size {name} must go up from 0 or more and not be empty, unlike {values}")
+    limits.require(values[-1], limits.SIZE, f"the upper end of size {name}", "use a shorter range")
+    return Size(name, values.start, values[-1], values.step if len(values) > 1 else 1)
+
+
+def value_at(index: Index, values: Mapping[Size, int]) -> int:
+    """The value of an expression of sizes."""
+    return substitute(index, {size: Index(value) for size, value in values.items()}).const
 
 
 def _expressions(stmt: Stmt) -> Sequence[Expr]:
@@ -58,7 +81,7 @@ def require_concrete(func: Function) -> None:
 
 def is_size(var: Var) -> bool:
     """Whether a variable is a symbolic size, rather than a loop or an axis."""
-    return var.extent == Symbolic.BOUND and not isinstance(var.extent, Symbolic)
+    return isinstance(var, Size)
 
 
 def is_fixed(index: Index) -> bool:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 from sketchtune.analysis.constants import LAYOUT_FREE, layout_free
 from sketchtune.analysis.key import structural_key
@@ -14,13 +14,17 @@ from sketchtune.analysis.roles import Param, params_of
 from sketchtune.errors import Error
 from sketchtune.forks import cached_property
 from sketchtune.ir import limits, ops
+from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.function import Function
+from sketchtune.ir.index import Size, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.sizes import ranged_size, size_variables
 from sketchtune.language.attrs import attributes, is_dialect
 from sketchtune.language.script.parser import read_text
 from sketchtune.language.script.printer import script
 from sketchtune.language.value import operand
+
+Given: TypeAlias = int | float | range  # what `specialize` takes for a size or a scalar
 
 
 class PrimFunc(Function):
@@ -50,25 +54,26 @@ class PrimFunc(Function):
         layout_free(func)  # which refuses bad positions
         return func
 
-    def specialize(self, param_map: Mapping[Any, int | float] | None = None, /, **values: int | float) -> PrimFunc:
-        """A copy in which symbolic sizes, or scalar parameters, have these values. Keys may be `te.var`s, as in TVM."""
+    def specialize(self, param_map: Mapping[Any, Given] | None = None, /, **values: Given) -> PrimFunc:
+        """A copy in which symbolic sizes, or scalar parameters, have these values. Keys may be `te.var`s, as in TVM.
+
+        A size, or an integer scalar, that is given a `range` takes any of those values at each call.
+        """
         values |= {str(variable): value for variable, value in (param_map or {}).items()}
         variables = size_variables(self)
         scalars = {buffer.name: buffer for buffer in self.buffers if buffer.scalar}
         known = [*dict.fromkeys(var.name for var in variables), *scalars]
-        for name, value in values.items():
+        for name in values:
             if name not in known:
                 raise Error(f"{self.name} has no size or scalar named {name}; it has {', '.join(known) or 'none'}")
-            if name not in scalars and (isinstance(value, bool) or not isinstance(value, Integral) or value < 0):
-                raise Error(f"size {name} must be a whole number, 0 or more, not {value!r}")
-        fixed = {b: ops.cast(operand(values[name]), b.dtype) for name, b in scalars.items() if name in values}
+        sizes: dict[Var, int | range] = {var: _within(var, values[var.name]) for var in variables if var.name in values}
+        fixed = {b: _scalar(b, values[name]) for name, b in scalars.items() if name in values}
         root = Rewrite(on_load=lambda load: fixed.get(load.buffer, load)).definition(self.root)
         func = replace(self, buffers=tuple(buffer for buffer in self.buffers if buffer not in fixed), root=root)
         if marked := layout_free(self):
             func = func.with_attr(LAYOUT_FREE, [position for position, b in enumerate(func.buffers) if b in marked])
         # Ranges, and all that was simplified with them, depend on the sizes. Parsing the text again recomputes them.
-        text = script(func, sizes={var: int(values[var.name]) for var in variables if var.name in values})
-        return _restore(text, self.name, [buffer.name for buffer in func.buffers])
+        return _restore(script(func, sizes=sizes), self.name, [buffer.name for buffer in func.buffers])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PrimFunc) and self.key == other.key
@@ -81,6 +86,27 @@ class PrimFunc(Function):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.script(), self.name, [buffer.name for buffer in self.buffers])
+
+
+def _within(size: Size, value: Given) -> int | range:
+    """Check a size's new value or range. The program may have been simplified for the range that it has."""
+    if isinstance(value, range):
+        values = value = ranged_size(size.name, value).values
+    elif isinstance(value, Integral) and not isinstance(value, bool) and value >= 0:
+        values = range(value := int(value), value + 1)
+    else:
+        raise Error(f"size {size.name} must be a whole number, 0 or more, or a range of them, not {value!r}")
+    if size.has_range and not all(each in size.values for each in (*values[:2], values[-1])):
+        raise Error(f"size {size.name} is in {size.values}, and cannot be {value}; specialise the program without one")
+    return value
+
+
+def _scalar(buffer: Buffer, value: Given) -> Expr:
+    if not isinstance(value, range):
+        return ops.cast(operand(value), buffer.dtype)
+    if buffer.dtype not in ("int32", "int64"):
+        raise Error(f"only an int32 or an int64 can have a range, and {buffer.name} is a {buffer.dtype}")
+    return ops.cast(ranged_size(buffer.name, value).index, buffer.dtype)
 
 
 def parse(text: str | bytes, name: str | None = None, *, filename: str = "<script>") -> PrimFunc:

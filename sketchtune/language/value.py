@@ -242,6 +242,6 @@ def shape_of(sizes: object, convert: Callable[[Any], Index] = to_index) -> tuple
     items = as_tuple(sizes)
     limits.require(len(items), limits.RANK, "the number of dimensions", "merge some")
     shape = tuple(extent_of(convert(size)) for size in items)
-    known = prod(size for size in shape if not isinstance(size, Symbolic))
+    known = prod(size for size in shape if size < Symbolic.BOUND)
     limits.require(known, limits.ELEMENTS, "the number of elements", "use a smaller shape")
     return shape

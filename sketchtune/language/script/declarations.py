@@ -8,7 +8,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.sizes import size_of
 from sketchtune.language.script.buffers import ScriptBuffer, region_of, strides_of
-from sketchtune.language.script.forms import Declaration, Match, ScalarType, Size, Unmatched
+from sketchtune.language.script.forms import Declaration, Match, ScalarType, SizeVariable, Unmatched
 from sketchtune.language.script.interpreter import Interpreter
 from sketchtune.language.value import Value, as_tuple, dtype_name, shape_of, to_index
 
@@ -29,11 +29,14 @@ class Declarations:
         args, in_shapes = [*spec.posonlyargs, *spec.args], _names_in_shapes(function)
         # An integer parameter that is part of a shape is a size: `specialize` fixes it, and no call passes it.
         sizes = [a for a in args if a.arg in in_shapes and getattr(a.annotation, "attr", "").startswith("int")]
-        names.update({arg.arg: Size(arg.arg) for arg in sizes})
+        names.update({arg.arg: SizeVariable(arg.arg) for arg in sizes})
         for stmt in function.body:  # TVM prints `n = T.int32()` below a signature that uses `n`
             match stmt:
-                case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="int32" | "int64"), [])):
-                    self.interpreter.sizes[name] = Size(name)
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="int32" | "int64"), given) as call):
+                    match given:
+                        case [] | [ast.Call(ast.Name("range"))]:
+                            values = self.interpreter.value(call).values if given else None
+                            self.interpreter.sizes[name] = SizeVariable(name, values)
         types = {arg: self.interpreter.value(arg.annotation) if arg.annotation else Unmatched for arg in args}
         for arg in (arg for arg in args if arg not in sizes):
             try:
@@ -109,7 +112,11 @@ class Declarations:
     def _size(self, size: Any) -> Index:
         if isinstance(size, str) and size.isidentifier():
             known = self.interpreter.names.get(size)
-            size = known if isinstance(known, Size) else self.interpreter.sizes.setdefault(size, Size(size))
+            size = (
+                known
+                if isinstance(known, SizeVariable)
+                else self.interpreter.sizes.setdefault(size, SizeVariable(size))
+            )
         return to_index(size)
 
     def _settle_layout(self, declared: Declaration, buffer: ScriptBuffer) -> None:
@@ -119,7 +126,11 @@ class Declarations:
 
     def _settle(self, stated: object, actual: Value) -> None:
         """Bind a size variable to its actual value, if it only names a stride, an offset or the size of a view."""
-        if isinstance(stated, Size) and stated.expr == stated.variable.index and stated.variable not in self._in_shapes:
+        if (
+            isinstance(stated, SizeVariable)
+            and stated.expr == stated.variable.index
+            and stated.variable not in self._in_shapes
+        ):
             stated.expr = actual.expr
 
 

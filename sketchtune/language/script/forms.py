@@ -8,8 +8,8 @@ from typing import Any, Literal
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Expr, Extern, Handle
-from sketchtune.ir.index import Index, Symbolic, Var
-from sketchtune.ir.sizes import size_of
+from sketchtune.ir.index import Index, Size, Var
+from sketchtune.ir.sizes import ranged_size, size_of
 from sketchtune.ir.stmt import LoopKind
 from sketchtune.language.value import Value, cast, operand
 
@@ -96,23 +96,29 @@ class BufferType:
 
 @dataclass(frozen=True)
 class ScalarType:
-    """`T.float32` and the like: an annotation, a constant or a cast; with no argument, a size variable."""
+    """`T.float32` and the like: an annotation, a constant or a cast; with no argument or a range, a size variable."""
 
     dtype_name: str
 
     def __call__(self, value: Any = None, *, is_size_var: bool = False) -> Value:
-        if value is None and self.dtype_name not in dtypes.INTEGERS:
+        match value:
+            case Loops((Span(int(start), int(stop), int(step)),)) if step:  # what `range` gives within a script
+                value = range(start, stop, step)
+        is_size = value is None or isinstance(value, range)
+        if is_size and self.dtype_name not in dtypes.INTEGERS:
             raise Error(f"a size variable is an integer; make a {self.dtype_name} a parameter, or give it a value")
-        if value is None:
-            return Size()
+        if is_size:
+            return SizeVariable(values=value)
         return cast(float(value) if isinstance(value, str) else value, self.dtype_name)
 
 
-class Size(Value):
-    """A size variable. It takes the name that it is first bound to."""
+class SizeVariable(Value):
+    """A size, which may have a range of values. It takes the name that it is first bound to."""
 
-    def __init__(self, name: str = "") -> None:
-        self.variable = Var(name, Symbolic.BOUND)
+    def __init__(self, name: str = "", values: range | None = None) -> None:
+        self.values = values
+        self.variable = Size(name) if values is None else ranged_size(name or "a size", values)
+        self.variable.name = name
         super().__init__(self.variable.index)
 
 

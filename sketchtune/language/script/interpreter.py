@@ -22,7 +22,7 @@ from sketchtune.ir.expr import Buffer, Handle, Load
 from sketchtune.language import functions
 from sketchtune.language.script import names as T
 from sketchtune.language.script.buffers import ScriptBuffer, flat_element
-from sketchtune.language.script.forms import BufferType, Intrinsic, Size
+from sketchtune.language.script.forms import BufferType, Intrinsic, SizeVariable
 from sketchtune.language.script.source import Source
 from sketchtune.language.value import Array, Value, apply, as_tuple, describe, infix
 
@@ -90,7 +90,7 @@ class Interpreter:
         self.outside = outside
         self.trusted = trusted
         self.names: ChainMap[str, Any] = ChainMap()
-        self.sizes: dict[str, Size] = {}  # those that the function does not declare itself
+        self.sizes: dict[str, SizeVariable] = {}  # those that the function does not declare itself
         self.unset: tuple[ast.stmt, str] | None = None  # the statement and the name of an `Unset` that was looked up
         self._depth = 0
         self._items = 0
@@ -186,8 +186,10 @@ class Interpreter:
         if name in self.names:
             return self.names[name]
         match self.outside.get(name, found := _ALWAYS.get(name, self.sizes.get(name))):
-            case Size() | Value(expr=Load(Buffer(scalar=True, dtype="int32" | "int64"))):  # the latter is a te.var
-                return self.sizes.setdefault(name, Size(name))
+            case SizeVariable(values=values):
+                return self.sizes.setdefault(name, SizeVariable(name, values))
+            case Value(expr=Load(Buffer(scalar=True, dtype="int32" | "int64"))):  # a te.var
+                return self.sizes.setdefault(name, SizeVariable(name))
             case Unknown(line) if found is not T:
                 raise Error(
                     f"{name} (line {line}) is not a plain constant, and a text is never executed; "

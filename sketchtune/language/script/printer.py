@@ -7,7 +7,7 @@ from sketchtune.analysis.key import stated_read_order
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Region
 from sketchtune.ir.function import Function
-from sketchtune.ir.index import Symbolic, Var
+from sketchtune.ir.index import Size, Symbolic, Var
 from sketchtune.ir.rewrite import free_vars
 from sketchtune.ir.sizes import size_of
 from sketchtune.ir.spelling import Speller, identifier, literal
@@ -17,9 +17,15 @@ from sketchtune.ir.trips import ENDLESS
 _INDENT = "    "
 
 
-def script(func: Function, *, underline: Stmt | None = None, sizes: Mapping[Var, int] | None = None) -> str:
-    """The text of `func`. `underline` marks one statement with ^^^; `sizes` gives size variables a value."""
+def script(func: Function, *, underline: Stmt | None = None, sizes: Mapping[Var, int | range] | None = None) -> str:
+    """The text of `func`. `underline` marks one statement with ^^^; `sizes` gives size variables a value or a range."""
     return _Printer(underline).function(func, sizes or {})
+
+
+def _declared(var: Var, value: int | range | None) -> str:
+    if value is None and isinstance(var, Size) and var.has_range:
+        value = var.values
+    return "T.int32()" if value is None else f"T.int32({value})" if isinstance(value, range) else str(value)
 
 
 def _is_while(loop: For) -> bool:
@@ -35,7 +41,7 @@ class _Printer:
         self.depth = 1
         self.loops: set[Var] = set()
 
-    def function(self, func: Function, sizes: Mapping[Var, int]) -> str:
+    def function(self, func: Function, sizes: Mapping[Var, int | range]) -> str:
         for buffer in func.buffers:
             self.spell.name(buffer)
         if func.attrs:
@@ -51,7 +57,7 @@ class _Printer:
         else:
             self.definition(root)
         self.lines[after_attrs:after_attrs] = [
-            f"{_INDENT}{self.spell.name(var)} = {sizes.get(var, 'T.int32()')}" for var in self.spell.free
+            f"{_INDENT}{self.spell.name(var)} = {_declared(var, sizes.get(var))}" for var in self.spell.free
         ]
         header = ["@T.prim_func", f"def {identifier(func.name)}({params}):"]
         return "\n".join([*header, *(self.lines or [f"{_INDENT}pass"])]) + "\n"

@@ -363,7 +363,7 @@ class _Reader:
                         raise Error("T.match_buffer belongs directly inside a block or the function")
                     self.define(name, ScriptBuffer(buffer := self.declarations.match(name, item)))
                     self.block.views += [buffer] if buffer.window else []
-                case forms.Size():
+                case forms.SizeVariable():
                     item.variable.name = item.variable.name or name
                     known = self.interpreter.sizes.get(name)  # the signature may have used it already
                     self.define(name, known if known is not None and item.variable.name == name else item)

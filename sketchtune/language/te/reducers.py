@@ -85,7 +85,7 @@ def sum(expr: Any, axis: Any, where: Any = None, init: Any = None) -> Reduction:
         wide = _fold("add", Value(ops.widened(source.expr), source), axis, where, init)
         return replace(wide, rounded_to=source.dtype)
     if dtypes.bits(source.dtype) < 32:
-        count = math.prod(var.extent for var in _axes(axis) if not isinstance(var.extent, Symbolic))
+        count = math.prod(var.extent for var in _axes(axis) if var.extent < Symbolic.BOUND)
         fits = count * builtins.max(map(abs, ops.value_range(source.expr))) < 1 << 31
         source = cast(source, "int32" if fits else "int64")
     return _fold("add", source, axis, where, init)

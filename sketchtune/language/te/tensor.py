@@ -8,7 +8,7 @@ from typing import Any
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
-from sketchtune.ir.index import Index, Symbolic, Var
+from sketchtune.ir.index import Index, Size, Var
 from sketchtune.ir.ops import as_index, exact_index
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Body
@@ -75,7 +75,7 @@ def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Ten
 
 def var(name: str = "tindex", dtype: Any = "int32") -> Value:
     """A size to be fixed by `specialize`, or a scalar argument if it is in no shape and `create_prim_func` lists it."""
-    size = Var(checked_name(name), Symbolic.BOUND)
+    size = Size(checked_name(name))
     return Value(Load(VariableBuffer(name, (), dtype_name(dtype), scalar=True, size=size), ()))
 
 
