@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if sys.platform != "linux":
     raise ImportError(f"sketchtune runs only on Linux, not on {sys.platform}; use a Linux container or WSL")
 
+import sketchtune.cache  # noqa: F401 - which notes when the package was imported
 from sketchtune.forks import no_fork
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from sketchtune.builder import VERSION, Compiled, compile_func
+from sketchtune.builder import VERSION, Compiled
+from sketchtune.builder.cached import code_of
 from sketchtune.builder.refuse import refuse_unbuildable, require_features
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
@@ -58,7 +59,7 @@ class TuneResult:
 def build(func_or_schedule: PrimFunc | Schedule, target: Target | str = "cpu") -> Kernel:
     """Compile a program just as it is scheduled."""
     sch = _as_schedule(func_or_schedule)
-    return Kernel(sch.original, compile_func(sch.func, target), trace=sch.trace)
+    return Kernel(sch.original, code_of(sch.func, Trace(), Target.of(target)), trace=sch.trace)
 
 
 def tune(

@@ -1,3 +1,6 @@
+import os
+import time
+
 import pytest
 
 import sketchtune
@@ -12,6 +15,11 @@ TUNING = (
     "tests/tuner/",
     "tests/test_",
 )
+
+
+def pytest_configure():
+    # Tests patch the compiler, which no key can see. And the developer's own cache is none of their business.
+    os.environ["SKETCHTUNE_CACHE_MB"] = "0"
 
 
 def pytest_addoption(parser):
@@ -33,11 +41,13 @@ def pytest_runtest_setup(item):
             pytest.skip(str(error).partition(";")[0])
 
 
-@pytest.fixture(autouse=True, scope="session")
-def own_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """Turn the cache on, in a folder that does not exist yet."""
+    monkeypatch.delenv("SKETCHTUNE_CACHE_MB")
+    monkeypatch.setenv("SKETCHTUNE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("sketchtune.cache._IMPORTED", time.time_ns())  # An edit during the run must not fail a test.
+    return tmp_path / "cache"
 
 
 @pytest.fixture(autouse=True)

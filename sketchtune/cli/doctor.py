@@ -1,11 +1,13 @@
 """The `doctor` command: what sketchtune finds on this machine, and what to do about anything that is missing."""
 
+import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import NamedTuple
 
+from sketchtune import cache
 from sketchtune.cli.options import Formatted
 from sketchtune.errors import Error
 from sketchtune.report.tables import Column, Format, print_rows
@@ -34,7 +36,8 @@ class Finding(NamedTuple):
 
 def doctor(format: Formatted = Format.TABLE) -> None:
     """Report the processor, GPU, versions and timing noise."""
-    probes = {"processor": _processor, "timing noise": _noise, "GPU": _gpu, "linker": _linker, "versions": _versions}
+    probes = {"processor": _processor, "timing noise": _noise, "GPU": _gpu, "linker": _linker}
+    probes |= {"disk cache": _disk_cache, "versions": _versions}
     findings = [finding for topic, probe in probes.items() for finding in _attempt(topic, probe)]
     print_rows(COLUMNS, [finding._asdict() for finding in findings], format)
 
@@ -75,6 +78,16 @@ def _gpu() -> Iterator[Finding]:
 def _linker() -> Iterator[Finding]:
     path = shutil.which("cc")
     yield Finding("linker", path or "none; `export` writes .o files, and needs a C compiler for .so", bool(path))
+
+
+def _disk_cache() -> Iterator[Finding]:
+    folder = cache.folder().absolute()
+    if not cache.limit():
+        yield Finding("disk cache", f"off, by {cache.SIZE_VARIABLE}")
+    elif not os.access(next(filter(os.path.exists, (folder, *folder.parents))), os.W_OK | os.X_OK):
+        yield Finding("disk cache", f"{folder} cannot be written; name another with {cache.FOLDER_VARIABLE}", ok=False)
+    else:
+        yield Finding("disk cache", f"{folder}, {cache.used_bytes() / 1e6:,.0f} of {cache.limit() / 1e6:,.0f} MB")
 
 
 def _versions() -> Iterator[Finding]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sketchtune.builder import Compiled, CpuCompiled, compile_func
+from sketchtune.builder.cached import code_of
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
 from sketchtune.ir.dtypes import Array
@@ -164,7 +165,7 @@ def restore(version: int, state: dict[str, Any]) -> Kernel:
             f"this kernel was pickled in format {version}, and this release reads {PICKLE_FORMAT}; upgrade sketchtune"
         )
     func, trace = state["func"], Trace.from_json(state["trace"])
-    compiled = compile_func(replayed(func, trace).func, Target.from_json(state["target"]))
+    compiled = code_of(func, trace, Target.from_json(state["target"]))
     memory = {position: _aligned(data) for position, data in state["bound"].items()}
     packed = None if state["packed"] is None else _aligned(state["packed"])
     if packed is not None and not (isinstance(compiled, CpuCompiled) and compiled.packed_bytes == packed.size):

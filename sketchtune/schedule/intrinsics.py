@@ -131,6 +131,10 @@ def definition_of(intrinsic: TensorIntrin) -> dict[str, Any]:
     return {"desc": intrinsic.desc.script(), "impl": intrinsic.impl.script(), "requires": list(intrinsic.requires)}
 
 
+def users_definitions() -> dict[str, dict[str, Any]]:
+    return {name: definition_of(intrinsic) for name, intrinsic in _REGISTRY.items()}
+
+
 def from_definition(name: object, data: object) -> TensorIntrin:
     match data:
         case {"desc": desc, "impl": impl, "requires": [*features]}:

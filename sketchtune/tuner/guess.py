@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
@@ -10,7 +11,9 @@ from itertools import islice, takewhile, zip_longest
 from random import Random
 from typing import Any, NamedTuple
 
+from sketchtune import cache
 from sketchtune.builder import Compiled, compile_func
+from sketchtune.builder.cached import program_key
 from sketchtune.database import Database, Record
 from sketchtune.deadlines import NEVER, in_seconds, is_past
 from sketchtune.errors import Cause, Error
@@ -34,6 +37,7 @@ from sketchtune.tuner.neighbours import nearest
 from sketchtune.tuner.race import Race
 from sketchtune.tuner.ranking import BuiltInRanker
 from sketchtune.tuner.search import EvolutionarySearch, best_by_model
+from sketchtune.verify.inputs import checked_inputs
 
 NEIGHBOURS = 3
 # Seconds for each stage, after which it begins nothing new. With the imports, a fresh process then needs under two.
@@ -62,25 +66,33 @@ def guess_all(
     inputs: Mapping[PrimFunc, Inputs],
     cold: ColdWeights | None = None,
 ) -> list[Guess]:
-    """Several are guessed side by side in workers, which also keeps the memory of their checks out of this process."""
+    """Guess those that the cache lacks.
 
-    def call_of(func: PrimFunc) -> Callable[[], Guess]:
-        # A copy of a record is without its replayed schedule, which cannot be pickled.
-        records = [replace(record) for record in islice(nearest(database, func, target), NEIGHBOURS)]
-        return partial(_guess, func, target, records, inputs.get(func), cold, in_worker=True)
+    Several are guessed side by side in workers, which also keeps the memory of their checks out of this process.
+    """
+    # A copy of a record is without its replayed schedule, which cannot be pickled.
+    near = {func: [replace(record) for record in islice(nearest(database, func, target), NEIGHBOURS)] for func in funcs}
 
-    found: dict[PrimFunc, Guess | Exception] = {}
+    def call_of(func: PrimFunc, in_worker: bool = True) -> Callable[[], Guess]:
+        return partial(_guess, func, target, near[func], inputs.get(func), cold, in_worker)
+
     # A rule that the user has registered is known to this process alone.
-    if len(portable := [func for func in funcs if not _names_rules(func)]) >= WORTH_WORKERS:
+    keys = {func: _key(func, target, near[func], inputs.get(func), cold) for func in funcs if not _names_rules(func)}
+    found: dict[PrimFunc, Guess | Exception] = {func: kept for func, key in keys.items() if (kept := cache.read(key))}
+
+    def keep(func: PrimFunc, outcome: Guess | Exception) -> Guess | Exception:
+        if func in keys and isinstance(outcome, Guess):
+            cache.write(keys[func], outcome)
+        return outcome
+
+    if len(portable := [func for func in keys if func not in found]) >= WORTH_WORKERS:
         width = min(usable_cores(), MAX_WORKERS)
         with warm_root() as root, closing(Pool(Forks(root, width), call_of, portable)) as pool:
-            found = dict(pool.outcomes())
+            found |= {func: keep(func, outcome) for func, outcome in pool.outcomes()}
     guesses = []
     for func in funcs:
         try:
-            guess = found.get(func) or _guess(
-                func, target, nearest(database, func, target), inputs.get(func), cold, False
-            )
+            guess = found.get(func) or keep(func, call_of(func, in_worker=False)())
             if isinstance(guess, Exception):
                 raise Error(f"a guess crashed: {guess}") if isinstance(guess, Died) else guess
         except Error as error:
@@ -112,6 +124,22 @@ def what_is_missing(database: Database, func: PrimFunc, target: Target) -> str:
 
 def _no_record(database: Database, func: PrimFunc, target: Target) -> str:
     return f"{database} has no working record of {func.name} for {target.key}"
+
+
+def _key(
+    func: PrimFunc, target: Target, records: Sequence[Record], inputs: Inputs | None, cold: ColdWeights | None
+) -> str:
+    """Return the cache's key for a guess: all that it is chosen from, and all that it is checked on."""
+    check_target, arrays = checkable_as(target), sorted(checked_inputs(func, inputs).items())
+    return program_key(
+        func,
+        target,
+        "guess",
+        check_target and check_target.as_json(),
+        [(record.workload.name, record.workload.key, record.trace.as_json()) for record in records],
+        [(position, hashlib.sha256(array.tobytes()).hexdigest()) for position, array in arrays],
+        cold and cold.model_bytes.bit_length(),  # so that models of about one size share their guesses
+    )
 
 
 def _entrants(

@@ -1,21 +1,17 @@
 """Checking a record of an older code generator before its kernel is delivered. What passed then was other code.
 
-`compile` never writes to a database, so that a record has passed is noted in the user's cache.
+`compile` never writes to a database, so it is the cache that remembers which code has passed.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sketchtune import builder
+from sketchtune import builder, cache
 from sketchtune.builder import Compiled, compile_func
+from sketchtune.builder.cached import code_key, program_key
 from sketchtune.errors import Error
 from sketchtune.forks import no_fork
 from sketchtune.target import Target
@@ -26,8 +22,12 @@ if TYPE_CHECKING:
 
 def vetted(record: Record, target: Target, inputs: Mapping[str, Any] | None = None) -> Compiled | None:
     """The record's code. None, with a warning, if it is of an older code generator and now fails the check."""
-    if record.codegen >= builder.VERSION or (mark := _mark(record, target)).exists():
-        return compile_func(record.schedule.func, target)
+    func = record.workload.func
+    if record.codegen >= builder.VERSION:
+        return cache.cached(code_key(func, record.trace, target), lambda: compile_func(record.schedule.func, target))
+    passed: Compiled | None = cache.read(key := program_key(func, target, "vetted", record.trace.as_json()))
+    if passed:
+        return passed
     with no_fork():
         from sketchtune.runner.quick import QuickCheck, checkable_as
         from sketchtune.verify.cases import retypes
@@ -52,13 +52,5 @@ def vetted(record: Record, target: Target, inputs: Mapping[str, Any] | None = No
         warnings.warn(f"record {record.id} is of an older release, and is passed over: {failure}", stacklevel=2)
         return None
     if check:
-        with suppress(OSError):  # It is then checked again next time.
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+        cache.write(key, compiled)
     return compiled
-
-
-def _mark(record: Record, target: Target) -> Path:
-    identity = json.dumps([builder.VERSION, record.workload.key, target.key, record.trace.as_json()])
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "sketchtune", "checked", hashlib.sha256(identity.encode()).hexdigest())

@@ -21,9 +21,8 @@ def split(factor):
 
 
 @pytest.fixture
-def database(tmp_path, monkeypatch):
+def database(tmp_path, monkeypatch, cache_folder):
     """Its best record is one that today's code generator gets wrong."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     wrong = te.create_prim_func([X, te.compute((64,), lambda i: X[i] * 4, name="Y")])
 
     def compile_func(func, target):

@@ -33,7 +33,7 @@ class CudaCompiled:
     @property
     def cubin(self) -> nvrtc.Cubin:
         """The machine code. It is compiled only when asked for, so that reading the source needs no NVRTC."""
-        return self.kept_cubin or nvrtc.compile_source(self.source, self.arch)
+        return self.kept_cubin or nvrtc.cached_cubin(self.source, self.arch)
 
     @property
     def object_code(self) -> bytes:
@@ -46,7 +46,7 @@ class CudaCompiled:
 
     def for_measuring(self) -> "CudaCompiled":
         """Return a copy that keeps its cubin. Raises if that spills so heavily that timing it would be a waste."""
-        if (cubin := self.cubin).spilled_bytes > HEAVY_SPILL_BYTES:
+        if (cubin := nvrtc.compile_source(self.source, self.arch)).spilled_bytes > HEAVY_SPILL_BYTES:
             raise Error(
                 f"each thread spills {cubin.spilled_bytes:,} bytes beyond its {cubin.registers} registers; "
                 "give it a smaller tile, or the block fewer threads"

@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from sketchtune import cache
 from sketchtune.errors import Error
 from sketchtune.forks import no_fork
 from sketchtune.target.cuda import INSTALL_CUDA
@@ -29,6 +30,11 @@ def library() -> Any:
     except (ImportError, RuntimeError) as error:
         raise Error(f"NVRTC, which compiles CUDA kernels, could not be loaded ({error}); {INSTALL_CUDA}") from None
     return nvrtc
+
+
+def cached_cubin(source: str, arch: str) -> Cubin:
+    _, *version = library().nvrtcVersion()
+    return cache.cached(cache.key("cubin", version, source, arch), lambda: compile_source(source, arch))
 
 
 @no_fork()
