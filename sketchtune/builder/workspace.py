@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.flatten import elements
 from sketchtune.ir.stmt import Body
-
-# A cache line, and the widest vector.
-ALIGNMENT = 64
+from sketchtune.target.abi import ALIGNMENT
 
 
 def byte_size(buffer: Buffer, alignment: int = ALIGNMENT) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
+from sketchtune.ir.tensor_type import TensorType as TensorType
 from sketchtune.models.operators.registry import Implementation
 
 # A constant gives its elements on demand, so that a rescaled or transposed weight takes no memory until it is packed.
@@ -16,12 +17,6 @@ Constant: TypeAlias = Callable[[], NDArray[Any]]
 def derived(function: Callable[..., NDArray[Any]], constant: Constant, *arguments: Any) -> Constant:
     """Return the constant whose elements are `function(elements, *arguments)`, computed whenever they are asked for."""
     return lambda: function(constant(), *arguments)
-
-
-@dataclass(frozen=True, slots=True)
-class TensorType:
-    shape: tuple[int, ...]
-    dtype: str
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,11 +11,11 @@ from itertools import accumulate, count, cycle, islice
 import numpy as np
 
 from sketchtune.analysis.constants import layout_free
-from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.ir.dtypes import Array
 from sketchtune.runner.cpu import CpuKernel, sweep_bytes
 from sketchtune.runtime.parameter import aligned_bytes
 from sketchtune.target import Target
+from sketchtune.target.abi import ALIGNMENT
 
 
 class WeightRing:

@@ -9,9 +9,8 @@
 @allocate_name = internal constant [9 x i8] c"allocate\00"
 @sketchtune_allocate = constant %method { ptr @allocate_name, ptr @allocate, i32 ${meth_noargs}, ptr null }
 
-; Its `self` is a bytes object that holds an %output. NumPy takes over the references that it is given.
+; Its `self` is a bytes object that holds an %output.
 define internal ptr @allocate(ptr %self, ptr %nothing) nounwind {
-entry:
   %description = call ptr @PyBytes_AsString(ptr %self)
   %output = load %output, ptr %description
   %bytes = extractvalue %output %output, 0
@@ -20,6 +19,13 @@ entry:
   %rank = extractvalue %output %output, 3
   %shape = getelementptr %output, ptr %description, i64 0, i32 4
   %strides = getelementptr i64, ptr %shape, i64 %rank
+  %array = call ptr @new_array(i64 %bytes, i64 %zeroed, ptr %dtype, i64 %rank, ptr %shape, ptr %strides)
+  ret ptr %array
+}
+
+; Without %strides, the array is row-major and dense. NumPy takes over the references that it is given.
+define internal ptr @new_array(i64 %bytes, i64 %zeroed, ptr %dtype, i64 %rank, ptr %shape, ptr %strides) nounwind {
+entry:
   %size = alloca i64
   %with_room = add i64 %bytes, ${alignment}
   store i64 %with_room, ptr %size

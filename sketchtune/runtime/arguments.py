@@ -51,16 +51,20 @@ def as_array(buffer: Buffer, given: Any, is_written: bool) -> NDArray[Any]:
     """Check an argument, and return it as a plain NumPy array on the same memory, with any strides."""
     if buffer.scalar and not isinstance(given, np.ndarray) and not hasattr(given, "__dlpack__"):
         return _number(buffer, given)
-    if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
-        array = _shared(buffer, exporter(buffer.name, given, is_written))
-    elif isinstance(given, np.ndarray) or (hasattr(given, "__array__") and not is_written):  # which may be a copy
-        array = plain_array(f"argument {buffer.name}", given)
-    else:
-        raise Error(f"argument {buffer.name} must be a NumPy array or a DLPack tensor, not {type(given).__name__}")
+    array = any_array(buffer, given, is_written)
     check_form(buffer, array)
     if is_written and not array.flags.writeable:
         raise Error(f"argument {buffer.name} is read-only, but the program writes to it; pass a copy")
     return array
+
+
+def any_array(buffer: Buffer, given: Any, is_written: bool) -> NDArray[Any]:
+    """Return an array or a tensor as a plain NumPy array, whatever its shape and dtype."""
+    if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+        return _shared(buffer, exporter(buffer.name, given, is_written))
+    if isinstance(given, np.ndarray) or (hasattr(given, "__array__") and not is_written):  # which may be a copy
+        return plain_array(f"argument {buffer.name}", given)
+    raise Error(f"argument {buffer.name} must be a NumPy array or a DLPack tensor, not {type(given).__name__}")
 
 
 def plain_array(what: str, given: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:

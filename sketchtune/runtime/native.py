@@ -1,14 +1,14 @@
 """The native side of a process: its thread pool, its entry from Python, and the kernels that are loaded beside them."""
 
 import ctypes
+import hashlib
 import os
+import platform
 import re
 import struct
 from collections.abc import Sequence
-from functools import cache
 from importlib import import_module
-from importlib.resources import files
-from itertools import count
+from pathlib import Path
 from string import Template
 from threading import Lock
 from time import CLOCK_MONOTONIC
@@ -16,13 +16,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from sketchtune.builder.cpu import toolchain
-from sketchtune.builder.cpu.emit import PARALLEL, PREPARE, RUN
-from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.errors import Error
 from sketchtune.forks import no_fork
+from sketchtune.runtime.linker import address_of, link
+from sketchtune.target.abi import ALIGNMENT, PARALLEL, PREPARE, RUN
 from sketchtune.target.cpu import CPU_ARCHS
-from sketchtune.target.host import MAX_CORES, host_archs, usable_cores
+from sketchtune.target.host import MAX_CORES, usable_cores
 
 THREADS_VARIABLE = "SKETCHTUNE_NUM_THREADS"
 
@@ -31,6 +30,7 @@ THREADS_VARIABLE = "SKETCHTUNE_NUM_THREADS"
 SPIN_NS = 200_000
 
 _PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
+_ENTRIES = ("entry.ll", "allocate.ll")
 _EXPORTS = (PARALLEL, "sketchtune_call", "sketchtune_allocate", "sketchtune_set_threads", "sketchtune_after_fork")
 
 # From the binary interfaces of Python and NumPy, which both keep stable. NumPy's functions are entries of a table.
@@ -48,7 +48,7 @@ class LoadedCode(NamedTuple):
 
 def template(name: str) -> Template:
     """Read a file of LLVM IR with placeholders, by its path within this package."""
-    return Template(files(__package__).joinpath(name).read_text())
+    return Template(Path(__file__).parent.joinpath(name).read_text())
 
 
 def pool_source(arch: str) -> str:
@@ -56,23 +56,33 @@ def pool_source(arch: str) -> str:
     return template("pool.ll").substitute(max_threads=MAX_CORES, pause=pause, spin_ns=SPIN_NS, clock=CLOCK_MONOTONIC)
 
 
+class RuntimeCode(NamedTuple):
+    """The machine code of the pool and the entries. A saved model carries it, so that loading needs no compiler."""
+
+    digest: str  # of its source, which differs between releases, machines and builds of Python
+    object_code: bytes
+
+
 class Runtime:
-    def __init__(self) -> None:
+    def __init__(self, saved: RuntimeCode | None) -> None:
         threads = _threads_from_environment()
-        arch = host_archs()[0]
+        arch = next(name for name, arch in CPU_ARCHS.items() if arch.machine == platform.machine())
         values = _FLAGS | {
             "alignment": ALIGNMENT,
             "object_bytes_before_type": object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
             "swapped_order": ord(np.dtype(int).newbyteorder().byteorder),
         }
-        entries = "\n".join(template(name).substitute(values) for name in ("entry.ll", "allocate.ll"))
-        self._jit = toolchain.llvm().create_lljit_compiler(use_jit_link=True)
-        self._numbers = count()
-        self._library = self._link(
-            toolchain.object_code(pool_source(arch) + entries, arch), _imports(entries), _EXPORTS
-        )
+        entries = "\n".join(template(name).substitute(values) for name in _ENTRIES)
+        source = pool_source(arch) + entries
+        digest = hashlib.sha256(source.encode()).hexdigest()
+        if saved is None or saved.digest != digest:
+            from sketchtune.builder.cpu import toolchain
+
+            saved = RuntimeCode(digest, toolchain.object_code(source, arch))
+        self.code = saved
+        memory, self._library = link(saved.object_code, _imports(entries), _EXPORTS)
         # Workers may still be spinning in this code while the interpreter shuts down, so it is never unloaded.
-        self._library.detach()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
 
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         self._new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -85,45 +95,36 @@ class Runtime:
         return self._new_function(self._library[f"sketchtune_{name}"], struct.pack(f"{len(table)}P", *table), None)
 
     def load(self, object_code: bytes) -> LoadedCode:
-        library = self._link(object_code, {PARALLEL: self._library[PARALLEL]}, (PREPARE, RUN))
-        return LoadedCode(library, library[PREPARE], library[RUN])
-
-    def _link(self, object_code: bytes, imports: dict[str, int | None], exports: tuple[str, ...]) -> Any:
-        builder = toolchain.llvm().JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        for name, address in imports.items():
-            builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        try:
-            return builder.link(self._jit, f"library{next(self._numbers)}")
-        except RuntimeError as error:
-            raise Error(f"the kernel's code could not be loaded: {error}") from None
+        memory, addresses = link(object_code, {PARALLEL: self._library[PARALLEL]}, (PREPARE, RUN))
+        return LoadedCode(memory, addresses[PREPARE], addresses[RUN])
 
 
-def _imports(source: str) -> dict[str, int | None]:
+def _imports(source: str) -> dict[str, int]:
     """Look up the address of each symbol of Python's or NumPy's that `source` declares."""
     signature = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p)
     capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API
     numpy_api = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
-    imports: dict[str, int | None] = {
+    imports: dict[str, int] = {
         "numpy_ndarray": id(np.ndarray),
         "numpy_byte": id(np.dtype("uint8")),
         "python_true": id(True),
     }
     for name in re.findall(r"^declare \w+ @(\w+)", source, re.MULTILINE):
         function = numpy_api[_NUMPY_API[name]] if name in _NUMPY_API else ctypes.pythonapi[name]
-        imports[name] = ctypes.cast(function, ctypes.c_void_p).value
+        imports[name] = address_of(function)
     return imports
 
 
-_create = cache(Runtime)
+_created: list[Runtime] = []
 _creating = Lock()
 
 
-def runtime() -> Runtime:
-    """The one runtime of this process. It is compiled on first use."""
+def runtime(saved: RuntimeCode | None = None) -> Runtime:
+    """The one runtime of this process. It is compiled on first use, unless `saved` is that very code."""
     with no_fork(), _creating:
-        return _create()
+        if not _created:
+            _created.append(Runtime(saved))
+        return _created[0]
 
 
 def set_num_threads(n: int) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 from sketchtune.analysis.access import own_accesses
 from sketchtune.analysis.dependence import reads_are_covered, whole
 from sketchtune.builder.flatten_buffers import span_of, strides_of
-from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.errors import Error
 from sketchtune.forks import cached_property
 from sketchtune.ir import dtypes
@@ -17,6 +16,7 @@ from sketchtune.ir.dtypes import Array
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import as_array
 from sketchtune.runtime.native import runtime
+from sketchtune.target.abi import ALIGNMENT
 
 
 def aligned_bytes(count: int, *, zeroed: bool = False) -> Array:

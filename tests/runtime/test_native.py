@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from sketchtune.builder import compile_func
-from sketchtune.builder.cpu.emit import PARALLEL
 from sketchtune.errors import Error
 from sketchtune.language.func import parse
 from sketchtune.runtime.kernel import Kernel
 from sketchtune.runtime.native import runtime, set_num_threads
 from sketchtune.target import Target
+from sketchtune.target.abi import PARALLEL
 from sketchtune.target.host import usable_cores
 
 # Both kinds of workspace: a buffer that the threads share, and one for each.

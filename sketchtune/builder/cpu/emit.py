@@ -33,10 +33,7 @@ from sketchtune.ir.stmt import Block, Body, For, If, Store
 from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of, without
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
-
-PREPARE = "sketchtune_prepare"
-RUN = "sketchtune_run"
-PARALLEL = "sketchtune_parallel"
+from sketchtune.target.abi import PARALLEL, PREPARE, RUN
 
 # A buffer of up to twice the largest register file goes on the stack, where LLVM may turn it into registers. The
 # limit for a function is a quarter of the smallest stack that a thread gets (128 KiB, with musl).

@@ -12,11 +12,11 @@ from itertools import islice, product
 from math import prod
 
 from sketchtune.analysis.access import Access
-from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.target.abi import ALIGNMENT
 
 MAX_LINES = 32  # in an iteration; a core can wait for no more at once
 

@@ -19,7 +19,7 @@ from sketchtune.builder.cpu.later_lines import is_gathered, later_lines
 from sketchtune.builder.cpu.roll_buffers import RINGS
 from sketchtune.builder.cpu.weight_streams import weight_lines
 from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, loops_in, map_bodies, map_outermost, with_body
-from sketchtune.builder.workspace import ALIGNMENT, byte_size
+from sketchtune.builder.workspace import byte_size
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE
 from sketchtune.ir.expr import Buffer, Load
@@ -28,6 +28,7 @@ from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Body, For, Stmt
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
+from sketchtune.target.abi import ALIGNMENT
 
 PREFETCH = "sketchtune.prefetch"  # on a loop: the buffers and the offsets in bytes that each iteration asks for
 MAX_LINES = 8  # of one array in an iteration; with more, a row is strided through

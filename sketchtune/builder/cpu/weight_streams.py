@@ -15,9 +15,9 @@ from itertools import pairwise
 from math import ceil, prod
 from typing import NamedTuple
 
-from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.ir.expr import Load
 from sketchtune.ir.index import ZERO, Digit, Index, Var, ravel, unravel
+from sketchtune.target.abi import ALIGNMENT
 
 MAX_LINES = 12  # in an iteration; a tile that needs more has too few rows for its arithmetic to hide them
 LEAD_BYTES = 8192  # what memory delivers to a core in about twice its latency

@@ -3,14 +3,13 @@
 from sketchtune.builder import CpuCompiled
 from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.code import type_of
-from sketchtune.builder.cpu.emit import PREPARE, RUN
-from sketchtune.builder.workspace import ALIGNMENT
 from sketchtune.errors import Error
 from sketchtune.ir.dtypes import Array
 from sketchtune.runtime.export.interface import Interface
 from sketchtune.runtime.native import THREADS_VARIABLE, pool_source, template
 from sketchtune.runtime.parameter import Parameter
 from sketchtune.target import Target
+from sketchtune.target.abi import ALIGNMENT, PREPARE, RUN
 from sketchtune.target.cpu import CPU_ARCHS
 from sketchtune.target.host import HWCAP_BITS, host_archs
 
