@@ -18,13 +18,15 @@ from sketchtune.analysis.constants import LAYOUT_FREE
 from sketchtune.forks import cached_property
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import ZERO, Index, Var
+from sketchtune.ir.index import ZERO, Index, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import size_variables
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Attrs, Block, Body, Definition, For, Stmt, Store
 from sketchtune.language.func import PrimFunc
 from sketchtune.language.te.stages import in_loops
-from sketchtune.models.expansion import Expansion
+from sketchtune.models.dims import dims_of
+from sketchtune.models.expansion import Use
 from sketchtune.models.graph import Constant, Graph, Node, derived, without_dead_code
 
 NAMED_OPERATORS = 3  # in a workload's name; a layer norm that is spelt out has seven kinds
@@ -67,7 +69,7 @@ class Formula:
     def reads_one_to_one(self, buffer: Buffer) -> bool:
         """Whether the formula reads every element of `buffer` exactly once, each for one element of its output."""
         first, *others = (load for load in self.loads if load.buffer is buffer)
-        is_same_size = prod(buffer.shape) == prod(self.output.shape)
+        is_same_size = prod(dims_of(buffer.shape)) == prod(dims_of(self.output.shape))
         return not (self.reduce_axes or others) and is_same_size and set(first.indices) == set(self.element)
 
     def with_loads(self, new: Callable[[Load], Expr]) -> Formula:
@@ -146,11 +148,10 @@ class Program:
 def as_program(graph: Graph) -> Program:
     """Expand each node into formulas, or into one call if it is a user's or has a stage that is no formula."""
     buffers = {name: _squeezed(Buffer(name, kind.shape, kind.dtype)) for name, kind in graph.types.items()}
-    hints = {name: "weight" if name in graph.constants else "data" for name in graph.types}
     steps: list[Step] = []
     for node in graph.nodes:
         results = list(filter(None, node.outputs))
-        func, names = Expansion(node, graph.types, graph.constants, hints).as_func(results)
+        func, names = Use(node, graph.types, graph.constants).as_func(results)
         for name, buffer in zip(results, func.buffers[len(names) :]):
             buffers[name] = replace(buffers[name], name=buffer.name)
         inputs, outputs = (tuple(buffers[name] for name in side) for side in (names, results))
@@ -159,7 +160,8 @@ def as_program(graph: Graph) -> Program:
         else:
             marked = [position for position, name in enumerate(names) if name in graph.constants]
             func = replace(func, name=node.operator.lower(), attrs={LAYOUT_FREE: marked} if marked else {})
-            steps.append(Call(func, inputs, outputs, (node,), clears=True))
+            sizes = tuple(size.index for size in size_variables(func))
+            steps.append(Call(func, inputs, outputs, (node,), clears=True, sizes=sizes))
     constants = {buffers[name]: derived(np.squeeze, constant) for name, constant in graph.constants.items()}
     ends = ({name: buffers[name] for name in side} for side in (graph.inputs, graph.outputs))
     return Program([], next(ends), next(ends), constants).with_steps(steps)  # a node need not read all its inputs
@@ -211,7 +213,7 @@ def _formulas(func: PrimFunc, arguments: Sequence[Buffer], node: Node) -> list[F
 
     def squeezed(load: Load) -> Expr:
         kept, dropped = (
-            [i for i, n in zip(load.indices, load.buffer.shape) if (n > 1) == side] for side in (True, False)
+            [i for i, n in zip(load.indices, load.buffer.shape) if _is_kept(n) == side] for side in (True, False)
         )
         return ops.with_checks(Load(buffers[load.buffer], tuple(kept)), ops.bounds_checked(dropped, [1] * len(dropped)))
 
@@ -219,7 +221,7 @@ def _formulas(func: PrimFunc, arguments: Sequence[Buffer], node: Node) -> list[F
     for definition in filter(None, definitions):
         (*_, start), (store,) = (None, *definition.init), definition.body
         assert isinstance(store, Store)
-        new = {a: Var(a.var.name.removeprefix("v_"), a.var.extent) for a in definition.axes if a.var.extent > 1}
+        new = {a: Var(a.var.name.removeprefix("v_"), a.var.extent) for a in definition.axes if _is_kept(a.var.extent)}
         axes, reduced = (tuple(var for axis, var in new.items() if axis.reduce == side) for side in (False, True))
         values = {axis.var: new[axis].index if axis in new else ZERO for axis in definition.axes}
         rewrite, output = Rewrite(values, on_load=squeezed).expr, buffers[store.buffer]
@@ -251,9 +253,14 @@ def _compute_block(nest: Stmt) -> Definition | None:
     definition, store = nest.definition, stage.sole_store(nest.definition)
     if store is None or not stage.is_complete(definition):
         return None
-    spatial = [(axis.var.index, axis.var.extent) for axis in definition.axes if not axis.reduce and axis.var.extent > 1]
-    return definition if spatial == [pair for pair in zip(store.indices, store.buffer.shape) if pair[1] > 1] else None
+    spatial = [axis.var for axis in definition.axes if not axis.reduce and _is_kept(axis.var.extent)]
+    stored = [(index, size) for index, size in zip(store.indices, dims_of(store.buffer.shape)) if size != 1]
+    return definition if stored == [(var.index, *dims_of([var.extent])) for var in spatial] else None
+
+
+def _is_kept(extent: int) -> bool:
+    return extent != 1 or isinstance(extent, Symbolic)
 
 
 def _squeezed(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.name, tuple(extent for extent in buffer.shape if extent != 1), buffer.dtype)
+    return Buffer(buffer.name, tuple(filter(_is_kept, buffer.shape)), buffer.dtype)

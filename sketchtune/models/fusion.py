@@ -11,7 +11,9 @@ anchor is a reduction with data reuse, such as a matrix product or a sliding win
 from dataclasses import replace
 
 from sketchtune.ir import ops
-from sketchtune.models.formulas import Formula, Program, Step, as_call, name_of, nests_of, nodes_of
+from sketchtune.ir.sizes import size_variables
+from sketchtune.models.call_sizes import with_own_sizes
+from sketchtune.models.formulas import Call, Formula, Program, Step, as_call, name_of, nests_of, nodes_of
 
 MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
 
@@ -24,8 +26,16 @@ def fuse(program: Program) -> Program:
         if not isinstance(step, Formula):
             steps.append(step)
         elif (group := groups.of[step])[-1] is step:
-            steps.append(as_call(name_of(group), nests_of(group), step.output, nodes_of(group), program.constants))
+            steps.append(_as_call(group, program))
     return replace(program, steps=steps)
+
+
+def _as_call(group: list[Formula], program: Program) -> Call:
+    own = with_own_sizes(group)
+    constants = [new for new, old in own.buffers.items() if old in program.constants]
+    call = as_call(name_of(group), nests_of(own.formulas), own.formulas[-1].output, nodes_of(group), constants)
+    inputs, sizes = tuple(own.buffers[b] for b in call.inputs), tuple(own.sizes[s] for s in size_variables(call.func))
+    return replace(call, inputs=inputs, outputs=group[-1].outputs, sizes=sizes)
 
 
 def _has_reuse(formula: Formula) -> bool:

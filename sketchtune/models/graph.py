@@ -1,4 +1,4 @@
-"""A model as a graph of operators with every size fixed. It is the same for every file format and every target."""
+"""A model as a graph of operators, whose sizes are fixed or have ranges. It is the same for every format and every target."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from numpy.typing import NDArray
 
-from sketchtune.ir.tensor_type import TensorType as TensorType
+from sketchtune.ir import tensor_type
+from sketchtune.models.dims import Dim, dims_of, extents_of
 from sketchtune.models.operators.registry import Implementation
 
 # A constant gives its elements on demand, so that a rescaled or transposed weight takes no memory until it is packed.
@@ -17,6 +18,17 @@ Constant: TypeAlias = Callable[[], NDArray[Any]]
 def derived(function: Callable[..., NDArray[Any]], constant: Constant, *arguments: Any) -> Constant:
     """Return the constant whose elements are `function(elements, *arguments)`, computed whenever they are asked for."""
     return lambda: function(constant(), *arguments)
+
+
+class TensorType(tensor_type.TensorType):
+    """The type of a value in a graph, which is built from ints and `Dim`s and gives them back as `dims`."""
+
+    def __init__(self, shape: Iterable[int | Dim], dtype: str) -> None:
+        super().__init__(extents_of(shape), dtype)
+
+    @property
+    def dims(self) -> tuple[Any, ...]:
+        return dims_of(self.shape)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,6 +8,7 @@ from sketchtune.ir.spelling import Namer, identifier
 from sketchtune.ir.stmt import definitions
 from sketchtune.language.func import PrimFunc
 from sketchtune.models.batch_norms import fold_batch_norms
+from sketchtune.models.dims import Dim, bounds, dims_of
 from sketchtune.models.formulas import Call, Program, Step, as_program
 from sketchtune.models.fusion import fuse
 from sketchtune.models.graph import Graph
@@ -35,6 +36,10 @@ def _without_winograd(step: Step) -> Step:
     return step
 
 
+def _spelt(size: int | Dim) -> str:
+    return "to".join(map(str, dict.fromkeys(bounds(size))))
+
+
 def _name_workloads(program: Program, graph: Graph) -> Program:
     """Give calls of equal functions one function with a name of its own, and put their nodes in the graph's order."""
     order = {node: position for position, node in enumerate(graph.nodes)}
@@ -43,7 +48,7 @@ def _name_workloads(program: Program, graph: Graph) -> Program:
     for step in program.steps:
         if isinstance(step, Call):
             if (func := step.func) not in named:
-                shape = "x".join(map(str, func.params[-1].shape)) or "scalar"
+                shape = "x".join(map(_spelt, dims_of(func.buffers[-1].shape))) or "scalar"
                 named[func] = replace(func, name=names.fresh(identifier(f"{func.name}_{shape}")))
             step = replace(step, func=named[func], nodes=tuple(sorted(step.nodes, key=order.__getitem__)))
         steps.append(step)

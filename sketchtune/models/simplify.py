@@ -4,11 +4,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from math import prod
+from typing import Any
 
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import Var, ravel, unravel
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
+from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import is_size
+from sketchtune.models.dims import bounds, dims_of, reshaped_element
 from sketchtune.models.formulas import Formula, Program, Step, View, nodes_of, substituted
 
 # Expression nodes in a formula. A GELU of a biased sum has 40; a chain that uses each value twice doubles at each link.
@@ -24,9 +27,9 @@ def _as_view(step: Step, program: Program) -> Step:
     """Turn a copy that keeps the elements' order into a view, unless the shapes are equal and it can be inlined."""
     match step:
         case Formula(output, value=Load(source, indices), reduce_axes=()) if source not in program.constants:
-            keeps_order = ravel(indices, source.shape) == ravel(step.element, output.shape)
-            is_whole = prod(source.shape) == prod(output.shape)
-            if keeps_order and is_whole and (source.shape != output.shape or output in program.exposed):
+            old, new = dims_of(source.shape), dims_of(output.shape)
+            keeps_order = prod(old) == prod(new) and indices == reshaped_element(step.element, new, old)
+            if keeps_order and (old != new or output in program.exposed):
                 return View(output, source)
     return step
 
@@ -53,12 +56,36 @@ def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     value = formula.value
     renames = isinstance(value, Load) and _is_affine(value)
     is_link = len(readers) == 1 and readers[0].reads_one_to_one(formula.output)
-    if formula.reduce_axes or formula.attrs or not (renames or is_link):
+    if formula.reduce_axes or formula.attrs or not (renames or is_link or _is_of_positions(formula)):
         return []
     expand = partial(substituted, buffer=formula.output, axes=formula.axes, value=value)
     merged = [replace(reader.with_loads(expand), nodes=nodes_of([formula, reader])) for reader in readers]
-    is_too_large = is_link and next(islice(ops.subexpressions(merged[0].value), MAX_NODES, None), None)
-    return [] if is_too_large else merged
+    is_too_large = not renames and any(next(islice(ops.subexpressions(f.value), MAX_NODES, None), None) for f in merged)
+    return [] if is_too_large or (not formula.loads and any(map(_loses_check, readers, merged))) else merged
+
+
+def _is_of_positions(formula: Formula) -> bool:
+    """Whether a formula is cheaper than a load, as positions and masks are. With fixed sizes it would be a constant."""
+    if formula.loads:
+        return False
+    is_one_number = all(map(is_size, ops.variables(formula.value)))
+    is_dear = (isinstance(e, Op) and e.name in (*ops.MATH, "div") for e in ops.subexpressions(formula.value))
+    return is_one_number or not any(is_dear)
+
+
+def _loses_check(old: Formula, new: Formula) -> bool:
+    """Whether an index that was loaded, and so checked when it is used, has become one that may be out of range."""
+    loaded = {(load.buffer, dim) for load in old.loads for dim, i in enumerate(load.indices) if MEMORY in i.vars}
+    return any(
+        (load.buffer, dim) in loaded and MEMORY not in index.vars and not _is_within(index, size)
+        for load in new.loads
+        for dim, (index, size) in enumerate(zip(load.indices, dims_of(load.buffer.shape)))
+    )
+
+
+def _is_within(index: Index, size: Any) -> bool:
+    is_an_axis = type(axis := index.atom) is Var and dims_of([axis.extent]) == (size,)
+    return is_an_axis or (index.lo >= 0 and index.hi < bounds(size)[0])
 
 
 def _reshape_late(program: Program) -> Program:
@@ -69,7 +96,7 @@ def _reshape_late(program: Program) -> Program:
         made = [step]
         if isinstance(step, Formula) and not step.reduce_axes:
             viewed = [load.buffer for load in step.loads if load.buffer in sources and load.indices == step.element]
-            if viewed and viewed[0].shape == step.output.shape:
+            if viewed and dims_of(viewed[0].shape) == dims_of(step.output.shape):
                 made = _in_shape_of(sources[viewed[0]], viewed[0], step, program) or made
         if isinstance(view := made[-1], View) and len(program.readers[view.output]) == 1:
             is_shared = len(program.readers.get(view.source, ())) > 1 or view.source in program.inputs.values()
@@ -82,11 +109,11 @@ def _in_shape_of(source: Buffer, view: Buffer, formula: Formula, program: Progra
     """Return the formula in the shape of `source`, between views; or nothing if its indices would need division."""
     axes = tuple(Var(f"i{dim}", extent) for dim, extent in enumerate(source.shape))
     element = tuple(axis.index for axis in axes)
-    old = unravel(ravel(element, source.shape), view.shape)
+    old = reshaped_element(element, dims_of(source.shape), shape := dims_of(view.shape))
     seen = {view: source}
 
     def reshaped(load: Load) -> Expr:
-        if load.indices != old or load.buffer.shape != view.shape or load.buffer in program.constants:
+        if load.indices != old or dims_of(load.buffer.shape) != shape or load.buffer in program.constants:
             return load
         return Load(seen.setdefault(load.buffer, replace(load.buffer, shape=source.shape)), element)
 
@@ -99,4 +126,6 @@ def _in_shape_of(source: Buffer, view: Buffer, formula: Formula, program: Progra
 
 
 def _is_affine(load: Load) -> bool:
-    return all(isinstance(atom, Var) for index in load.indices for atom, _ in index.terms)
+    """Whether the indices are linear in the axes. What they add of sizes is a constant within a call."""
+    atoms = (atom for index in load.indices for atom, _ in index.terms)
+    return all(isinstance(atom, Var) or all(map(is_size, atom.vars)) for atom in atoms)

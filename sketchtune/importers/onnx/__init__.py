@@ -11,10 +11,12 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.models.graph import Graph
 from sketchtune.models.model import Model
 
+Shapes = Mapping[str, Sequence[int | range | str] | int | range | str]  # by the name of an input, or of a size
+
 
 def read_onnx(
     path: str | os.PathLike[str],
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     operators: Mapping[str, Callable[..., Any] | PrimFunc] | None = None,
 ) -> Graph:
     """Read a model's graph, with these shapes for its inputs and these implementations in place of the library's."""
@@ -33,13 +35,14 @@ def read_onnx(
 
 def from_onnx(
     path: str | os.PathLike[str],
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     operators: Mapping[str, Any] | None = None,
     *,
     winograd: bool = True,
 ) -> Model:
-    """Read a model. `shapes` fix the inputs that have dynamic sizes, and `operators` are your own, by ONNX's names.
+    """Read a model. `shapes` give each dynamic size a number or a `range`, by its own name or in its input's shape.
 
+    `operators` are your own, by ONNX's names.
     Without `winograd`, every convolution is the direct sum, which rounds less and needs less memory.
     """
     with needs_memory("read the model"), no_fork():  # Reading imports parts of onnx as it goes.

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from sketchtune.errors import Error
 from sketchtune.importers.onnx.dtypes import from_proto, to_proto
 from sketchtune.importers.onnx.file import domain_of
 from sketchtune.ir import dtypes
+from sketchtune.models.dims import Dim
 from sketchtune.models.graph import TensorType
+from sketchtune.models.shape_values import SHAPE_ELEMENTS
 
-SHAPE_ELEMENTS = 64  # inference reads a constant only as a shape, axes or pads: at most two numbers for each dimension
 NEVER_FOLDED = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 ) | {"Hardmax"}  # onnx.reference has only the meaning that this one has from opset 13 on
@@ -45,9 +45,10 @@ def infer_types(
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, protos, data)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError) as error:
-        given = ", ".join(f"{type.dtype} {type.shape}" for type in types.values())
+        given = ", ".join(f"{type.dtype} {type.dims}" for type in types.values())
         raise Error(f"it is not valid for inputs of {given}: {str(error).strip()}") from None
-    return {name: type for name, proto in found.items() if (type := from_proto(proto))}
+    named = {repr(size): size for type in types.values() for size in type.dims if isinstance(size, Dim)}
+    return {name: type for name, proto in found.items() if (type := from_proto(proto, named))}
 
 
 def reference_outputs(
@@ -82,7 +83,7 @@ def definition(
 ) -> onnx.FunctionProto:
     """Return the function that defines a standard operator. For half floats, it is the float32 one between casts."""
     halves = [type.dtype if type and type.dtype in dtypes.HALVES else None for type in inputs]
-    wide = [type and replace(type, dtype=dtypes.widened(type.dtype)) for type in inputs]
+    wide = [type and TensorType(type.shape, dtypes.widened(type.dtype)) for type in inputs]
     function = _definition(schema, node, opset, wide)
     if half := next(filter(None, halves), None):
         nodes = list(function.node)

@@ -1,9 +1,12 @@
 """Conversions between ONNX's types and ours."""
 
+from collections.abc import Mapping
+
 from onnx import TensorProto, TypeProto, helper
 
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
+from sketchtune.models.dims import Dim
 from sketchtune.models.graph import TensorType
 
 _CODES = {
@@ -23,15 +26,13 @@ def dtype_of(code: int) -> str:
 def to_proto(type: TensorType) -> TypeProto:
     if type.dtype not in _CODES:
         raise Error(f"the type {'string' if type.dtype == 'object' else type.dtype} is not supported")
-    return helper.make_tensor_type_proto(_CODES[type.dtype], type.shape)
+    return helper.make_tensor_type_proto(_CODES[type.dtype], [n if isinstance(n, int) else repr(n) for n in type.dims])
 
 
-def from_proto(proto: TypeProto) -> TensorType | None:
-    """Return the type of a tensor, or None unless its dtype is supported and all its sizes are known."""
+def from_proto(proto: TypeProto, named: Mapping[str, Dim]) -> TensorType | None:
+    """Return the type of a tensor, or None unless its dtype is supported and each size is a number or is `named`."""
     tensor = proto.tensor_type
-    fixed = tensor.HasField("shape") and all(
-        dim.HasField("dim_value") and dim.dim_value >= 0 for dim in tensor.shape.dim
-    )
-    if not fixed or tensor.elem_type not in _NAMES:
+    sizes = [dim.dim_value if dim.HasField("dim_value") else named.get(dim.dim_param, -1) for dim in tensor.shape.dim]
+    if not tensor.HasField("shape") or any(size < 0 for size in sizes) or tensor.elem_type not in _NAMES:
         return None
-    return TensorType(tuple(dim.dim_value for dim in tensor.shape.dim), _NAMES[tensor.elem_type])
+    return TensorType(sizes, _NAMES[tensor.elem_type])

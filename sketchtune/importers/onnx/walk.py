@@ -90,9 +90,12 @@ class Walk:
         is_defined = schema and (schema.has_function or schema.has_context_dependent_function)
         if not typed and (is_defined or operator in ("If", "Shape", "Size")):
             return builder.refuse(node)
+        if operator == "If":
+            raise Error(
+                f"it is supported only on constants, but its condition {builder.why_not_constant(node.inputs[0])}"
+            )
         if not is_defined:
-            constant = operator in ("If", "Range", "ConstantOfShape")
-            raise Error("it is supported only on constants" if constant else "the operator is not supported")
+            raise Error("the operator is not supported")
         given, made = [types.get(name) for name in proto.input], [builder.types.get(name) for name in node.outputs]
         function = definitions.definition(schema, proto, scope.opsets[domain_of(proto)], given, made)
         return self._inline(function, proto, node, replace(scope, owner=node))
@@ -100,6 +103,8 @@ class Walk:
     def _add(self, node: Node, implementation: Implementation, scope: Scope) -> list[str] | None:
         if implementation is OPERATORS["Cast"] and "to" in node.settings:
             node = replace(node, settings={**node.settings, "to": dtype_of(node.settings["to"])})
+        if implementation is OPERATORS["Range"] and (start := self.builder.types.get(next(iter(node.inputs), ""))):
+            node = replace(node, settings={**node.settings, "dtype": start.dtype})
         return self.builder.add(replace(node, implementation=implementation), scope.opsets.get("", 0))
 
     def _fold(
@@ -111,13 +116,21 @@ class Walk:
         constants: Mapping[str, NDArray[Any]],
     ) -> list[str] | None:
         """Return the outputs of a standard node as constants, if they do not depend on what the model's inputs hold."""
-        arrays = _known_outputs(proto, node.settings, types)
+        match proto.op_type, node.outputs, list(types.values()):
+            case "Constant", [name], [] if isinstance(value := node.settings.get("value"), np.ndarray):
+                return [self.builder.set_constant(name, value)]
+            case "Shape", [name], [type]:
+                sizes = type.dims[node.settings.get("start") : node.settings.get("end")]
+                return [self.builder.set_sizes(node, name, sizes)]
+            case "Size", [name], [type]:
+                return [self.builder.set_sizes(node, name, prod(type.dims))]
+        arrays = None
         if proto.op_type == "CastLike" and proto.input[0] in constants:
             like = np.zeros((), types[proto.input[1]].dtype)
             constants = {**constants, proto.input[1]: like}
             node = replace(node, inputs=(node.inputs[0], self.builder.add_constant("like", like)))
         has_body = any(isinstance(value, onnx.GraphProto) for value in node.settings.values())
-        if arrays is None and len(constants) == len(types) and not has_body:
+        if len(constants) == len(types) and not has_body:
             if implementation := OPERATORS.get(operator_of(proto.op_type, proto)):
                 with suppress(Error):  # onnx.reference may know attributes and types that the library does not
                     return self._add(node, implementation, scope)
@@ -169,17 +182,3 @@ def _results(names: Sequence[str], scope: Scope, node: Node) -> list[str]:
     if len(results) < len(node.outputs) or any(wanted and not found for wanted, found in zip(node.outputs, results)):
         raise Error("its body does not give all its outputs")
     return results
-
-
-def _known_outputs(
-    node: onnx.NodeProto, attributes: Mapping[str, Any], types: Mapping[str, TensorType]
-) -> list[NDArray[Any]] | None:
-    """Return the outputs of a node that needs no more than its attributes and its inputs' shapes, or else None."""
-    match node.op_type, list(types.values()):
-        case "Constant", [] if isinstance(attributes.get("value"), np.ndarray):
-            return [attributes["value"]]
-        case "Shape", [type]:
-            return [np.array(type.shape[attributes.get("start") : attributes.get("end")], np.int64)]
-        case "Size", [type]:
-            return [np.array(prod(type.shape), np.int64)]
-    return None

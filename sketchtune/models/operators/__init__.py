@@ -8,9 +8,31 @@ is a function that returns its outputs, or returns an input if it does nothing. 
   has turned many attributes into inputs over the years, and this serves both.
 - Parameters after `*` are attributes, and a `Literal` lists the values accepted. The graph builder fills in two:
   `opset` is the version of ONNX's conventions that the node follows, and `outputs` is the number of its outputs.
+
+A size, in a shape or in a setting, is an int or a `Dim`. Use `dims.minimum` and `dims.maximum` on them, and `== 0` to
+ask whether one is always 0: Python's `min`, `max` and `if` refuse a range over which their answer changes.
 """
 
-from sketchtune.models.operators import elementwise, movement, normalisation, products, reductions, resize, windows
+from sketchtune.models.operators import (
+    elementwise,
+    generators,
+    movement,
+    normalisation,
+    products,
+    reductions,
+    resize,
+    windows,
+)
 from sketchtune.models.operators.registry import OPERATORS
 
-__all__ = ["OPERATORS", "elementwise", "movement", "normalisation", "products", "reductions", "resize", "windows"]
+__all__ = [
+    "OPERATORS",
+    "elementwise",
+    "generators",
+    "movement",
+    "normalisation",
+    "products",
+    "reductions",
+    "resize",
+    "windows",
+]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,28 @@ from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.language import te
 from sketchtune.language.value import Value, to_index
+from sketchtune.models.dims import (
+    Dim,
+    Undecided,
+    bounds,
+    extents_of,
+    is_equal,
+    is_ranged,
+    maximum,
+    minimum,
+    reshaped_element,
+)
 from sketchtune.models.operators.operands import (
     InlineTensor,
     Ints,
     Operand,
+    Sizes,
     axes_of,
     axis_of,
     broadcast,
     common_shape,
+    mismatch,
+    only,
     replaced,
     stage,
 )
@@ -36,9 +50,12 @@ def dropout(x: Operand, /, ratio: float = 0.5, training_mode: Literal[False] = F
 
 
 @operator("Reshape")
-def reshape(x: Operand, /, shape: Ints, *, allowzero: int = 0) -> Any:
+def reshape(x: Operand, /, shape: Sizes, *, allowzero: int = 0) -> Any:
     sizes = [x.shape[dim] if size == 0 and not allowzero else size for dim, size in enumerate(shape)]
-    if sizes.count(-1) == 1 and (others := -math.prod(sizes)):
+    if sizes.count(-1) == 1 and (others := -math.prod(sizes)) != 0:
+        for dim, size in enumerate(() if allowzero else sizes):
+            if isinstance(size, Dim) and bounds(size)[0] == 0 and x.shape[dim : dim + 1] != (size,):
+                raise Undecided(f"whether {size} is 0, which stands for the input's size,", size)
         sizes[sizes.index(-1)] = math.prod(x.shape) // others
     return reshaped(x, sizes)
 
@@ -50,7 +67,7 @@ def flatten(x: Operand, /, *, axis: int = 1) -> Any:
 
 @operator("Squeeze")
 def squeeze(x: Operand, /, axes: Ints | None = None) -> Any:
-    gone = [dim for dim, size in enumerate(x.shape) if size == 1] if axes is None else axes_of(axes, x.ndim)
+    gone = [dim for dim, size in enumerate(x.shape) if is_equal(size, 1)] if axes is None else axes_of(axes, x.ndim)
     return reshaped(x, [size for dim, size in enumerate(x.shape) if dim not in gone])
 
 
@@ -61,14 +78,13 @@ def unsqueeze(x: Operand, /, axes: Ints) -> Any:
     return reshaped(x, [1 if dim in new else next(sizes) for dim in range(rank)])
 
 
-def reshaped(x: Operand, shape: Ints) -> Any:
-    if math.prod(shape) != math.prod(x.shape) or min(shape, default=0) < 0:
-        raise Error(f"the shape {x.shape} cannot become {tuple(shape)}; the model may be fixed to other input sizes")
+def reshaped(x: Operand, shape: Sizes) -> Any:
+    if math.prod(shape) != math.prod(x.shape) or any(size < 0 for size in shape):
+        advice = "" if is_ranged((*x.shape, *shape)) else "; the model may be fixed to other input sizes"
+        raise mismatch(f"the shape {x.shape} cannot become {tuple(shape)}{advice}", x.shape, shape)
 
     def element(at: tuple[Any, ...]) -> Any:
-        flat = sum(i * math.prod(shape[dim + 1 :]) for dim, i in enumerate(at) if shape[dim] != 1)
-        sizes = [max(size, 1) for size in x.shape]  # an empty tensor is never read
-        return x[[flat // math.prod(sizes[dim + 1 :]) % size for dim, size in enumerate(sizes)]]
+        return x[list(map(Value, reshaped_element(list(map(to_index, at)), shape, x.shape)))]
 
     return x if tuple(shape) == x.shape else stage("reshape", shape, element)
 
@@ -97,47 +113,67 @@ def space_to_depth(x: Operand, /, *, blocksize: int, mode: Literal["DCR", "CRD"]
 
 
 @operator("Expand")
-def expand(x: Operand, /, shape: Ints) -> Any:
+def expand(x: Operand, /, shape: Sizes) -> Any:
     whole = common_shape(x.shape, shape)
     return x if whole == x.shape else stage("expand", whole, lambda at: broadcast(x, at))
 
 
 @operator("Tile")
-def tile(x: Operand, /, repeats: Ints) -> Any:
+def tile(x: Operand, /, repeats: Sizes) -> Any:
     shape = [size * count for size, count in zip(x.shape, repeats, strict=True)]
-    return stage("tile", shape, lambda at: x[[i % size for i, size in zip(at, x.shape)]])
+    return stage("tile", shape, lambda at: x[[i if n == 1 else i % size for i, size, n in zip(at, x.shape, repeats)]])
+
+
+class _Span(NamedTuple):
+    """The elements that a slice keeps of one dimension."""
+
+    start: Any
+    length: Any
+    step: int = 1
+
+
+def _span(size: Any, start: Any, end: Any, step: int) -> _Span:
+    """Resolve a slice's bounds as ONNX does. Unlike in Python, one that goes backward never starts before 0."""
+    start, end = (bound + size if bound < 0 else bound for bound in (start, end))
+    if step > 0:
+        start, end = maximum(start, 0), minimum(end, size)
+    else:
+        start, end = minimum(maximum(start, 0), size - 1), maximum(end, -1)
+    length = maximum(-((start - end) // step), 0)
+    return _Span(0, 0) if length == 0 else _Span(start, length, 1 if length == 1 else step)
 
 
 @operator("Slice")
-def slice_(x: Operand, /, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Any:
-    kept = [range(size) for size in x.shape]
+def slice_(x: Operand, /, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None) -> Any:
     dims = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
-    for dim, start, end, step in zip(dims, starts, ends, steps or [1] * len(starts), strict=True):
-        kept[dim] = kept[dim][max(start, -x.shape[dim]) : end : step]  # unlike Python, it never starts before 0
-    return _sliced(x, kept)
+    given = zip(dims, starts, ends, steps or [1] * len(starts), strict=True)
+    return _sliced(x, {dim: _span(x.shape[dim], start, end, int(step)) for dim, start, end, step in given})
 
 
 @operator("Split")
 def split(
-    x: Operand, /, split: Ints | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
+    x: Operand, /, split: Sizes | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> Any:
-    whole = [range(size) for size in x.shape]
-    along = whole[dim := axis_of(axis, x.ndim)]
-    ends = [0, *accumulate(split or [-(-len(along) // outputs)] * outputs)]
-    return tuple(_sliced(x, replaced(whole, dim, along[start:end])) for start, end in pairwise(ends))
+    size = x.shape[dim := axis_of(axis, x.ndim)]
+    if split and (sum(split) != size or any(part < 0 for part in split)):
+        raise mismatch(f"a dimension of {size} cannot be split into {list(split)}", [size], split)
+    ends = [0, *accumulate(split or [-(-size // outputs)] * outputs)]
+    return tuple(_sliced(x, {dim: _span(size, start, end, 1)}) for start, end in pairwise(ends))
 
 
-def _sliced(x: Operand, kept: Sequence[range]) -> Any:
-    if list(kept) == [range(size) for size in x.shape]:
+def _sliced(x: Operand, spans: Mapping[int, _Span]) -> Any:
+    whole = [_Span(0, size) for size in x.shape]
+    if (kept := [spans.get(dim, span) for dim, span in enumerate(whole)]) == whole:
         return x
-    steps = [part.step if len(part) > 1 else 1 for part in kept]
-    return stage("slice", map(len, kept), lambda at: x[[p.start + i * step for p, i, step in zip(kept, at, steps)]])
+    return stage("slice", (p.length for p in kept), lambda at: x[[i * p.step + p.start for p, i in zip(kept, at)]])
 
 
 @operator("Concat")
 def concat(*inputs: Operand, axis: int) -> Any:
     dim = axis_of(axis, inputs[0].ndim)
-    parts = [x for x in inputs if x.shape[dim]] or inputs[:1]
+    if len(others := {replaced(x.shape, dim) for x in inputs}) > 1:
+        raise mismatch(f"the shapes {' and '.join(str(x.shape) for x in inputs)} cannot be joined", *others)
+    parts = [x for x in inputs if x.shape[dim] != 0] or inputs[:1]
     starts = [0, *accumulate(x.shape[dim] for x in parts)]
 
     def element(at: tuple[Any, ...], first: int = 0, stop: int = len(parts)) -> Any:
@@ -153,7 +189,7 @@ def concat(*inputs: Operand, axis: int) -> Any:
 def pad(
     x: Operand,
     /,
-    pads: Ints,
+    pads: Sizes,
     value: Any = 0,
     axes: Ints | None = None,
     *,
@@ -164,31 +200,41 @@ def pad(
     for dim, first, last in zip(dims, pads[: len(dims)], pads[len(dims) :], strict=True):
         before[dim], after[dim] = first, last
     if mode == "constant":
-        return padded(x, before, after, np.ravel(value)[0].item() if np.size(value) else 0)
+        return padded(x, before, after, 0 if value in ([], ()) else only(value))
 
-    def source(i: Any, size: int, first: int, last: int) -> Any:
-        i, start, size = i - max(first, 0), max(-first, 0), size + min(first, 0) + min(last, 0)  # cropping comes first
-        if mode == "edge" or size == 1 or max(first, last) <= 0:
+    def source(i: Any, size: Any, first: Any, last: Any) -> Any:
+        if is_ranged([size]) and first == last == 0:
+            return i
+        i, start = i - maximum(first, 0), maximum(-first, 0)
+        size = size + minimum(first, 0) + minimum(last, 0)  # cropping comes first
+        if is_ranged([size]) and size < 1:
+            raise Error(f"there is nothing to pad with in a dimension of {size}")
+        if mode == "edge" or size == 1 or bounds(maximum(first, last))[1] <= 0:
             return start + te.min(te.max(i, 0), size - 1)
+        if mode == "reflect" and is_ranged([size]) and bounds(size - maximum(first, last))[0] > 0:
+            return start + size - 1 - abs(abs(i) - (size - 1))  # one reflection needs no division by the size
         return start + (i % size if mode == "wrap" else size - 1 - abs(i % (2 * size - 2) - (size - 1)))
 
     shape = map(sum, zip(x.shape, before, after))
     return stage("pad", shape, lambda at: x[list(map(source, at, x.shape, before, after))])
 
 
-def padded(x: Operand, before: Ints, after: Ints, fill: Any) -> Any:
+def padded(x: Operand, before: Sizes, after: Sizes, fill: Any) -> Any:
     """Return `x` with `before` and `after` elements of `fill` around each dimension. A negative number crops."""
 
     def element(at: tuple[Any, ...]) -> Any:
-        sides = [side for i, start, size in zip(at, before, x.shape) for side in (i >= start, i < start + size)]
+        sides = []
+        for i, size, first, last in zip(at, x.shape, before, after):
+            sides += [i >= first] * (bounds(first)[1] > 0) + [i < first + size] * (bounds(last)[1] > 0)
         return te.if_then_else(te.all(*sides), x[[i - start for i, start in zip(at, before)]], te.const(fill, x.dtype))
 
-    return stage("pad", map(sum, zip(x.shape, before, after)), element) if any((*before, *after)) else x
+    is_padded = any(amount != 0 for amount in (*before, *after))
+    return stage("pad", map(sum, zip(x.shape, before, after)), element) if is_padded else x
 
 
 @operator("Trilu")
-def trilu(x: Operand, /, k: int = 0, *, upper: int = 1) -> Any:
-    diagonal, zero = np.ravel(k)[0].item(), te.const(0, x.dtype)
+def trilu(x: Operand, /, k: Any = 0, *, upper: int = 1) -> Any:
+    diagonal, zero = only(k), te.const(0, x.dtype)
 
     def element(at: tuple[Any, ...]) -> Any:
         offset = at[-1] - at[-2]
@@ -204,7 +250,9 @@ def _picked(x: Operand, at: Sequence[Any], chosen: Mapping[int, Any]) -> Any:
         index = Value(to_index(index))
         indices[dim] = te.Select(index < 0, index + x.shape[dim], index)
     if isinstance(x, InlineTensor):  # a single number, which has no buffer to be out of
-        return Value(ops.with_checks(x[indices].expr, ops.bounds_checked(list(map(to_index, indices)), x.shape)))
+        return Value(
+            ops.with_checks(x[indices].expr, ops.bounds_checked(list(map(to_index, indices)), extents_of(x.shape)))
+        )
     return x[indices]
 
 
@@ -218,12 +266,16 @@ def gather(x: Operand, indices: Operand, /, *, axis: int = 0) -> Any:
 @operator("GatherElements")
 def gather_elements(x: Operand, indices: Operand, /, *, axis: int = 0) -> Any:
     dim = axis_of(axis, x.ndim)
+    if any(own > size for own, size in zip(replaced(indices.shape, dim), replaced(x.shape, dim), strict=True)):
+        raise Error(f"indices of shape {indices.shape} reach past the data, of shape {x.shape}")
     return stage("gather", indices.shape, lambda at: _picked(x, at, {dim: indices[at]}))
 
 
 @operator("GatherND")
 def gather_nd(x: Operand, indices: Operand, /, *, batch_dims: int = 0) -> Any:
     *outer, depth = indices.shape
+    if indices.shape[:batch_dims] != x.shape[:batch_dims]:
+        raise mismatch(f"the shapes {x.shape} and {indices.shape} do not have the same batch", x.shape, indices.shape)
 
     def element(at: tuple[Any, ...]) -> Any:
         chosen = {batch_dims + dim: indices[*at[: len(outer)], dim] for dim in range(depth)}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import wraps
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
+from sketchtune.models.dims import dims_of, is_ranged, ranges_in
 
 Ints: TypeAlias = Sequence[int]
+Sizes: TypeAlias = Sequence[Any]  # ints and `Dim`s
 Element: TypeAlias = Callable[[tuple[Any, ...]], Any]  # from a tuple of indices to the value there
 
 
@@ -19,7 +22,7 @@ Element: TypeAlias = Callable[[tuple[Any, ...]], Any]  # from a tuple of indices
 class InlineTensor:
     """A tensor with no stage or buffer: the formula for an element is inlined into whatever reads it."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: str
     element: Element
 
@@ -31,12 +34,39 @@ class InlineTensor:
         return self.element(tuple(key) if isinstance(key, tuple | list) else (key,))
 
 
+class Tensor(te.Tensor):
+    """A `te` tensor whose shape holds a `Dim` for each size that has a range."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return dims_of(self.buffer.shape)
+
+
 Operand: TypeAlias = te.Tensor | InlineTensor
 
 
-def stage(name: str, shape: Iterable[int], element: Element) -> Any:
+def placeholder(shape: Sizes, dtype: str, name: str) -> Tensor:
+    return Tensor(te.placeholder(tuple(shape), dtype, name).buffer)
+
+
+def stage(name: str, shape: Iterable[Any], element: Element) -> Any:
     """Return `te.compute` of a function that takes the indices as one tuple."""
-    return te.compute(tuple(shape), lambda *at: element(at), name)
+    shape = tuple(shape)
+    if any(size < 0 for size in shape):
+        raise Error(f"its result would have the shape {shape}, but a size cannot be negative")
+    return Tensor(te.compute(shape, lambda *at: element(at), name).buffer)
+
+
+def only(setting: Any) -> Any:
+    """Return the number in a setting that is a number, or a list of one."""
+    return only(setting[0]) if isinstance(setting, list | tuple) else setting
+
+
+def mismatch(message: str, *shapes: Sizes) -> Error:
+    """Return the error for shapes that do not fit together. With ranges, they may well fit at some of the sizes."""
+    sizes = [size for shape in shapes for size in shape]
+    advice = f" for all of {ranges_in(*sizes)}; narrow those ranges, give them a step, or say how they are related"
+    return Error(message + advice * is_ranged(sizes))
 
 
 def broadcast(x: Operand, at: Sequence[Any]) -> Any:
@@ -44,24 +74,26 @@ def broadcast(x: Operand, at: Sequence[Any]) -> Any:
     return x[[0 if size == 1 else i for size, i in zip(x.shape, at[len(at) - x.ndim :])]]
 
 
-def common_shape(*shapes: Ints) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise Error(f"the shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast") from None
+def common_shape(*shapes: Sizes) -> tuple[Any, ...]:
+    """Broadcast shapes as NumPy does. A dimension stretches only if it is 1 at every size."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    found = [list(dict.fromkeys(size for size in column if size != 1)) or [1] for column in columns]
+    if any(len(sizes) > 1 for sizes in found):
+        raise mismatch(f"the shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast", *found)
+    return tuple(size for (size,) in reversed(found))
 
 
-def broadcast_to(x: Operand, shape: Ints) -> InlineTensor:
+def broadcast_to(x: Operand, shape: Sizes) -> InlineTensor:
     """Return `x` broadcast to exactly this shape."""
     if common_shape(x.shape, shape) != tuple(shape):
-        raise Error(f"the shape {x.shape} does not broadcast to {tuple(shape)}")
+        raise mismatch(f"the shape {x.shape} does not broadcast to {tuple(shape)}", x.shape, shape)
     return InlineTensor(tuple(shape), x.dtype, lambda at: broadcast(x, at))
 
 
 def axis_of(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise Error(f"there is no axis {axis} among {rank} dimensions")
-    return axis % rank
+    return int(axis) % rank
 
 
 def axes_of(axes: Ints | int, rank: int) -> list[int]:

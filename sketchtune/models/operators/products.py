@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from typing import Any
 
-from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
 from sketchtune.language.te.reducers import wrapping_sum
@@ -15,6 +14,7 @@ from sketchtune.models.operators.operands import (
     broadcast_to,
     common_shape,
     in_float32,
+    mismatch,
     stage,
 )
 from sketchtune.models.operators.registry import operator
@@ -26,7 +26,7 @@ def matmul(a: Operand, b: Operand, /) -> Any:
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()  # a vector has neither
     if a.shape[-1] != b.shape[-1 - len(columns)]:
-        raise Error(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
+        raise mismatch(f"the shapes {a.shape} and {b.shape} cannot be multiplied", a.shape, b.shape)
     k = te.reduce_axis((0, a.shape[-1]), "k")
 
     def element(at: tuple[Any, ...]) -> Any:
@@ -74,7 +74,7 @@ def _times(value: Any, factor: float) -> Any:
 def einsum(*inputs: Operand, equation: str) -> Any:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [_labels(term, x.ndim) for term, x in zip(left.split(","), inputs, strict=True)]
-    sizes: dict[str | int, int] = {}
+    sizes: dict[str | int, Any] = {}
     for term, x in zip(terms, inputs):
         for label, size in zip(term, x.shape, strict=True):
             (sizes[label],) = common_shape([size], [sizes.get(label, 1)])

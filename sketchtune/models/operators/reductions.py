@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
+from sketchtune.models.dims import bounds
 from sketchtune.models.operators.operands import (
     Element,
     Ints,
@@ -16,6 +16,7 @@ from sketchtune.models.operators.operands import (
     axis_of,
     converted,
     in_float32,
+    only,
     replaced,
     stage,
 )
@@ -45,7 +46,7 @@ def outside(dims: Ints, at: tuple[Any, ...]) -> list[Any]:
 def mean(x: Operand, dims: Ints, keepdims: int) -> Any:
     """Return the mean over `dims`. It is summed in 64 bits, so that the mean of equal numbers is that number."""
     count = math.prod(x.shape[dim] for dim in dims)
-    if x.dtype in ("int64", "uint64") and count:
+    if x.dtype in ("int64", "uint64") and count != 0:
         return _wide_mean(x, dims, keepdims, count)
     total = reduced("total", te.sum, converted(x, "float64" if dtypes.is_float(x.dtype) else "int64"), dims, keepdims)
     return stage("mean", total.shape, lambda at: te.div(total[at], count).astype(x.dtype))
@@ -149,10 +150,12 @@ operator("ArgMin")(_position_of(te.min))
 @operator("CumSum")
 @in_float32
 def cumulative_sum(x: Operand, /, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Any:
-    dim = axis_of(np.ravel(axis)[0].item(), x.ndim)
+    dim = axis_of(only(axis), x.ndim)
     length, others = x.shape[dim], replaced(x.shape, dim)
-    if not math.prod(x.shape):
+    if 0 in x.shape:
         return x
+    if bounds(length)[0] == 0:
+        raise Error(f"it sums along {length}, which may be 0; start that range at 1")
 
     def place(step: Any) -> Any:
         return length - 1 - step if reverse else step
@@ -162,6 +165,8 @@ def cumulative_sum(x: Operand, /, axis: int, *, exclusive: int = 0, reverse: int
 
     state = te.placeholder((length, *others), x.dtype, "state")
     first = stage("first", (1, *others), lambda at: te.const(0, x.dtype) if exclusive else term(0, at[1:]))
-    later = stage("later", state.shape, lambda at: state[(at[0] - 1, *at[1:])] + term(at[0] - bool(exclusive), at[1:]))
+    later = stage(
+        "later", (length, *others), lambda at: state[(at[0] - 1, *at[1:])] + term(at[0] - bool(exclusive), at[1:])
+    )
     sums = te.scan(first, later, state, name="sums")
     return stage("cumsum", x.shape, lambda at: sums[(place(at[dim]), *replaced(at, dim))])

@@ -1,6 +1,5 @@
 """Resizing. The place of an output in the input is a ratio of integers, so that rounding it is index arithmetic."""
 
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, Literal
@@ -9,12 +8,13 @@ import numpy as np
 
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
+from sketchtune.ir.polynomials import MAX_POINTS, values_of
 from sketchtune.language import te
-from sketchtune.models.operators.operands import Ints, Operand, axes_of, in_float32, replaced, stage
+from sketchtune.models.dims import Dim, Undecided, bounds, common_factor, maximum, minimum
+from sketchtune.models.operators.operands import Ints, Operand, Sizes, axes_of, in_float32, replaced, stage
 from sketchtune.models.operators.registry import operator
 
 FINEST_SCALE = 1 << 12  # a scale is read as the nearest fraction with no larger denominator: float32's 0.6 as 3/5
-HALF = Fraction(1, 2)
 
 
 @operator("Resize")
@@ -24,7 +24,7 @@ def resize(
     /,
     roi: Sequence[float] = (),
     scales: Sequence[float] = (),
-    sizes: Ints = (),
+    sizes: Sizes = (),
     *,
     antialias: Literal[0] = 0,
     axes: Ints = (),
@@ -46,11 +46,10 @@ def resize(
         raise Error(f"mode='linear' is not supported for {x.dtype}")
     for dim, given in zip(axes_of(axes or range(x.ndim), x.ndim), sizes or scales, strict=True):
         old = x.shape[dim]
-        new = int(given if sizes else np.float32(given) * np.float32(old))
-        scale = Fraction(new, old) if sizes else Fraction(given).limit_denominator(FINEST_SCALE)
-        if scale != 1:
-            step, start = _placement(coordinate_transformation_mode, old, new, scale)
-            x = _along(x, dim, new, step, start, nearest_mode if mode == "nearest" else mode)
+        new, (up, down) = (given, _ratio(given, old)) if sizes else _scaled(old, given)
+        if up != down:
+            step, start, unit = _placement(coordinate_transformation_mode, old, new, up, down)
+            x = _along(x, dim, new, step, start, unit, nearest_mode if mode == "nearest" else mode)
     return x
 
 
@@ -61,24 +60,42 @@ def upsample(x: Operand, /, scales: Sequence[float], *, mode: Literal["nearest",
     return resize(x, (), scales, coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode="floor", opset=11)
 
 
-def _placement(mode: str, old: int, new: int, scale: Fraction) -> tuple[Fraction, Fraction]:
-    """Return `step` and `start`, such that output `i` lies at `i * step + start` in the input."""
+def _ratio(new: Any, old: Any) -> tuple[Any, Any]:
+    """Return `new / old` as a numerator and a denominator, which are numbers if it is the same at every size."""
+    up, down = bounds(new)[1], bounds(old)[1]
+    return (up, down) if new * down == old * up else (new, old)
+
+
+def _scaled(old: Any, scale: float) -> tuple[Any, tuple[int, int]]:
+    """Return the size that ONNX makes of `old` by a product in float32, and the scale as a fraction."""
+    up, down = Fraction(float(scale)).limit_denominator(FINEST_SCALE).as_integer_ratio()
+    if not isinstance(old, Dim):
+        return int(np.float32(scale) * np.float32(old)), (up, down)
+    tried = np.array((values := values_of(old.expr))[:MAX_POINTS])
+    if len(tried) < len(values) or ((np.float32(scale) * np.float32(tried)).astype(int) != tried * up // down).any():
+        raise Undecided(f"the rounding of {old} * {scale}", old)
+    return old * up // down, (up, down)
+
+
+def _placement(mode: str, old: Any, new: Any, up: Any, down: Any) -> tuple[Any, Any, Any]:
+    """Return `step`, `start` and `unit`, such that output `i` lies at `(i * step + start) / unit` in the input."""
     if new == 1 and mode != "half_pixel":
-        return Fraction(), Fraction()
+        return 0, 0, 1
     if mode == "align_corners":
-        return Fraction(old - 1, new - 1), Fraction()
-    return 1 / scale, Fraction() if mode == "asymmetric" else HALF / scale - HALF
+        return old - 1, 0, maximum(new - 1, 1)
+    is_centred = {"asymmetric": 0, "half_pixel": 1}.get(mode, minimum(new - 1, 1))
+    return 2 * down, (down - up) * is_centred, 2 * up
 
 
-def _along(x: Operand, dim: int, size: int, step: Fraction, start: Fraction, rounding: str) -> Any:
-    start += {"round_prefer_floor": -HALF, "round_prefer_ceil": HALF}.get(rounding, 0)
-    unit = math.lcm(step.denominator, start.denominator)
+def _along(x: Operand, dim: int, size: Any, step: Any, start: Any, unit: Any, rounding: str) -> Any:
+    parts = 2 * step, 2 * start + unit * {"round_prefer_floor": -1, "round_prefer_ceil": 1}.get(rounding, 0), 2 * unit
+    step, start, unit = (part // common_factor(*parts) for part in parts)
 
     def element(at: tuple[Any, ...]) -> Any:
         def read(position: Any) -> Any:
             return x[replaced(at, dim, te.min(te.max(position, 0), x.shape[dim] - 1))]
 
-        place = at[dim] * int(step * unit) + int(start * unit)
+        place = at[dim] * step + start
         if rounding != "linear":
             return read(te.ceildiv(place, unit) if rounding in ("ceil", "round_prefer_floor") else place // unit)
         weight = (place % unit).astype(x.dtype) / unit

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
+from sketchtune.models.dims import bounds, maximum, minimum
 from sketchtune.models.operators.movement import padded
 from sketchtune.models.operators.operands import InlineTensor, Ints, Operand, in_float32, stage
 from sketchtune.models.operators.registry import operator
@@ -17,12 +18,12 @@ AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 class WindowAxis(NamedTuple):
     """The geometry of a sliding window along one spatial axis."""
 
-    size: int
+    size: Any  # an int or a `Dim`, as the padding is
     taps: int
     stride: int
     dilation: int
-    before: int
-    after: int
+    before: Any
+    after: Any
     ceil_mode: int = 0
 
     @property
@@ -30,23 +31,25 @@ class WindowAxis(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     @property
-    def positions(self) -> int:
+    def positions(self) -> Any:
         room = self.before + self.size + self.after - self.span
         if not self.ceil_mode:
             return room // self.stride + 1
         last = -(-room // self.stride)
-        return last + (last * self.stride < self.before + self.size)  # no window starts past the input
+        starts = (self.before + self.size - 1) // self.stride + 1  # no window starts past the input
+        return minimum(maximum(starts, last), last + 1)
 
     @property
     def overhang(self) -> int:
-        """The number of elements by which the last window reaches past the padding, as it may with `ceil_mode`."""
-        return max((self.positions - 1) * self.stride + self.span - (self.before + self.size + self.after), 0)
+        """The most elements by which the last window reaches past the padding, as it may with `ceil_mode`."""
+        reach = (self.positions - 1) * self.stride + self.span
+        return max(bounds(reach - (self.before + self.size + self.after))[1], 0) if self.ceil_mode else 0
 
     def trimmed(self) -> "WindowAxis":
         """The same windows without their first and last taps, as far as those only ever meet padding."""
-        last_origin = (self.positions - 1) * self.stride - self.before
-        first = min(max(-(last_origin // self.dilation), 0), self.before // self.dilation, self.taps - 1)
-        end = min(max((self.before + self.size - 1) // self.dilation + 1, first + 1), self.taps)
+        _, last_origin = bounds((self.positions - 1) * self.stride - self.before)
+        first = min(max(-(last_origin // self.dilation), 0), bounds(self.before)[0] // self.dilation, self.taps - 1)
+        end = min(max(bounds(self.before + self.size - 1)[1] // self.dilation + 1, first + 1), self.taps)
         before, after = self.before - first * self.dilation, self.after - (self.taps - end) * self.dilation
         return self._replace(taps=end - first, before=before, after=after + self.overhang, ceil_mode=0)
 
@@ -68,11 +71,12 @@ def _window_axes(
         if min(axis.taps, axis.stride, axis.dilation) < 1:
             raise Error("kernel sizes, strides and dilations must be positive")
         if auto_pad.startswith("SAME"):
-            total = max((axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size, 0)
+            total = maximum((axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size, 0)
             before = (total + (auto_pad == "SAME_LOWER")) // 2
             axis = axis._replace(before=before, after=total - before)
-        if axis.positions < 1:
-            raise Error(f"a window of {axis.span} does not fit the input, of shape {x.shape}; use a larger one")
+        if bounds(axis.positions)[0] < 1:
+            least = tuple(bounds(size)[0] for size in x.shape)
+            raise Error(f"a window of {axis.span} does not fit the input, of shape {least}; use a larger one")
         axes.append(axis)
     return axes
 
@@ -155,14 +159,14 @@ def conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[dim - rank] if output_shape else size * strides[dim]
             total = axis.size + axis.span - 1 + output_padding[dim] - wanted
-            first = max(total + (auto_pad != "SAME_UPPER"), 0) // 2
+            first = maximum(total + (auto_pad != "SAME_UPPER"), 0) // 2
             last = total - first
         axes.append(axis._replace(before=axis.span - 1 - first, after=axis.span - 1 - last + output_padding[dim]))
     depth, filters = weight.shape[0] // group, weight.shape[1]
 
     # Only the input is padded and stored; the zeros between its elements are a condition in the sum.
-    lead = [max(a.before // stride, 0) for a, stride in zip(axes, strides)]
-    whole = padded(x, (0, 0, *lead), (0, 0, *(max(a.after // stride, 0) for a, stride in zip(axes, strides))), 0)
+    lead = [maximum(a.before // stride, 0) for a, stride in zip(axes, strides)]
+    whole = padded(x, (0, 0, *lead), (0, 0, *(maximum(a.after // stride, 0) for a, stride in zip(axes, strides))), 0)
 
     def spread(at: tuple[Any, ...]) -> Any:
         places = [(i + n * stride - a.before, stride) for i, n, stride, a in zip(at[2:], lead, strides, axes)]

@@ -1,0 +1,211 @@
+"""Giving a fused group sizes of its own, as few and as plain as it can have, in place of the model's.
+
+A dense layer over `[batch, length, 384]` becomes a product of `batch * length` rows, and a convolution deep in a
+network has its own height, not `(height + 15) // 16`. So equal layers share a workload, tiles span a whole batch, and
+a kernel is tuned over the sizes that matter to it.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer, Expr, Load
+from sketchtune.ir.index import Digit, Index, Size, Symbolic, Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import is_fixed, size_of
+from sketchtune.ir.spelling import Namer, identifier
+from sketchtune.language.value import extent_of
+from sketchtune.models.dims import Dim, bounds, common_factor, dims_of, is_ranged, sizes_in
+from sketchtune.models.formulas import Formula
+
+Place: TypeAlias = Var | tuple[Buffer, int]  # an axis of a formula, or a dimension of a buffer
+
+
+class Group(NamedTuple):
+    formulas: Sequence[Formula]
+    buffers: dict[Buffer, Buffer]  # for each buffer of the formulas, the model's buffer with the same memory
+    sizes: dict[Size, Index]  # the value of each of their sizes, in terms of the model's
+
+
+def with_own_sizes(formulas: Sequence[Formula]) -> Group:
+    buffers = {buffer: buffer for formula in formulas for buffer in (*formula.inputs, formula.output)}
+    group = Group(formulas, buffers, {})
+    if not any(map(sizes_in, map(Dim, _indices(group)))):
+        return group
+    names = Namer()
+    return _renamed(_merged(group, names), names)
+
+
+def _indices(group: Group) -> Iterator[Index]:
+    """Every extent and index in a group."""
+    yield from (size_of(extent) for buffer in group.buffers for extent in buffer.shape)
+    for formula in group.formulas:
+        yield from (size_of(axis.extent) for axis in formula.reduce_axes)
+        roots = filter(None, (formula.value, formula.init))
+        yield from (expr for root in roots for expr in ops.subexpressions(root) if isinstance(expr, Index))
+
+
+class _Classes:
+    """Sorts axes and dimensions into classes: an axis is in one class with each dimension that it runs over in full.
+
+    A class is free if its axes are used for nothing else, and its dimensions are indexed in no other way. The formulas
+    then hold for any extent of it.
+    """
+
+    def __init__(self, formulas: Sequence[Formula]) -> None:
+        self._parent: dict[Place, Place] = {}
+        self._bound: list[Place] = []
+        self.rows: list[list[Place]] = []  # the dimensions of each buffer, and the axes of each formula, in order
+        for formula in formulas:
+            self.rows += [[*formula.axes], [*formula.reduce_axes]]
+            for expr in filter(None, (Load(formula.output, formula.element), formula.value, formula.init)):
+                self._visit(expr)
+        self._not_free = set(map(self.of, self._bound))
+        self._repeated: set[Place] = set()
+        for formula in formulas:
+            found = [self.of(axis) for axis in formula.axes + formula.reduce_axes]
+            self._repeated.update(each for each in found if found.count(each) > 1)
+
+    def of(self, place: Place) -> Place:
+        while place in self._parent:
+            place = self._parent[place]
+        return place
+
+    def runs(self) -> list[list[Place]]:
+        """Return the free classes, in runs of those that only ever occur side by side."""
+        before: dict[Place, set[Place | None]] = {}
+        after: dict[Place, set[Place | None]] = {}
+        for row in self.rows:
+            for outer, inner in pairwise([None, *map(self.of, row), None]):
+                if outer is not None:
+                    after.setdefault(outer, set()).add(inner)
+                if inner is not None:
+                    before.setdefault(inner, set()).add(outer)
+        free = [each for each in after if each not in self._not_free]
+        single = [each for each in free if each not in self._repeated]
+        following = {a: b for a in single for b in single if after[a] == {b} and before[b] == {a}}
+        runs = [[each] for each in free if each not in following.values()]
+        for run in runs:
+            while run[-1] in following:
+                run.append(following[run[-1]])
+        return runs
+
+    def _visit(self, expr: Expr) -> None:
+        if isinstance(expr, Load):
+            self.rows.append([(expr.buffer, dim) for dim in range(len(expr.indices))])
+            for place, index in zip(self.rows[-1], expr.indices):
+                if type(axis := index.atom) is Var and _extent(axis) == _extent(place):
+                    if (own := self.of(axis)) != (other := self.of(place)):
+                        self._parent[own] = other
+                else:
+                    self._bound.append(place)
+                    self._visit(index)
+            return
+        if isinstance(expr, Index):
+            self._bound += [atom for atom, _ in expr.terms if isinstance(atom, Var)]
+        for child in ops.children(expr):
+            self._visit(child)
+
+
+def _extent(place: Place) -> Any:
+    return dims_of([place.extent if isinstance(place, Var) else place[0].shape[place[1]]])[0]
+
+
+class _Substitution(Rewrite):
+    """Also replaces whole expressions of sizes, so that a mean divides by the size that its sum runs over."""
+
+    def __init__(self, own: dict[Dim, Size], **parts: Any) -> None:
+        super().__init__(**parts)
+        self._own = own
+
+    def index(self, index: Index) -> Index:
+        if index.terms and is_fixed(index):
+            factor = common_factor(whole := Dim(index))
+            if size := self._own.get(whole // factor):
+                return size.index * factor
+        return super().index(index)
+
+
+def _merged(group: Group, names: Namer) -> Group:
+    """Merge each ranged dimension with those outside it where that is possible, and give products a size each.
+
+    Merging stops at the innermost ranged dimension: fixed ones within it are left as they are at fixed sizes.
+    """
+    classes = _Classes(group.formulas)
+    own: dict[Dim, Size] = {}
+    extents: dict[Place, int | None] = {}  # the new extent of a class, or None if it is merged into the next
+    for run in classes.runs():
+        while run and not is_ranged([_extent(run[-1])]):
+            run.pop()
+        if run:
+            factor = common_factor(extent := prod(map(_extent, run)))
+            if len(sizes := sizes_in(extent)) > 1 or sum(is_ranged([_extent(each)]) for each in run) > 1:
+                if (part := extent // factor) not in own:
+                    own[part] = Size(names.fresh(_name("_".join(size.name for size in sizes))), *bounds(part))
+                extent = Dim(own[part].index * factor)
+            extents |= dict.fromkeys(run[:-1]) | {run[-1]: Symbolic(extent.expr)}
+
+    def kept(places: Sequence[Any], old: Sequence[int]) -> dict[Any, int]:
+        new = {place: extents.get(classes.of(place), extent) for place, extent in zip(places, old)}
+        return {place: extent for place, extent in new.items() if extent is not None}
+
+    shapes = {b: kept([(b, dim) for dim in range(len(b.shape))], b.shape) for b in group.buffers}
+    buffers = {old: replace(old, shape=tuple(shape.values())) for old, shape in shapes.items()}
+
+    def merged(load: Load) -> Load:
+        return Load(buffers[load.buffer], tuple(load.indices[dim] for _, dim in shapes[load.buffer]))
+
+    formulas = []
+    for formula in group.formulas:
+        every = formula.axes + formula.reduce_axes
+        axes = {axis: Var(axis.name, extent) for axis, extent in kept(every, [axis.extent for axis in every]).items()}
+        rewrite = _Substitution(own, values={old: new.index for old, new in axes.items()}, on_load=merged)
+        formulas.append(_rebuilt(formula, buffers[formula.output], axes, rewrite))
+    sizes = {size: part.expr for part, size in own.items()}
+    return Group(formulas, {new: group.buffers[old] for old, new in buffers.items()}, sizes)
+
+
+def _renamed(group: Group, names: Namer) -> Group:
+    """Replace each of the model's sizes by one of the group's own: by a quotient of it, if the group needs no more."""
+    indices = set(_indices(group))
+    values: dict[Var, Index] = {}
+    sizes = dict(group.sizes)
+    for size in sizes_in(*map(Dim, indices)):
+        if size not in sizes:
+            name = names.fresh(_name(size.name))
+            quotients = [a for index in indices for a, _ in index.terms if isinstance(a, Digit) and not a.modulus]
+            candidates = [digit for digit in quotients if digit.source.terms == size.index.terms]
+            for digit in sorted(candidates, key=lambda digit: (digit.divisor, digit.source.const)):
+                new, rest = Size(name, digit.lo, digit.hi), Var("rest", digit.divisor)
+                values[size] = new.index * digit.divisor + rest.index - digit.source.const
+                if all(rest not in Rewrite(values).index(index).vars for index in indices):
+                    sizes[new] = Index(0, ((digit, 1),))
+                    break
+            else:
+                new = Size(name, size.lo, size.hi, size.step)
+                values[size], sizes[new] = new.index, size.index
+
+    def resized(extent: int) -> int:
+        return extent_of(Rewrite(values).index(extent.size)) if isinstance(extent, Symbolic) else extent
+
+    buffers = {old: replace(old, shape=tuple(map(resized, old.shape))) for old in group.buffers}
+    formulas = []
+    for formula in group.formulas:
+        axes = {axis: Var(axis.name, resized(axis.extent)) for axis in formula.axes + formula.reduce_axes}
+        rewrite = Rewrite(values | {old: new.index for old, new in axes.items()}, buffers)
+        formulas.append(_rebuilt(formula, buffers[formula.output], axes, rewrite))
+    return Group(formulas, {new: group.buffers[old] for old, new in buffers.items()}, sizes)
+
+
+def _rebuilt(formula: Formula, output: Buffer, axes: dict[Var, Var], rewrite: Rewrite) -> Formula:
+    spatial, reduced = (tuple(axes[a] for a in side if a in axes) for side in (formula.axes, formula.reduce_axes))
+    value, init = rewrite.expr(formula.value), formula.init and rewrite.expr(formula.init)
+    return replace(formula, output=output, axes=spatial, value=value, reduce_axes=reduced, init=init)
+
+
+def _name(hint: str) -> str:
+    return identifier("_".join(re.findall(r"\w+", hint)))
