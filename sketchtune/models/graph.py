@@ -1,4 +1,4 @@
-"""A model as a graph of operators, whose sizes are fixed or have ranges. It is the same for every format and every target."""
+"""A model as a graph of operators, whose sizes are fixed or have ranges. It is the same for every format and target."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
