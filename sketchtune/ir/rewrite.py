@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Handle, Load, Op, Region
-from sketchtune.ir.index import MEMORY, Digit, Index, Term, Var, linear
+from sketchtune.ir.index import MEMORY, Digit, Index, Size, Term, Var, linear
 from sketchtune.ir.stmt import Block, Body, Definition, Evaluate, For, If, Stmt, Store, memoised
 
 
@@ -125,9 +125,10 @@ class Rewrite:
 
 @memoised
 def free_vars(definition: Definition) -> frozenset[Var]:
-    """The variables from outside that a block uses directly, not through its axes."""
+    """The loop variables from outside that a block uses directly, not through its axes."""
     used = _used(definition.init + definition.body).union(*(i.vars for box in definition.regions for i in box.starts))
-    return used.difference([MEMORY], [axis.var for axis in definition.axes])
+    outside = used.difference([MEMORY], [axis.var for axis in definition.axes])
+    return frozenset(var for var in outside if not isinstance(var, Size))
 
 
 def _used(body: Body) -> frozenset[Var]:

@@ -41,12 +41,16 @@ def with_own_sizes(formulas: Sequence[Formula]) -> Group:
 
 
 def _indices(group: Group) -> Iterator[Index]:
-    """Every extent and index in a group."""
+    """Yield the extents in a group, and the indices that are not part of another."""
     yield from (size_of(extent) for buffer in group.buffers for extent in buffer.shape)
     for formula in group.formulas:
         yield from (size_of(axis.extent) for axis in formula.reduce_axes)
-        roots = filter(None, (formula.value, formula.init))
-        yield from (expr for root in roots for expr in ops.subexpressions(root) if isinstance(expr, Index))
+        pending = [formula.value, *filter(None, [formula.init])]
+        while pending:
+            if isinstance(expr := pending.pop(), Index):
+                yield expr
+            else:
+                pending += ops.children(expr)
 
 
 class _Classes:
@@ -142,7 +146,8 @@ def _merged(group: Group, names: Namer) -> Group:
         while run and not is_ranged([_extent(run[-1])]):
             run.pop()
         if run:
-            factor = common_factor(extent := prod(map(_extent, run)))
+            extent: Any = prod(map(_extent, run))
+            factor = common_factor(extent)
             if len(sizes := sizes_in(extent)) > 1 or sum(is_ranged([_extent(each)]) for each in run) > 1:
                 if (part := extent // factor) not in own:
                     own[part] = Size(names.fresh(_name("_".join(size.name for size in sizes))), *bounds(part))
@@ -165,8 +170,8 @@ def _merged(group: Group, names: Namer) -> Group:
         axes = {axis: Var(axis.name, extent) for axis, extent in kept(every, [axis.extent for axis in every]).items()}
         rewrite = _Substitution(own, values={old: new.index for old, new in axes.items()}, on_load=merged)
         formulas.append(_rebuilt(formula, buffers[formula.output], axes, rewrite))
-    sizes = {size: part.expr for part, size in own.items()}
-    return Group(formulas, {new: group.buffers[old] for old, new in buffers.items()}, sizes)
+    values = {size: part.expr for part, size in own.items()}
+    return Group(formulas, {new: group.buffers[old] for old, new in buffers.items()}, values)
 
 
 def _renamed(group: Group, names: Namer) -> Group:

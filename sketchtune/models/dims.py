@@ -143,7 +143,7 @@ def bounds(size: int | Dim) -> tuple[int, int]:
 
 def is_equal(a: int | Dim, b: int | Dim) -> bool:
     """Whether two sizes are always equal, or else never."""
-    lo, hi = bounds(a - b)  # type: ignore[arg-type]
+    lo, hi = bounds(a - b)
     if lo < hi and lo <= 0 <= hi:
         raise Undecided(f"whether {a} equals {b}", a, b)
     return lo == hi == 0

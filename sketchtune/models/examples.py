@@ -1,16 +1,20 @@
 """Deriving each workload's inputs from example inputs of the model, so that candidates are checked on real data."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sketchtune.errors import Error
 from sketchtune.ir.expr import Buffer
+from sketchtune.ir.index import Index, Size
+from sketchtune.ir.sizes import size_of, size_variables, value_at
 from sketchtune.language.func import PrimFunc
 from sketchtune.models.compiled import in_order
-from sketchtune.models.formulas import Call, Program, View
+from sketchtune.models.dims import is_ranged
+from sketchtune.models.formulas import Call, Program, Step
 from sketchtune.models.graph import TensorType
 from sketchtune.runtime.arguments import as_array
 from sketchtune.verify.evaluate import evaluate
@@ -20,27 +24,49 @@ def workload_inputs(
     program: Program, types: Mapping[str, TensorType], examples: object
 ) -> dict[PrimFunc, dict[str, NDArray[Any]]]:
     """Run the model in the evaluator, and return the inputs that the first layer of each workload gets."""
-    values: dict[Buffer, NDArray[Any]] = {}
-    for (name, kind), given in zip(types.items(), in_order(types, examples, {})):
-        values[program.inputs[name]] = as_array(Buffer(name, kind.shape, kind.dtype), given, False)
-    readers = Counter(buffer for step in program.steps for buffer in step.inputs)
-    unseen = {call.func for call in program.calls}
-    found = {}
-    for step in program.steps:
-        arrays = [values[b] if b in values else program.constants[b]() for b in step.inputs]
-        if isinstance(step, View):
-            values[step.output] = arrays[0]
-        elif isinstance(step, Call):
-            params = step.func.params
-            arrays = [array.reshape(param.shape) for array, param in zip(arrays, params)]
-            arrays += [np.zeros(param.shape, param.dtype) for param in params[len(arrays) :]]
-            if step.func in unseen:
-                unseen.remove(step.func)
-                found[step.func] = {param.name: array for param, array in zip(params, arrays[: len(step.inputs)])}
-            evaluate(step.func, *arrays)
-            values |= dict(zip(step.outputs, arrays[len(step.inputs) :]))
-        readers.subtract(step.inputs)
-        values = {buffer: array for buffer, array in values.items() if readers[buffer]}
-        if not unseen:
+    count, found = len({call.func for call in program.calls}), {}
+    for step, inputs, _ in evaluated_steps(program, types, examples):
+        if isinstance(step, Call) and step.func not in found:
+            found[step.func] = {param.name: array for param, array in zip(step.func.params, inputs)}
+        if len(found) == count:
             break
     return found
+
+
+def evaluated_steps(
+    program: Program, types: Mapping[str, TensorType], examples: object
+) -> Iterator[tuple[Step, list[NDArray[Any]], list[NDArray[Any]]]]:
+    """Evaluate a lowered program at the sizes of these inputs, and yield each step with its inputs and outputs."""
+    given = dict(zip(types, in_order(types, examples, {})))
+    sizes = _sizes_of(types, given)
+    values: dict[Buffer, NDArray[Any]] = {}
+    for name, kind in types.items():
+        shape = tuple(value_at(size_of(extent), sizes) for extent in kind.shape)
+        values[program.inputs[name]] = as_array(Buffer(name, shape, kind.dtype), given[name], False)
+    readers = Counter(buffer for step in program.steps for buffer in step.inputs)
+    for step in program.steps:
+        inputs = outputs = [values[b] if b in values else program.constants[b]() for b in step.inputs]
+        if isinstance(step, Call):
+            own = {size.name: value_at(value, sizes) for size, value in zip(size_variables(step.func), step.sizes)}
+            func = step.func.specialize(**own) if own else step.func
+            inputs = [array.reshape(param.shape) for array, param in zip(inputs, func.params)]
+            outputs = [np.zeros(param.shape, param.dtype) for param in func.params[len(inputs) :]]
+            evaluate(func, *inputs, *outputs)
+        yield step, inputs, outputs
+        readers.subtract(step.inputs)
+        values = {b: array for b, array in (values | dict(zip(step.outputs, outputs))).items() if readers[b]}
+
+
+def _sizes_of(types: Mapping[str, TensorType], given: Mapping[str, Any]) -> dict[Size, int]:
+    """Read each of the model's sizes from the first dimension that depends on it alone."""
+    sizes: dict[Size, int] = {}
+    for name, kind in types.items():
+        if len(shape := np.shape(given[name])) != len(kind.shape) and is_ranged(kind.shape):
+            raise Error(f"input {name!r} must be {kind}, but has the shape {shape}")
+        for extent, found, values in zip(kind.shape, shape, kind.ranges):
+            match size_of(extent):
+                case Index(const=offset, terms=[(Size() as size, step)]) if isinstance(values, range):
+                    if found not in values:
+                        raise Error(f"input {name!r} must be {kind}, but has the shape {shape}")
+                    sizes.setdefault(size, (found - offset) // step)
+    return sizes

@@ -124,7 +124,7 @@ def _frozen(value: Any) -> Hashable:
             return tuple(map(_frozen, value))
         case np.ndarray():
             return value.dtype.name, value.shape, _frozen(value.tolist())
-    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+    return type(value).__name__, repr(value) if isinstance(value, float | np.floating) else value
 
 
 def _literal(constant: Constant) -> InlineTensor:
