@@ -8,6 +8,7 @@ from sketchtune.analysis.roles import params_of
 from sketchtune.errors import Error
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.function import Function
+from sketchtune.ir.sizes import uses_sizes
 from sketchtune.ir.stmt import Body, Stmt, memoised
 
 LAYOUT_FREE = "layout_free_buffers"
@@ -40,7 +41,7 @@ def prepared(func: Function) -> Body:
     if not marked or view_loads(func.root):
         return ()
     varying = set(func.buffers).difference(marked)
-    once = func.root.body
+    once = tuple(stmt for stmt in func.root.body if not uses_sizes(stmt))
     while True:
         read_so_far: set[Buffer] = set()
         for stmt in func.root.body:

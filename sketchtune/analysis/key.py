@@ -72,6 +72,7 @@ class _Serialiser:
             _node("shape", *map(self.extent, buffer.shape)),
             _node("strides", *map(self.extent, buffer.strides or ())),
             self.region(buffer.window) if buffer.window else "()",
+            *map(self.expr, buffer.sizes or ()),
         )
 
     def region(self, region: Region) -> str:

@@ -4,7 +4,7 @@ from sketchtune.analysis.bounds import check_bounds
 from sketchtune.analysis.unwritten import Reads, reads_of_allocations
 from sketchtune.errors import Error
 from sketchtune.ir.function import Function
-from sketchtune.ir.sizes import require_concrete
+from sketchtune.ir.sizes import require_bounded
 
 
 def require_runnable(func: Function) -> None:
@@ -12,7 +12,7 @@ def require_runnable(func: Function) -> None:
     original = func.original  # Primitives preserve these properties, so one check serves all its schedules.
     if require_runnable in original.root.memo:
         return
-    require_concrete(original)
+    require_bounded(original)
     check_bounds(original)
     for buffer, reads in reads_of_allocations(original.root).items():
         if reads is Reads.UNWRITTEN:

@@ -14,8 +14,8 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.index import MEMORY, Index, Symbolic
-from sketchtune.ir.sizes import has_extern
-from sketchtune.ir.stmt import Definition, Store, definitions, memoised
+from sketchtune.ir.sizes import has_extern, uses_sizes
+from sketchtune.ir.stmt import Block, Definition, Store, definitions, memoised
 
 MOST_ELEMENTS = 1 << 26  # the largest buffer whose elements are tracked one by one, at 8 bytes for each
 
@@ -65,7 +65,7 @@ def reads_of_allocations(root: Definition) -> dict[Buffer, Reads]:
 @memoised
 def _uses(root: Definition) -> list[Use]:
     """Return a program's loads and stores, or none if it has a symbolic size or an unknown intrinsic."""
-    if has_extern(root.body):
+    if has_extern(root.body) or uses_sizes(Block(root)):
         return []
     found = list(uses(flatten(root.body)))
     return [] if any(use.time.hi >= Symbolic.BOUND or Symbolic.BOUND in use.buffer.shape for use in found) else found

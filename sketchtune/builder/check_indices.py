@@ -37,7 +37,7 @@ Named = int | str
 class IndexCheck(NamedTuple):
     buffers: tuple[Named, ...]  # the buffers that the index or the loop addresses
     sources: tuple[Named, ...]  # the buffers that the index or the length is loaded from
-    extent: int
+    extent: int | None  # None if it depends on the call's sizes
     is_length: bool
     is_row: bool = False  # The length is the distance between two row pointers, and must not be negative either.
 
@@ -49,11 +49,11 @@ class IndexCheck(NamedTuple):
         if self.is_row:
             problem = f"a row's pointers go backwards, or take it out of bounds{f' of {buffers}' * bool(buffers)}"
         elif self.is_length:
-            problem = f"a loop's length is more than {self.extent}, which takes it out of bounds of {buffers}"
+            most = "its size allows" if self.extent is None else self.extent
+            problem = f"a loop's length is more than {most}, which takes it out of bounds of {buffers}"
         else:
-            problem = (
-                f"an index{f' into {buffers}' * bool(buffers)} is out of bounds: it must be 0 to {self.extent - 1}"
-            )
+            last = "its size less 1" if self.extent is None else self.extent - 1
+            problem = f"an index{f' into {buffers}' * bool(buffers)} is out of bounds: it must be 0 to {last}"
         return Error(f"{problem}; correct the {f'data in {sources}' if sources else 'program'}")
 
 
@@ -70,8 +70,10 @@ def check_indices(func: PrimFunc, target: Target) -> PrimFunc:
     def named(buffers: Sequence[Buffer]) -> tuple[Named, ...]:
         return tuple(func.buffers.index(buffer) if buffer in func.buffers else buffer.name for buffer in buffers)
 
-    def checked(index: Index, extent: int, buffers: Sequence[Buffer], sources: Sequence[Buffer], *kind: bool) -> Index:
-        check = IndexCheck(named(buffers), named(sources), extent, *kind)
+    def checked(
+        index: Index, extent: Index, buffers: Sequence[Buffer], sources: Sequence[Buffer], *kind: bool
+    ) -> Index:
+        check = IndexCheck(named(buffers), named(sources), None if extent.terms else extent.const, *kind)
         checks.extend([check] * (check not in checks))
         return ops.index(ops.op(ops.CHECK, index, extent + check.is_length, checks.index(check) + 1))
 
@@ -119,7 +121,7 @@ class _Checker(Rewrite):
         self.around = outer
         for dim, (index, extent) in enumerate(zip(indices, buffer.shape)):
             if sources := self.unsafe.get((buffer, dim, index)):
-                check = self.checked(new[dim], extent, (buffer,), sources, False)
+                check = self.checked(new[dim], Index(extent), (buffer,), sources, False)
                 guard = ops.op("eq", check, new[dim] if extent else 1)
                 if extent and (MEMORY in index.vars or guard == ops.FALSE):
                     new[dim] = check
@@ -133,12 +135,12 @@ class _Checker(Rewrite):
                 indices, guards = self.element(buffer, indices)
                 guard = ops.TRUE if expr == self.guarded else ops.all_of(guards)
                 return ops.op("if_then_else", guard, Load(buffer, indices), ops.const(0, buffer.dtype))
-            case Op("in_range", (Index() as index, Index(const=extent))):
+            case Op("in_range", (Index() as index, Index() as extent)):
                 return self.checked(self.index(index), extent, self.around, ops.loaded(index), False)
-            case Op("at_most", (Index() as length, Index(const=bound))):
+            case Op("at_most", (Index() as length, Index() as bound)):
                 is_row = row_pointer(length) is not None
                 count = self.index(length) if is_row else ops.index(ops.op("max", self.index(length), 0))
-                stepped = [buffer for buffer in self.around if bound in (*buffer.shape, prod(buffer.shape))]
+                stepped = [buffer for buffer in self.around if bound.hi in (*buffer.shape, prod(buffer.shape))]
                 return self.checked(count, bound, stepped or self.around, ops.loaded(length), True, is_row)
         return super().expr(expr)
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from itertools import takewhile
 from math import gcd
 
-from sketchtune.builder.tree import has_data_conditions, loops_in, map_loops, moved_by, slack, with_body
+from sketchtune.builder.tree import loops_in, map_loops, moved_by, slack, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Var
-from sketchtune.ir.stmt import Body, For
+from sketchtune.ir.sizes import is_size
+from sketchtune.ir.stmt import Body, For, If, walk
 from sketchtune.ir.trips import entry_conditions, is_harmless, is_invariant, pinned_value, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
@@ -24,10 +25,11 @@ def hoist_guards(func: PrimFunc, target: Target) -> PrimFunc:
 
 
 def with_own_counts(body: Body) -> Body:
-    """Give the outer loop of a split a guard for its share of a loaded count. A pass may hide the inner loop's."""
-    if not has_data_conditions(body):
+    """Give the outer loop of a split a guard for its share of a run-time count. A pass may hide the inner loop's."""
+    tested = (var for stmt in walk(body) if isinstance(stmt, If) for var in ops.variables(stmt.condition))
+    if not (counts := {var for var in tested if var is MEMORY or is_size(var)}):
         return body
-    counts = {loop.var for loop in loops_in(body) if pinned_value(loop)}
+    counts |= {loop.var for loop in loops_in(body) if pinned_value(loop)}
     return map_loops(body, lambda loop: (loop if loop.var in counts else _with_own_count(loop, counts),))
 
 

@@ -5,14 +5,14 @@ from sketchtune.analysis.runnable import require_runnable
 from sketchtune.errors import Error
 from sketchtune.ir.annotations import INTRINSIC, REQUIRES
 from sketchtune.ir.expr import Extern
-from sketchtune.ir.sizes import all_expressions, require_concrete
+from sketchtune.ir.sizes import all_expressions, require_bounded
 from sketchtune.ir.stmt import Block, For, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 
 def refuse_unbuildable(func: PrimFunc, target: Target) -> None:
-    require_concrete(func.original)
+    require_bounded(func.original)
     layout_free(func)
     require_features(func, target)
     body = (Block(func.root),)

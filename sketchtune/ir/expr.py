@@ -21,6 +21,8 @@ class Buffer:
     strides: tuple[int, ...] | None = None  # in elements; None is row-major and dense
     scalar: bool = False  # a parameter of rank 0 that is written `alpha: T.float32` and passed as a number
     window: Region | None = None  # set on a view: the part of another buffer whose last dimensions it shows
+    # Set on a parameter that is padded to `shape`: the array's real extents. Loads beyond give 0, and stores are lost.
+    sizes: tuple[Index, ...] | None = None
 
     @property
     def base(self) -> Buffer:

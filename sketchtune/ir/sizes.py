@@ -8,7 +8,7 @@ from sketchtune.ir.expr import Buffer, Expr, Extern, Op
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import Index, Size, Symbolic, Var
 from sketchtune.ir.rewrite import substitute
-from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store, walk
+from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store, memoised, substatements, walk
 
 
 def size_variables(func: Function) -> list[Size]:
@@ -18,6 +18,12 @@ def size_variables(func: Function) -> list[Size]:
         exprs += [expr for stmt in walk((Block(func.root),)) for expr in _expressions(stmt)]
         func.root.memo[key] = tuple(dict.fromkeys(size for expr in exprs for size in _sizes_in(expr)))
     return list(func.root.memo[key])
+
+
+@memoised
+def uses_sizes(stmt: Stmt) -> bool:
+    in_own = any(is_size(var) for expr in _expressions(stmt) for var in ops.variables(expr))
+    return in_own or any(map(uses_sizes, substatements(stmt)))
 
 
 def _sizes_in(expr: Expr) -> Iterator[Size]:
@@ -69,14 +75,27 @@ def has_extern(body: Body) -> bool:
 
 def _sizes(buffer: Buffer) -> list[Index]:
     starts = buffer.window.starts if buffer.window else ()
-    return [*starts, *(size.size for size in buffer.shape if isinstance(size, Symbolic))]
+    return [*starts, *real_shape(buffer)]
 
 
-def require_concrete(func: Function) -> None:
-    """Refuse a function that still has a symbolic size."""
-    if names := [var.name for var in size_variables(func)]:
-        example = ", ".join(f"{name}=128" for name in names)
-        raise Error(f"{func.name} has the symbolic size {', '.join(names)}; fix it first: func.specialize({example})")
+def real_shape(buffer: Buffer) -> tuple[Index, ...]:
+    """A buffer's extents at the sizes of a call."""
+    return buffer.sizes or tuple(map(size_of, buffer.shape))
+
+
+def has_ranges(func: Function) -> bool:
+    """Whether a function takes sizes at each call."""
+    return any(size.has_range for size in size_variables(func.original))
+
+
+def require_bounded(func: Function) -> None:
+    """Refuse a function that still has a symbolic size without a range."""
+    if names := [size.name for size in size_variables(func) if not size.has_range]:
+        fixed, ranged = (", ".join(f"{name}={value}" for name in names) for value in (128, range(1, 513)))
+        raise Error(
+            f"{func.name} has the symbolic size {', '.join(names)}; fix it first: func.specialize({fixed}), "
+            f"or give it a range: func.specialize({ranged})"
+        )
 
 
 def is_size(var: Var) -> bool:

@@ -32,7 +32,7 @@ from sketchtune.ir.evaluator import run_in_place
 from sketchtune.ir.expr import Buffer, Region
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.instructions import INSTRUCTIONS, Instruction, Pattern
-from sketchtune.ir.sizes import has_extern, require_concrete
+from sketchtune.ir.sizes import has_extern, require_bounded
 from sketchtune.ir.stmt import For, definitions, step_count
 from sketchtune.language.func import PrimFunc, parse
 
@@ -167,7 +167,7 @@ def _checked(name: str, desc: str, impl: str, *requires: str) -> TensorIntrin:
 
 
 def _check_side(func: PrimFunc, side: str) -> None:
-    require_concrete(func)
+    require_bounded(func)
     allocs = [buffer for each in (func.root, *definitions(func.root.body)) for buffer in each.allocs]
     size = max([step_count(func.root.body), *(prod(buffer.shape) for buffer in (*func.buffers, *allocs))])
     limits.require(size, MAX_SIZE, f"the size of {side}", "describe a smaller tile")

@@ -17,11 +17,12 @@ import numpy as np
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.ir.expr import Const
 from sketchtune.ir.index import Var
-from sketchtune.ir.sizes import require_concrete
+from sketchtune.ir.sizes import has_ranges, require_bounded
 from sketchtune.ir.stmt import Block, definitions
 from sketchtune.ir.trips import has_unbounded_loop, static_trips
 from sketchtune.language.func import PrimFunc
 from sketchtune.language.value import Value
+from sketchtune.schedule.padding import padded
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, find
 from sketchtune.schedule.primitives.marks import check_marks
 from sketchtune.schedule.sampling import Choices, Decider
@@ -67,11 +68,12 @@ class Traced:
     def __init__(self, func: object, seed: int | None) -> None:
         if not isinstance(func, PrimFunc):
             raise Error(f"expected a PrimFunc, not {type(func).__name__}; make one with te.create_prim_func or parse")
-        require_concrete(func)
+        require_bounded(func)
         self.original: PrimFunc = func
         self.decider = Decider(Random(checked_seed(seed)))
-        self._root = Block(func.root)
-        self._func: PrimFunc | None = func
+        self._start = padded(func) if has_ranges(func) else func
+        self._root = Block(self._start.root)
+        self._func: PrimFunc | None = self._start
         self._instructions: list[Instruction] = []
         self._results: set[RV] = set()
         # Traces name a block by its place here: the program's own in program order, then the rest as they were made.
@@ -83,7 +85,7 @@ class Traced:
     def func(self) -> PrimFunc:
         """The program as it is scheduled now."""
         if self._func is None:
-            self._func = replace(self.original, root=self._root.definition, scheduled_from=self.original.original)
+            self._func = replace(self._start, root=self._root.definition, scheduled_from=self.original.original)
         return self._func
 
     @property

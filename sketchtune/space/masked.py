@@ -8,6 +8,7 @@ from collections.abc import Collection
 from sketchtune.analysis import guards, masks
 from sketchtune.analysis.dataflow import Dataflow, dataflow
 from sketchtune.ir.index import MEMORY, Var
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
@@ -41,7 +42,8 @@ def is_uneven(definition: Definition, rows: Collection[Var]) -> bool:
 def is_masked(definition: Definition) -> bool:
     """Whether a reduction has a guard that may spare it much of its work."""
     return any(
-        MEMORY in fact.vars or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
+        any(var is MEMORY or is_size(var) for var in fact.vars)
+        or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
         for fact in masks.guard_facts(definition)
     )
 

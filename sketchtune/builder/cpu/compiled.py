@@ -10,9 +10,11 @@ from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.emit import emit
 from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.cpu.prefetch import prefetch
+from sketchtune.builder.flatten_buffers import resolve_strides
 from sketchtune.builder.passes import run_passes
 from sketchtune.builder.tree import Pass
 from sketchtune.ir.annotations import GATHER_DISTANCE
+from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -50,8 +52,10 @@ def compile_cpu(func: PrimFunc, target: Target, passes: Sequence[Pass] = PASSES)
     prepare, run = phases(func)
     first = run_passes(replace(prepare, name=f"{func.name}_prepare"), target, passes)
     second = run_passes(
-        replace(run, attrs={**run.attrs, CHECKS: first.attrs[CHECKS]}), target, (*passes, prefetch_lines)
+        replace(run, attrs={**run.attrs, CHECKS: first.attrs[CHECKS]}),
+        target,
+        (*passes, prefetch_lines, resolve_strides),
     )
-    source, packed, scratch = emit(Phases(first, second), len(func.buffers), target)
+    source, packed, scratch = emit(Phases(first, second), len(func.buffers), size_variables(func.original), target)
     object_code, checks = toolchain.object_code(source, target.arch), second.attrs[CHECKS]
     return CpuCompiled(target, object_code, source, packed, scratch, read_by(prepare), read_by(run), checks)

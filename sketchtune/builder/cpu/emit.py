@@ -1,7 +1,7 @@
 """A lowered program as an LLVM module with two entries, each an `int (void **args, void *packed, void *workspace)`.
 
 `sketchtune_prepare` fills `packed` from the constant arguments, and `sketchtune_run` does the rest. Each returns 0, or
-the number of a check on an index that failed.
+the number of a check on an index that failed. After the parameters' addresses, `args` holds the value of each size.
 
 The body of a parallel loop becomes a task, which `sketchtune_parallel` calls with a share of the iterations. Nothing
 that a user named appears in the text.
@@ -51,12 +51,12 @@ class _Module:
     functions: list[str] = field(default_factory=list)
 
 
-def emit(lowered: Phases[PrimFunc], parameters: int, target: Target) -> tuple[str, int, int]:
+def emit(lowered: Phases[PrimFunc], parameters: int, sizes: Sequence[Var], target: Target) -> tuple[str, int, int]:
     """Return the module's text and the sizes of packed data and workspace. Buffers after `parameters` are packed."""
     module, peak = _Module(target), 0
     *offsets, packed_bytes = accumulate(map(byte_size, lowered.run.buffers[parameters:]), initial=0)
     for name, func in zip((PREPARE, RUN), lowered):
-        positions: dict[Var | Buffer, int] = {buffer: position for position, buffer in enumerate(func.buffers)}
+        positions = {key: position for position, key in enumerate[Var | Buffer]((*func.buffers[:parameters], *sizes))}
         entry = _Function(module, positions.__getitem__)
         for buffer, offset in zip(func.buffers[parameters:], offsets):
             entry.exprs.values[buffer] = entry.code.on_entry("ptr", f"getelementptr i8, ptr %packed, i64 {offset}")

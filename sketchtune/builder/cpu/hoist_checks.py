@@ -94,7 +94,12 @@ def _walks(loop: For) -> Iterator[_Walk]:
         index, extent = ops.index(check.args[0]), ops.index(check.args[1]).const
         start = moved_by([MEMORY], index)
         offset = index - start
-        if check not in later and loop.var in offset.vars and start.vars.isdisjoint(moving):
+        if (
+            check not in later
+            and not ops.variables(check.args[1])
+            and loop.var in offset.vars
+            and start.vars.isdisjoint(moving)
+        ):
             least, most = -_most(-offset, facts, moving), _most(offset, facts, moving)
             if (most - least).lo < extent and is_invariant(start, loop):
                 yield _Walk(check, extent, start, offset, least, most)

@@ -3,6 +3,7 @@
 from sketchtune.builder.block_sums import block_sums
 from sketchtune.builder.check_indices import check_indices
 from sketchtune.builder.clear_buffers import clear_buffers
+from sketchtune.builder.clip_parameters import guard_stores, mask_loads
 from sketchtune.builder.cpu.bracket_lengths import bracket_lengths
 from sketchtune.builder.cpu.check_loop_kinds import check_loop_kinds
 from sketchtune.builder.cpu.dot_products import select_dot_products
@@ -37,6 +38,7 @@ PASSES = (
     sink_allocations,
     open_blocks,
     select_dot_products,
+    guard_stores,
     skip_unread,
     bracket_lengths,
     check_indices,
@@ -45,6 +47,7 @@ PASSES = (
     check_loop_kinds,
     block_sums,
     fuse_squares,
+    mask_loads,
     flatten_buffers,
     pin_counts,
     hoist_checks,

@@ -18,6 +18,7 @@ from sketchtune.analysis.dependence import by_buffer
 from sketchtune.builder.cpu.later_lines import is_gathered, later_lines
 from sketchtune.builder.cpu.roll_buffers import RINGS
 from sketchtune.builder.cpu.weight_streams import weight_lines
+from sketchtune.builder.flatten_buffers import real_offset
 from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, loops_in, map_bodies, map_outermost, with_body
 from sketchtune.builder.workspace import byte_size
 from sketchtune.ir import ops
@@ -55,6 +56,7 @@ def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_
             wanted += later_lines(gathers, loop.var, gather_distance)
         for step in (each for each in around if each.attrs.get(RINGS, 0) >= MIN_RINGS):
             wanted += later_lines(_leading(loop, images), step.var, 1)
+        wanted = [(buffer, real_offset(func, buffer, offset)) for buffer, offset in wanted]
         return (replace(loop, attrs={**loop.attrs, PREFETCH: wanted}),) if wanted else (loop,)
 
     return with_body(func, map_outermost(func.root.body, visit))
@@ -66,7 +68,8 @@ def _leaping(loop: For, target: Target) -> Iterator[Access]:
     for access in accesses(loop.body):
         (index,), buffer = access.indices, access.buffer
         is_apart = not access.write and abs(index.coefficient(loop.var)) * buffer.itemsize >= ALIGNMENT
-        if byte_size(buffer) > target.l2_bytes and own.isdisjoint(ops.loaded(index)):
+        can_load = all(source.nbytes and source not in own for source in ops.loaded(index))
+        if byte_size(buffer) > target.l2_bytes and can_load:
             yield from [access] * (is_apart or is_gathered(access, loop.var))
 
 

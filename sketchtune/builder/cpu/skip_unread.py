@@ -6,7 +6,7 @@
     ... S[i, k] if k <= i else 0 ...
 
 A tile is computed whole or not at all, so it needs no masks. It may read elements that an earlier stage skipped, but
-nothing reads what it computes from those.
+nothing reads what it computes from those. Only a size cuts a tile, as the end of a constant extent does.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -28,9 +28,12 @@ from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Body, For, If, Stmt, Store, substatements
+from sketchtune.ir.sizes import is_size
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, substatements
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
+
+MAX_SWEEPS = 4  # over the statements; a recurrence settles in two, unless each step needs more than the last
 
 
 def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
@@ -41,41 +44,53 @@ def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
             inner = (*tile, stmt.var) if stmt.kind in STRAIGHT_LINE else ()
             return map_bodies(stmt, lambda body: map_outermost(body, partial(visit, tile=inner)))
         if isinstance(stmt, Store):
-            return branch([condition_of(_for_some(tile, fact)) for fact in needed[stmt]], (stmt,))
+            facts = [fact if _is_a_tail(fact) else _for_some(tile, fact) for fact in needed.get(stmt, ())]
+            return branch(map(condition_of, facts), (stmt,))
         return None
 
     return with_body(func, map_outermost(func.root.body, visit)) if any(needed.values()) else func
 
 
+def _is_a_tail(fact: Index) -> bool:
+    return MEMORY not in fact.vars and any(map(is_size, fact.vars))
+
+
 def _needed(body: Body) -> dict[Stmt, Facts]:
     """For each store, find facts about its loop variables that hold wherever its result is read."""
     places = {buffer: [Var("place", extent) for extent in buffer.shape] for buffer in allocated_in(body)}
+    if not places:
+        return {}
     changing = {store.buffer for store in stores_in(body)}.union(places)
-    used: dict[Buffer, Facts] = {}  # the facts that all later reads of a buffer share, about its coordinates
-    written: set[Buffer] = set()
+    outside: dict[Buffer, tuple[Var, ...]] = {}  # the loops around each allocation
+    statements = list(_statements(body, (), (), outside))[::-1]
+    used: dict[Buffer, Facts] = {}  # the facts that all reads of a buffer share, about its coordinates
     needed: dict[Stmt, Facts] = {}
 
     def facts(conditions: tuple[Expr, ...]) -> Facts:
         return facts_of(ops.all_of(conditions), is_given=lambda buffer: buffer not in changing)[0]
 
-    for stmt, around in reversed(list(_statements(body, ())) if places else []):
-        own = Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
-        needed[stmt] = ()
-        if own and own.buffer in places and not _is_loaded(own):
-            needed[stmt] = Rewrite(dict(zip(places[own.buffer], own.indices))).indices(used.get(own.buffer, ()))
-            written.add(own.buffer)
-        exprs = (stmt.value, *stmt.indices) if isinstance(stmt, Store) else (stmt.condition,)
-        reads = [(load, tests) for expr in exprs for load, tests in guarded_loads(expr) if isinstance(load, Load)]
-        # The rest of a tile must not take an index from an element that was skipped: its check could fail.
-        is_steered = any(not places.keys().isdisjoint(ops.loaded(*load.indices)) for load, _ in reads)
-        for read, tests in reads:
-            if read.buffer in places and read != own:
-                if read.buffer in written:  # in a loop, this may read what a later store has left
-                    return {}
-                known = facts(around + tests) + (() if is_steered else needed[stmt])
-                found = _at_places(known, read.indices, places[read.buffer])
-                used[read.buffer] = _shared(used.get(read.buffer, found), found)
-    return needed
+    for _ in range(MAX_SWEEPS):
+        relied_on: dict[Buffer, Facts] = {}  # what the first store to each buffer in this sweep took `used` to be
+        for stmt, around in statements:
+            own = Load(stmt.buffer, stmt.indices) if isinstance(stmt, Store) else None
+            needed[stmt] = ()
+            if own and own.buffer in places and not _is_loaded(own):
+                wanted = used.get(own.buffer, ())
+                needed[stmt] = Rewrite(dict(zip(places[own.buffer], own.indices))).indices(wanted)
+                relied_on.setdefault(own.buffer, wanted)
+            exprs = (stmt.value, *stmt.indices) if isinstance(stmt, Store) else (stmt.condition,)
+            reads = [(load, tests) for expr in exprs for load, tests in guarded_loads(expr) if isinstance(load, Load)]
+            # The rest of a tile must not take an index from an element that was skipped: its check could fail.
+            is_steered = any(not places.keys().isdisjoint(ops.loaded(*load.indices)) for load, _ in reads)
+            for read, tests in reads:
+                if read.buffer in places and read != own:
+                    known = facts(around + tests) + (() if is_steered else needed[stmt])
+                    found = _at_places(known, read.indices, places[read.buffer], outside[read.buffer])
+                    used[read.buffer] = _shared(used.get(read.buffer, found), found)
+        # In a loop, a read may see what a later store has left, and so ask more of it than this sweep has assumed.
+        if all(set(wanted) <= set(used.get(buffer, ())) for buffer, wanted in relied_on.items()):
+            return needed
+    return {}
 
 
 def _shared(first: Facts, second: Facts) -> Facts:
@@ -100,21 +115,28 @@ def _is_loaded(element: Load) -> bool:
     return any(MEMORY in index.vars for index in element.indices)
 
 
-def _statements(body: Body, around: tuple[Expr, ...]) -> Iterator[tuple[Store | If, tuple[Expr, ...]]]:
+def _statements(
+    body: Body, around: tuple[Expr, ...], loops: tuple[Var, ...], outside: dict[Buffer, tuple[Var, ...]]
+) -> Iterator[tuple[Store | If, tuple[Expr, ...]]]:
     """Yield the stores and the branches in program order, each with the conditions that hold where it runs."""
     for stmt in body:
         if isinstance(stmt, Store):
             yield stmt, around
         elif isinstance(stmt, If):
             yield stmt, around
-            yield from _statements(stmt.body, (*around, stmt.condition))
-            yield from _statements(stmt.orelse, (*around, ops.op("not", stmt.condition)))
+            yield from _statements(stmt.body, (*around, stmt.condition), loops, outside)
+            yield from _statements(stmt.orelse, (*around, ops.op("not", stmt.condition)), loops, outside)
         else:
-            yield from _statements(substatements(stmt), around)
+            outside |= dict.fromkeys(stmt.definition.allocs if isinstance(stmt, Block) else (), loops)
+            inside = (*loops, stmt.var) if isinstance(stmt, For) else loops
+            yield from _statements(substatements(stmt), around, inside, outside)
 
 
-def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> Facts:
-    """Restate facts in terms of `places`, the coordinates of the element at `indices`. Keep those that exclude some."""
+def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var], outside: Collection[Var]) -> Facts:
+    """Restate facts in terms of `places`, the coordinates of the element at `indices`. Keep those that exclude some.
+
+    They may also use sizes, and the loops `outside` the buffer's allocation, which stand still while it lives.
+    """
     moving = [(index, place) for index, place in zip(indices, places) if index.terms and MEMORY not in index.vars]
 
     def restated(value: Index) -> Index:
@@ -137,8 +159,9 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var]) -> F
     found = []
     for fact in map(restated, moved.indices(facts)):
         # An operand that several rows share is needed as far as the longest of them reaches.
-        rows = sorted(fact.vars - {*places, MEMORY}, key=lambda var: var.name)
-        fact = _for_some(rows, fact) if MEMORY in fact.vars else fact
-        if fact.lo < 0 and fact.vars <= {*places, MEMORY} and lengths.is_safe_to_load(fact):
+        steady = {*places, MEMORY, *filter(is_size, fact.vars), *(outside if _is_a_tail(fact) else ())}
+        rows = sorted(fact.vars - steady, key=lambda var: var.name)
+        fact = _for_some(rows, fact) if MEMORY in fact.vars or _is_a_tail(fact) else fact
+        if fact.lo < 0 and fact.vars <= steady and lengths.is_safe_to_load(fact):
             found.append(fact)
     return tuple(found)

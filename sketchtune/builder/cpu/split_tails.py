@@ -19,6 +19,7 @@ from sketchtune.builder.tree import map_bodies, map_outermost, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.index import Var
+from sketchtune.ir.sizes import size_variables
 from sketchtune.ir.stmt import Block, Body, For, Stmt
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
@@ -79,7 +80,7 @@ def split_tails(func: PrimFunc, target: Target) -> PrimFunc:
             paths = branch([ops.op("ge", outer, value)], case, paths)
         return descend(body[:start], known, facts, budget) + paths + split(body[end:], known, facts, budget)
 
-    return with_body(func, descend(func.root.body, frozenset(), (), MAX_NESTED_TAILS))
+    return with_body(func, descend(func.root.body, frozenset(size_variables(func)), (), MAX_NESTED_TAILS))
 
 
 def _settled(stmt: Stmt, known: frozenset[Var], facts: Facts, target: Target) -> list[Test]:

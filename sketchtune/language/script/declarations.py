@@ -76,7 +76,10 @@ class Declarations:
         if not isinstance(declared.scope, str) or declared.data is not None:
             raise Error(f"{name} must have a string for its scope, and no data=; for a view, use T.match_buffer")
         dtype, scope = dtype_name("float32" if declared.dtype is None else declared.dtype), declared.scope or "global"
-        dense = Buffer(name, shape, dtype, scope)
+        sizes = declared.sizes and tuple(size_of(extent) for extent in shape_of(declared.sizes, self._size))
+        if sizes and (declared.strides or len(sizes) != len(shape) or any(n.hi > m for n, m in zip(sizes, shape))):
+            raise Error(f"the sizes of {name} must lie within its shape, and it cannot have strides as well")
+        dense = Buffer(name, shape, dtype, scope, sizes=sizes or None)
         self._settle_layout(declared, ScriptBuffer(dense))
         strides = [to_index(stride) for stride in declared.strides or ()]
         if strides in ([], strides_of(dense)):

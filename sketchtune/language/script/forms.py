@@ -71,6 +71,7 @@ class Declaration:
     buffer_type: Any = None
     axis_separators: Any = None
     layout: Any = None
+    sizes: Any = None
 
 
 @dataclass(frozen=True)

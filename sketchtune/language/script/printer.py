@@ -66,7 +66,7 @@ class _Printer:
         name = self.spell.name(buffer)
         if buffer.scalar:
             return f"{name}: T.{buffer.dtype}"
-        if not any(isinstance(size, Symbolic) for size in buffer.shape):
+        if not (buffer.sizes or any(isinstance(size, Symbolic) for size in buffer.shape)):
             return f"{name}: T.Buffer({self.layout(buffer)})"
         handle = self.spell.reserve(f"{name}_handle")
         self.line(f"{name} = T.match_buffer({handle}, {self.layout(buffer)})")
@@ -75,7 +75,8 @@ class _Printer:
     def layout(self, buffer: Buffer) -> str:
         strides = f", strides={self.spell.shape(buffer.strides)}" if buffer.strides else ""
         scope = f", scope={literal(buffer.scope)}" if buffer.scope != "global" else ""
-        return f'{self.spell.shape(buffer.shape)}, "{buffer.dtype}"{strides}{scope}'
+        sizes = f", sizes=[{', '.join(map(self.spell.expr, buffer.sizes))}]" if buffer.sizes else ""
+        return f'{self.spell.shape(buffer.shape)}, "{buffer.dtype}"{strides}{scope}{sizes}'
 
     def line(self, text: str, stmt: Stmt | None = None) -> None:
         self.lines.append(_INDENT * self.depth + text)

@@ -1,0 +1,177 @@
+"""Padding a program with ranges to their upper ends, so that primitives and rules only ever see constant extents.
+
+    for i, k in T.grid(n, m):                for i, k in T.grid(512, 64):
+        S[i] += A[i, k]                ->        S[i] += A[i, k] if k < m else 0
+
+What the padded program computes beyond the sizes never reaches a result within them, so any legal schedule of it is
+right at every size. A parameter keeps its real extents as `sizes`. Lowering clips its accesses to those, and skips the
+work that then goes unread.
+"""
+
+from dataclasses import replace
+
+from sketchtune.analysis import stage
+from sketchtune.analysis.access import Access, accesses, view_loads
+from sketchtune.analysis.constants import LAYOUT_FREE, layout_free
+from sketchtune.analysis.region import least, stays_in_bounds
+from sketchtune.errors import Error
+from sketchtune.ir import ops
+from sketchtune.ir.edits import branch, redirect
+from sketchtune.ir.expr import Buffer, Expr, Load, Op, Region
+from sketchtune.ir.index import MEMORY, Index, Symbolic, Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import all_expressions, real_shape
+from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, walk
+from sketchtune.ir.trips import has_loaded_trips
+from sketchtune.language.func import PrimFunc
+
+Sizes = dict[Var, Index]  # for each padded loop or axis, how many of its iterations are real
+
+
+def padded(func: PrimFunc) -> PrimFunc:
+    """Return the padded form of a function whose sizes all have ranges."""
+    if (key := (padded, func.buffers)) not in func.root.memo:
+        padder = _Padder(func)
+        func.root.memo[key] = tuple(map(padder.buffer, func.buffers)), padder.padded_root(func.root)
+    buffers, root = func.root.memo[key]
+    # A weight with a ranged shape cannot be packed ahead of the call that gives its size.
+    marks = [at for at, buffer in enumerate(func.buffers) if buffer in layout_free(func) and not buffers[at].sizes]
+    attrs = {**func.attrs, LAYOUT_FREE: marks} if LAYOUT_FREE in func.attrs else func.attrs
+    return replace(func, buffers=buffers, root=root, attrs=attrs, scheduled_from=func.original)
+
+
+class _Padder(Rewrite):
+    def __init__(self, func: PrimFunc) -> None:
+        super().__init__()
+        self.values: dict[Var, Index] = {}
+        self.shapes: dict[Buffer, tuple[Index, ...]] = {}  # the real ones, of the padded buffers
+        allocated = [buffer for own in definitions((Block(func.root),)) for buffer in own.allocs]
+        for old in (*func.buffers, *allocated):
+            if any(isinstance(extent, Symbolic) for extent in old.shape):
+                if old.strides:
+                    raise Error(f"{old.name} has both strides and a size with a range; leave one of them out")
+                sizes = real_shape(old) if old in func.buffers else None
+                self.buffers[old] = replace(old, shape=_bounds(old.shape), sizes=sizes)
+                self.shapes[self.buffers[old]] = real_shape(old)
+        self.sizes: Sizes = {}
+
+    def padded_root(self, root: Definition) -> Definition:
+        root = self.definition(root)
+        return replace(root, body=self._masked(self._checked(root.body), {}))
+
+    def _padded(self, var: Var) -> Var:
+        if not isinstance(var.extent, Symbolic):
+            return var
+        new = Var(var.name, _bounds((var.extent,))[0])
+        self.values[var], self.sizes[new] = new.index, var.extent.size
+        return new
+
+    def stmt(self, stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For):
+            return replace(stmt, var=self._padded(stmt.var), body=self.body(stmt.body))
+        return super().stmt(stmt)
+
+    def region(self, region: Region) -> Region:
+        return replace(super().region(region), sizes=_bounds(region.sizes))
+
+    def definition(self, old: Definition) -> Definition:
+        axes = tuple(replace(axis, var=self._padded(axis.var)) for axis in old.axes)
+        new = replace(super().definition(old), axes=axes)
+        views = {view: replace(view, shape=_bounds(view.shape)) for view in new.views}
+        return Rewrite(buffers=views).definition(new) if views else new
+
+    def _checked(self, body: Body) -> Body:
+        """Check against the real extent each index that data may take beyond it. Lowering knows only the bound."""
+
+        def is_at_risk(access: Access, dim: int) -> bool:
+            index, size = access.indices[dim], self.shapes[access.buffer][dim]
+            real = tuple(self.sizes[var] - 1 - var.index for var in access.loops if var in self.sizes)
+            is_steered = MEMORY in index.vars or not access.certain
+            return bool(size.terms) and is_steered and least(size - 1 - index, access.facts + real) < 0
+
+        found = [access for access in accesses(body) if access.buffer in self.shapes]
+        risky = {(a.buffer, dim) for a in found for dim in range(len(a.indices)) if is_at_risk(a, dim)}
+
+        def checked(element: Load) -> Load:
+            sizes = self.shapes.get(element.buffer, ())
+            indices = [
+                ops.index(ops.op("in_range", index, sizes[dim])) if (element.buffer, dim) in risky else index
+                for dim, index in enumerate(element.indices)
+            ]
+            return Load(element.buffer, tuple(indices))
+
+        return redirect(checked).body(body) if risky else body
+
+    def _masked(self, body: Body, around: Sizes) -> Body:
+        """Keep the padding of the loops `around` from doing harm. A block is masked inside, and stays a stage."""
+        return tuple(new for stmt in body for new in self._masked_statement(stmt, around))
+
+    def _masked_statement(self, stmt: Stmt, around: Sizes) -> Body:
+        if isinstance(stmt, Block) and stmt.definition.axes:
+            return (self._masked_block(stmt, around),)
+        if isinstance(stmt, For):
+            inside = around | {stmt.var: self.sizes[stmt.var]} if stmt.var in self.sizes else around
+            if all(isinstance(inner, For | Block) for inner in stmt.body):
+                return (replace(stmt, body=self._masked(stmt.body, inside)),)
+            guard = self._harmful(stmt.body, inside)
+            return (replace(stmt, body=branch(_real(guard), self._masked(stmt.body, {}))),)
+        guard = _real(self._harmful((stmt,), around))
+        if isinstance(stmt, If):
+            stmt = If(stmt.condition, self._masked(stmt.body, {}), self._masked(stmt.orelse, {}))
+        elif isinstance(stmt, Block):
+            stmt = replace(stmt, definition=replace(stmt.definition, body=self._masked(stmt.definition.body, {})))
+        return branch(guard, (stmt,))
+
+    def _masked_block(self, block: Block, around: Sizes) -> Block:
+        own = block.definition
+        own = replace(own, init=self._masked(own.init, {}), body=self._masked(own.body, {}))
+        block = replace(block, definition=own)
+        harmful, axes = (
+            self._harmful((block,), around),
+            {binding.atom: var for var, binding in block.axis_values.items()},
+        )
+        # The init must run even if there is no term, and a stage must write all its elements.
+        store, stray = stage.sole_store(own), self._stray((block,), around)
+        reducer = store and stage.is_reduction(own) and stage.reducer(store)
+        is_formula = store and stage.is_complete(own) and not any(ops.loaded(each.value) for each in _stores(own.init))
+        inner = stage.bound_loops(block)[1].union(harmful.keys() - stray.keys() if is_formula else ()) & axes.keys()
+        mask = ops.all_of(_real({axes[var]: size for var, size in harmful.items() if var in inner}))
+        if store and reducer:
+            term = ops.op("if_then_else", mask, reducer[1], stage.identity(reducer[0], reducer[1].dtype))
+            body: Body = (replace(store, value=ops.op(reducer[0], Load(store.buffer, store.indices), term)),)
+        elif store and not stage.is_reduction(own):
+            body = (replace(store, value=ops.op("if_then_else", mask, store.value, ops.const(0, store.buffer.dtype))),)
+        else:
+            body = branch([mask], own.body)
+        guard = _real({var: size for var, size in harmful.items() if var not in inner})
+        return Block(own if mask == ops.TRUE else replace(own, body=body), block.bindings, (*guard, *block.guard))
+
+    def _stray(self, body: Body, around: Sizes) -> Sizes:
+        """The loops whose padding may write an element that is real."""
+        stores = [access for access in accesses(body) if access.write]
+
+        def stays_in_padding(store: Access, var: Var) -> bool:
+            sides = zip(store.indices, self.shapes.get(store.buffer, ()))
+            return stays_in_bounds(store) and any((i - size - var.index + around[var]).lo >= 0 for i, size in sides)
+
+        return {var: size for var, size in around.items() if not all(stays_in_padding(each, var) for each in stores)}
+
+    def _harmful(self, body: Body, around: Sizes) -> Sizes:
+        """The loops whose padding may not run this body: it could write what is real, fail a check, or never end."""
+        has_checks = any(isinstance(expr, Op) and expr.name in ops.CHECKS for expr in all_expressions(body))
+        has_views = any(isinstance(stmt, Block) and view_loads(stmt.definition) for stmt in walk(body))
+        is_unsafe = has_checks or has_views or has_loaded_trips(body) or not all(map(stays_in_bounds, accesses(body)))
+        return around if is_unsafe else self._stray(body, around)
+
+
+def _stores(body: Body) -> list[Store]:
+    return [stmt for stmt in walk(body) if isinstance(stmt, Store)]
+
+
+def _real(sizes: Sizes) -> list[Expr]:
+    return list(ops.conjuncts(ops.all_of(ops.op("lt", var.index, size) for var, size in sizes.items())))
+
+
+def _bounds(extents: tuple[int, ...]) -> tuple[int, ...]:
+    """A size whose range is only 0 is padded to 1, so that a reduction over it still runs its init."""
+    return tuple(max(int(extent), 1) if isinstance(extent, Symbolic) else extent for extent in extents)
