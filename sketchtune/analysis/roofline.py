@@ -15,6 +15,7 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Op
 from sketchtune.ir.function import Function
 from sketchtune.ir.instructions import WARP
+from sketchtune.ir.sizes import usual
 from sketchtune.ir.stmt import For, Store, walk
 from sketchtune.ir.trips import usual_trips
 from sketchtune.target import Target, cpu, cuda
@@ -76,5 +77,5 @@ def _footprint(func: Function) -> int:
     trips = {loop.var: usual_trips(loop) for loop in walk(func.root.body) if isinstance(loop, For)}
     for buffer, found in by_buffer(own_accesses(func.root)).items():
         count = round(sum(prod(trips.get(var, var.extent) for var in access.loops) for access in found))
-        total += min(prod(touched(found, set()).sizes), count) * buffer.itemsize
+        total += min(prod(touched(found, set()).sizes), prod(map(usual, buffer.shape)), count) * buffer.itemsize
     return total

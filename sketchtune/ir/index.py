@@ -272,6 +272,9 @@ class Symbolic(int):
         return repr(self.size)
 
 
+USUAL_SHARE = 0.6  # of a range or a capacity; a cache that fills up takes most of its time past the half
+
+
 class Size(Var):
     """A size that is not known yet. If it has a range, from `lo` to `hi` inclusive, each call gives it a value."""
 
@@ -288,3 +291,9 @@ class Size(Var):
     @property
     def values(self) -> range:
         return range(self.lo, self.hi + 1, self.step)
+
+    @property
+    def usual(self) -> int:
+        """The value that kernels are timed at. It is odd if it can be, so that tails show in the time."""
+        value = self.values[round(USUAL_SHARE * (len(self.values) - 1))]
+        return value | 1 if value | 1 in self.values else value

@@ -108,5 +108,20 @@ def is_fixed(index: Index) -> bool:
     return all(map(is_size, index.vars))
 
 
+def usual_sizes(func: Function) -> tuple[int, ...]:
+    return tuple(size.usual for size in size_variables(func.original))
+
+
+def shape_at(buffer: Buffer, values: Mapping[Size, int]) -> tuple[int, ...]:
+    return tuple(value_at(size, values) for size in real_shape(buffer))
+
+
+def usual(extent: int) -> int:
+    """An extent at the sizes that kernels are timed at."""
+    if not isinstance(extent, Symbolic) or extent == Symbolic.BOUND:
+        return extent
+    return value_at(extent.size, {size: size.usual for size in _sizes_in(extent.size)})
+
+
 def size_of(extent: int) -> Index:
     return extent.size if isinstance(extent, Symbolic) else Index(extent)

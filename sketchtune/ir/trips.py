@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from sketchtune.ir import dtypes, limits, ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load, Op
-from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Opaque, Var
+from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Opaque, Size, Var
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import usual
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, memoised, substatements, walk
 
 ENDLESS = limits.ELEMENTS  # the bound of a `while` loop, which no run lives to reach
@@ -282,7 +283,7 @@ def usual_trips(loop: For) -> float:
         return max(min(known) - start, 1)
     if is_unbounded(loop):
         return UNKNOWN_TRIPS
-    return max(loop.extent / 2, 1) if stops else loop.extent - start
+    return max(usual(loop.extent) / 2, 1) if stops else usual(loop.extent) - start
 
 
 def _mean(index: Index) -> float | None:
@@ -290,6 +291,8 @@ def _mean(index: Index) -> float | None:
     total = float(index.const)
     for atom, coefficient in index.terms:
         match atom:
+            case Size(has_range=True):
+                mean: float = atom.usual
             case _ if MEMORY not in atom.vars and atom.hi <= LONGEST_BOUND:
                 mean = (atom.lo + atom.hi) / 2
             case Digit(source, divisor, None) if (dividend := _mean(source)) is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
+from sketchtune.analysis.access import own_accesses, writes
 from sketchtune.analysis.constants import LAYOUT_FREE, layout_free
 from sketchtune.analysis.key import structural_key
 from sketchtune.analysis.roles import Param, params_of
@@ -18,11 +19,11 @@ from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import Size, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import ranged_size, size_variables
+from sketchtune.ir.sizes import has_ranges, ranged_size, real_shape, size_variables, usual_sizes
 from sketchtune.language.attrs import attributes, is_dialect
 from sketchtune.language.script.parser import read_text
 from sketchtune.language.script.printer import script
-from sketchtune.language.value import operand
+from sketchtune.language.value import extent_of, operand
 
 Given: TypeAlias = int | float | range  # what `specialize` takes for a size or a scalar
 
@@ -32,7 +33,15 @@ class PrimFunc(Function):
 
     @cached_property
     def params(self) -> tuple[Param, ...]:
-        return params_of(self)
+        found = params_of(self)
+        if not (has_ranges(self) and all(size.has_range for size in size_variables(self.original))):
+            return found
+        if any(
+            not a.write and a.buffer in writes(self.root) for a in own_accesses(self.root) if a.buffer in self.buffers
+        ):
+            # Whether a parameter is read before it is written is decided element by element.
+            found = params_of(at_sizes(self.original, usual_sizes(self)))
+        return tuple(replace(own, shape=tuple(map(extent_of, real_shape(b)))) for own, b in zip(found, self.buffers))
 
     @cached_property
     def key(self) -> str:
@@ -86,6 +95,17 @@ class PrimFunc(Function):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.script(), self.name, [buffer.name for buffer in self.buffers])
+
+
+def at_sizes(func: PrimFunc, values: Sequence[int]) -> PrimFunc:
+    """Fix each of a function's `size_variables`. The result is remembered: checks and roles ask for the same ones."""
+    if not values:
+        return func
+    if (key := (at_sizes, func.buffers, func.name, repr(func.attrs), tuple(values))) not in func.root.memo:
+        text = script(func, sizes=dict(zip(size_variables(func.original), values)))
+        func.root.memo[key] = _restore(text, func.name, [buffer.name for buffer in func.buffers])
+    fixed: PrimFunc = func.root.memo[key]
+    return fixed
 
 
 def _within(size: Size, value: Given) -> int | range:

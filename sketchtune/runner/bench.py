@@ -14,7 +14,8 @@ from sketchtune.analysis.sums import LONGEST_CHAIN
 from sketchtune.builder import Compiled
 from sketchtune.errors import Cause, Error
 from sketchtune.ir.dtypes import Array
-from sketchtune.language.func import PrimFunc
+from sketchtune.ir.sizes import size_variables
+from sketchtune.language.func import PrimFunc, at_sizes
 from sketchtune.runner import locks
 from sketchtune.runner.cold_weights import WeightRing
 from sketchtune.runner.cpu import CpuDevice, CpuKernel, require_arch
@@ -25,10 +26,11 @@ from sketchtune.runner.options import ColdWeights
 from sketchtune.runner.processes import time_limit
 from sketchtune.runtime.cuda.device import wake_device
 from sketchtune.target import Target
-from sketchtune.verify.cases import Case, Chooser
+from sketchtune.verify.cases import EDGE_EFFORT, Case, Chooser
 from sketchtune.verify.check import Check
 from sketchtune.verify.native_reference import TIMEOUT
 from sketchtune.verify.reference import Reference, Tolerance
+from sketchtune.verify.sizes import Sizes, edge_sizes, fitted, timed_sizes
 
 SAMPLE_SECONDS = 0.0005  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
 TRIAL_SECONDS = 0.006  # for a contender: its median is then within a few percent, and the leaders are timed again
@@ -82,12 +84,16 @@ class Bench:
         self._cases: dict[Reference, tuple[Case, Check]] = {}
         self._by_slack: dict[float, list[Check]] = {}
         self.device = CpuDevice(*setting) if self.gpu is None else GpuDevice(*setting, self.gpu.number)
-        given = {self.func.buffers[position]: array for position, array in self.inputs.items()}
-        chain, seed = LONGEST_CHAIN[self.target.kind], self.seed % 2**64
-        self._chooser = Chooser(
-            self.func, chain, given, self.tolerance, seed, self.device.allocate, effort, self.timeout
-        )
-        self.checks = self._by_slack[1] = list(map(self._check_of, self._chooser.cases(retyped)))
+        self._chooser = self._chooser_at(timed := timed_sizes(self.func, self.inputs), effort)
+        cases = self._chooser.cases(retyped)
+        for sizes in (sizes for sizes in edge_sizes(self.func) if sizes != timed):
+            cases += self._chooser_at(sizes, EDGE_EFFORT * effort).lone_case()
+        self.checks = self._by_slack[1] = list(map(self._check_of, cases))
+
+    def _chooser_at(self, sizes: Sizes, effort: float) -> Chooser:
+        func, chain, seed = at_sizes(self.func, sizes), LONGEST_CHAIN[self.target.kind], self.seed % 2**64
+        given = fitted(func, self.inputs)
+        return Chooser(func, chain, given, self.tolerance, seed, self.device.allocate, effort, self.timeout, sizes)
 
     def allow(self, slack: float) -> None:
         """Check the next kernels with this slack. The first call with a slack over 1 may have to make a case."""
@@ -99,7 +105,7 @@ class Bench:
     def _check_of(self, case: Case) -> Check:
         """Make each case's check once, before a kernel has touched its arrays."""
         if case.reference not in self._cases:
-            self._cases[case.reference] = case, Check(case.reference, case.arrays)
+            self._cases[case.reference] = case, Check(case.reference, case.arrays, case.sizes)
         return self._cases[case.reference][1]
 
     def wake(self) -> None:
@@ -165,10 +171,12 @@ class Bench:
             kernel.poison()
             self.device.poison(check)
             with time_limit(limit):
-                seconds.append(kernel.seconds(check.arrays, 1))
+                seconds.append(kernel.seconds(check, 1))
             if mistake := self._mistake(check, kernel):
-                return Measurement.failure(Cause.MISMATCH, mistake)
-        return Measurement(min(seconds))
+                return Measurement.failure(Cause.MISMATCH, mistake + _where(self.func, check))
+        return Measurement(
+            min(time for check, time in zip(self.checks, seconds[::-1]) if check.sizes == self.checks[0].sizes)
+        )
 
     @property
     def _sweeps(self) -> bool:
@@ -188,9 +196,9 @@ class Bench:
     ) -> Measurement:
         """Add to the samples, at least once and for so many seconds, unless they show that it cannot beat `best`."""
         check = self.checks[0]
-        mean_of: Callable[[int], float] = partial(kernel.seconds, check.arrays)
+        mean_of: Callable[[int], float] = partial(kernel.seconds, check)
         if self.ring and isinstance(kernel, CpuKernel):
-            mean_of = self.ring.timer(kernel, check.arrays)
+            mean_of = self.ring.timer(kernel, check.arrays, check.sizes)
         spent = sum(samples)
         end = time.perf_counter() + seconds
         while True:
@@ -229,6 +237,11 @@ def allow(slack: float) -> None:
 def on_bench(slack: float, method: Callable[..., Any], *args: object) -> Any:
     _installed[0].allow(slack)
     return method(_installed[0], *args)
+
+
+def _where(func: PrimFunc, check: Check) -> str:
+    values = ", ".join(f"{size.name}={value}" for size, value in zip(size_variables(func.original), check.sizes))
+    return values and f", at {values}"
 
 
 def _is_beaten(samples: list[float], spent: float, best: float) -> bool:

@@ -25,13 +25,13 @@ class WeightRing:
         self._bytes = min(model_bytes, sweep_bytes(target))
         self._memory = aligned_bytes(0)
 
-    def timer(self, kernel: CpuKernel, arrays: list[Array]) -> Callable[[int], float]:
+    def timer(self, kernel: CpuKernel, arrays: list[Array], sizes: Sequence[int] = ()) -> Callable[[int], float]:
         """Return a function that gives the mean time of so many calls of a kernel that has packed its weights."""
         constant = layout_free(kernel.func)
         unpacked = [at for at in sorted(kernel.compiled.run_reads) if kernel.func.buffers[at] in constant]
         copies = self._filled([kernel.packed, *(arrays[at] for at in unpacked)])
         turns, run = cycle(range(len(copies))), kernel.entry()
-        addresses = np.array([array.ctypes.data for array in arrays], np.uintp)
+        addresses = np.array([*(array.ctypes.data for array in arrays), *sizes], np.uintp)
 
         def seconds(calls: int) -> float:
             weights, args = copies[list(islice(turns, calls))], np.tile(addresses, (calls, 1))

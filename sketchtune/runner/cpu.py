@@ -99,9 +99,11 @@ class CpuKernel(HostCaller):
         self._scratch.fill(SCRATCH)
         self._is_packed = False
 
-    def seconds(self, arrays: list[Array], calls: int) -> float:
+    def seconds(self, check: Check, calls: int) -> float:
         """The mean time of several calls in a row. Weights are packed once after `poison`, untimed."""
-        _, nanoseconds = self.run(tuple(as_arguments(self.func, arrays)), {}, calls, prepare=not self._is_packed)
+        if check.sizes != self.sizes:
+            self._set_sizes(check.sizes)
+        _, nanoseconds = self.run(tuple(as_arguments(self.func, check.arrays)), {}, calls, prepare=not self._is_packed)
         self._is_packed = True
         return max(nanoseconds, 1) * 1e-9 / calls
 

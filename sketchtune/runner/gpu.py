@@ -178,10 +178,10 @@ class GpuKernel:
     def poison(self) -> None:
         self._workspace.fill(SCRATCH)
 
-    def seconds(self, arrays: list[Array], calls: int) -> float:
+    def seconds(self, check: Check, calls: int) -> float:
         """The time of one call, as the mean of about so many in a row."""
         calls = min(1 << calls.bit_length() - 1, MOST_CALLS)  # few different graphs are then recorded
-        if (key := (id(arrays), calls)) not in self._watches:
+        if (key := (id(arrays := check.arrays), calls)) not in self._watches:
             values = [a if buffer.scalar else self._device.pointer(a) for buffer, a in zip(self._func.buffers, arrays)]
             self._watches[key] = Stopwatch(
                 partial(self._program.launch, [*values, self._workspace.pointer, self._status]), calls

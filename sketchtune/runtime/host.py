@@ -1,6 +1,7 @@
 """Calling a CPU kernel on NumPy arrays, through the native entry of entry.ll."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -20,11 +21,17 @@ from sketchtune.target.host import host_instruction_sets
 _REFUSED = -1  # what entry.ll returns for arrays that it cannot take; for an index out of range, -1 - status
 
 
-class _Frame(NamedTuple):
-    """The workspace and the native entry that one call uses. Concurrent calls each take their own."""
+@dataclass(eq=False)
+class _Frame:
+    """The memory that one call uses. Concurrent calls each take their own."""
 
+    packed: Array
+    workspace: Array
+
+
+class _Entry(NamedTuple):
     call: Callable[[tuple[object, ...], int, bool], int]  # the built-in function of entry.ll
-    memory: tuple[Array, ...]  # keeps alive the arrays that the function's %plan points to
+    args: Array  # keeps alive the table that the function's %plan points to
 
 
 class HostCaller(Caller):
@@ -34,15 +41,20 @@ class HostCaller(Caller):
         """If a `workspace` is given, all calls use it and must not overlap. Otherwise they are allocated as needed."""
         super().__init__(func, compiled, bound)
         self._workspace = workspace
-        self._outputs = [(place, p) for place, p in enumerate(self.parameters) if p.role == "output"]
-        self._scalars = [(place, p) for place, p in enumerate(self.parameters) if p.is_scalar]
         self._count = len(self.parameters)
+        outputs = list(dict(self._outputs))
         # Most programs have one output, which comes last. Allocating that one has a shorter way.
-        self._count_before_output = self._count - 1 if list(dict(self._outputs)) == [self._count - 1] else None
+        self._count_before_output = self._count - 1 if outputs == [self._count - 1] else None
         self._prepares = bound.packed is None
-        self._results = itemgetter(*dict(self._outputs)) if self._outputs else lambda arrays: None
+        self._results = itemgetter(*outputs) if outputs else lambda arrays: None
         self._code = runtime().load(compiled.object_code) if host_runs(compiled.target) else None
         self._idle: list[_Frame] = []
+
+    def _set_sizes(self, sizes: tuple[int, ...]) -> None:
+        super()._set_sizes(sizes)
+        self._outputs = [(place, p) for place, p in enumerate(self.parameters) if p.role == "output"]
+        self._scalars = [(place, p) for place, p in enumerate(self.parameters) if p.is_scalar]
+        self._entries: dict[_Frame, _Entry] = {}
 
     def call(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
         return self._results(self.run(args, keywords, 1)[0])
@@ -68,15 +80,15 @@ class HostCaller(Caller):
                 arrays = (*args, self.parameters[-1].allocate())
             else:
                 arrays = args if len(args) == self._count else self._completed(args)
-            prepare = prepare and self._prepares
-            if (elapsed := frame.call(arrays, repeats, prepare)) >= 0:
+            prepare, call = prepare and self._prepares, (self._entries.get(frame) or self._new_entry(frame)).call
+            if (elapsed := call(arrays, repeats, prepare)) >= 0:
                 return arrays, elapsed
             if elapsed == _REFUSED:
                 # The native check only says no. Here we find out why, and convert what can be converted.
                 if len(arrays) != self._count or any(array is None for array in arrays):
                     arrays = self.matched(args, keywords)
                 with self.staged(arrays) as usable:
-                    if (elapsed := frame.call(usable, repeats, prepare)) == _REFUSED:
+                    if (elapsed := call(usable, repeats, prepare)) == _REFUSED:
                         raise overlap_error(self.parameters, usable)
             self.require_in_range(max(_REFUSED - elapsed, 0))
             return arrays, elapsed
@@ -97,16 +109,19 @@ class HostCaller(Caller):
         return tuple(arrays)
 
     def _new_frame(self) -> _Frame:
-        code, compiled, packed = self._code, self.compiled, self.bound.packed
-        if code is None:
+        compiled, packed = self.compiled, self.bound.packed
+        if self._code is None:
             arch, runnable = compiled.target.instruction_set, host_instruction_sets()
             raise Error(f"this kernel is built for {arch}, which this machine cannot run; build it for {runnable}")
-        if packed is None:
-            memory = aligned_bytes(compiled.workspace_bytes) if self._workspace is None else self._workspace
-            packed, workspace = np.split(memory, [compiled.packed_bytes])
-        else:
-            workspace = aligned_bytes(compiled.scratch_bytes)
-        args = self.bound.addresses(len(self.func.params))
-        table = [code.prepare, code.run, *(array.ctypes.data for array in (args, packed, workspace)), self._count]
+        if packed is not None:
+            return _Frame(packed, aligned_bytes(compiled.scratch_bytes))
+        memory = aligned_bytes(compiled.workspace_bytes) if self._workspace is None else self._workspace
+        return _Frame(*np.split(memory, [compiled.packed_bytes]))
+
+    def _new_entry(self, frame: _Frame) -> _Entry:
+        assert self._code
+        args = np.append(self.bound.addresses(len(self.func.params)), np.array(self.sizes, np.uintp))
+        memory = (array.ctypes.data for array in (args, frame.packed, frame.workspace))
+        table = [self._code.prepare, self._code.run, *memory, self._count]
         table += [parameter.description.ctypes.data for parameter in self.parameters]
-        return _Frame(runtime().function("call", table), (args, packed, workspace))
+        return self._entries.setdefault(frame, _Entry(runtime().function("call", table), args))

@@ -15,9 +15,10 @@ from sketchtune.builder.cached import code_of
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
 from sketchtune.ir.dtypes import Array
+from sketchtune.ir.sizes import has_ranges, real_shape
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.bound import NOTHING_BOUND, Bound
-from sketchtune.runtime.caller import Caller
+from sketchtune.runtime.caller import Caller, RangedCaller
 from sketchtune.runtime.cuda.caller import DeviceCaller, on_host
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.native import runtime
@@ -37,6 +38,7 @@ class Kernel:
     """A compiled program. Call it with all of `params` in order, or all but the outputs; names work as keywords.
 
     Either way it returns the outputs: one array, a tuple, or None. It may be called from several threads at once.
+    A size with a range is read from the inputs' shapes. One that no input has is a further parameter, at the end.
 
     A CUDA kernel takes CuPy arrays or DLPack tensors, and queues its work on CuPy's current stream. It waits for that
     work only if it has checked indices from data.
@@ -58,7 +60,8 @@ class Kernel:
             if isinstance(compiled, CpuCompiled)
             else DeviceCaller(func, compiled, bound)
         )
-        self.params = self._caller.params
+        self._ranged = RangedCaller(self._caller) if has_ranges(func) else None
+        self.params, self._call = (self._ranged or self._caller).params, (self._ranged or self._caller).call
 
     @property
     def source(self) -> str:
@@ -80,7 +83,13 @@ class Kernel:
         return replayed(self.func, self._trace)
 
     def __call__(self, /, *args: object, **keywords: object) -> Any:
-        return self._caller.call(args, keywords)
+        return self._call(args, keywords)
+
+    def _resolved(
+        self, args: tuple[object, ...], keywords: dict[str, object]
+    ) -> tuple[Caller, tuple[object, ...], dict[str, object]]:
+        """Return the caller for the sizes of these arguments, and what to pass to it."""
+        return (*self._ranged.resolved(args, keywords), {}) if self._ranged else (self._caller, args, keywords)
 
     def time(self, *args: object, repeats: int = 1) -> float:
         """The seconds that `repeats` runs in a row take together, on the device's clock and with no Python between.
@@ -89,7 +98,8 @@ class Kernel:
         """
         if not isinstance(repeats, int | np.integer) or not 0 < repeats < 2**63:
             raise Error(f"repeats must be a whole number from 1 up, not {repeats!r}")
-        return self._caller.time(args, repeats)
+        caller, args, _ = self._resolved(args, {})
+        return caller.time(args, repeats)
 
     @needs_memory("explain the kernel")
     def explain(self, /, *args: object, **keywords: object) -> "Explanation":
@@ -101,7 +111,8 @@ class Kernel:
         with no_fork():
             from sketchtune.runtime.explain import explain
 
-        return explain(self._caller, self.schedule, args, keywords)
+        caller, args, keywords = self._resolved(args, keywords) if args or keywords else (self._caller, (), {})
+        return explain(caller, self.schedule, args, keywords)
 
     @needs_memory("emulate the kernel")
     def emulate(self, /, *args: object, **keywords: object) -> Any:
@@ -109,7 +120,8 @@ class Kernel:
 
         An access that is out of bounds or misaligned, a race, or a barrier that not all threads reach, is an `Error`.
         """
-        return self._caller.emulate(args, keywords)
+        caller, args, keywords = self._resolved(args, keywords)
+        return caller.emulate(args, keywords)
 
     @needs_memory("bind these arrays")
     def bind(self, /, **arrays: object) -> "Kernel":
@@ -121,6 +133,8 @@ class Kernel:
                 raise Error(
                     f"{name} cannot be bound: only inputs can, and this kernel has {', '.join(inputs) or 'none'}"
                 )
+            if any(size.terms for size in real_shape(self.func.buffers[parameter.position])):
+                raise Error(f"{name} cannot be bound, since its shape has a range; specialize the program to its sizes")
             array = parameter.view(on_host(name, given) if self.target.kind == "cuda" else given)
             memory[parameter.position] = parameter.memory_with(array)
         bound, packer = Bound(memory, self._bound.packed), self._compiled

@@ -1,21 +1,26 @@
 """From what a caller passes to arrays that a kernel can take, or to an error that names the argument."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import permutations
 from typing import cast
 
 import numpy as np
 
-from sketchtune.analysis.access import own_accesses
-from sketchtune.analysis.dependence import reads_are_covered, whole
+from sketchtune.analysis.access import own_accesses, writes
+from sketchtune.analysis.dependence import by_buffer, reads_are_covered, whole
 from sketchtune.builder.flatten_buffers import span_of, strides_of
 from sketchtune.errors import Error
 from sketchtune.forks import cached_property
 from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.sizes import has_ranges, shape_at, size_variables, usual_sizes
+from sketchtune.ir.stmt import Definition, memoised
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import as_array
 from sketchtune.runtime.native import runtime
+from sketchtune.schedule.padding import padded
 from sketchtune.target.abi import ALIGNMENT
 
 
@@ -31,9 +36,13 @@ def aligned_bytes(count: int, *, zeroed: bool = False) -> Array:
 class Parameter:
     """What a kernel expects for one of its parameters."""
 
-    def __init__(self, func: PrimFunc, position: int) -> None:
+    def __init__(self, func: PrimFunc, position: int, sizes: Sequence[int] | None = None) -> None:
+        """`sizes` are those of a call, if the program has ranges; by default, the usual ones."""
+        values = dict(zip(size_variables(func.original), usual_sizes(func) if sizes is None else sizes))
         self._func = func
-        self._buffer = buffer = func.buffers[position]
+        self._buffer = buffer = replace(
+            func.buffers[position], shape=shape_at(func.buffers[position], values), sizes=None
+        )
         self.position = position
         self.name = buffer.name
         self.shape = buffer.shape
@@ -48,12 +57,11 @@ class Parameter:
         numbers = [id(self.dtype.type), len(self.shape), self.nbytes, self.is_written, position, *layout]
         self.description = np.array(numbers, np.int64)  # a %param of entry.ll
 
-    @cached_property
+    @property
     def _is_all_written(self) -> bool:
         """Whether the kernel is sure to write each element, and to do so before it reads it."""
-        return reads_are_covered(
-            [*(a for a in own_accesses(self._func.root) if a.buffer is self._buffer), whole(self._buffer)]
-        )
+        func = padded(self._func) if has_ranges(self._func) else self._func
+        return func.buffers[self.position] in _all_written(func.root)
 
     @cached_property
     def allocate(self) -> Callable[[], Array]:
@@ -92,6 +100,12 @@ class Parameter:
             wanted = "a C-contiguous array" + (f", or one with strides {self.strides}" if self.declares_strides else "")
             raise Error(f"argument {self.name} has strides {array.strides}, and the kernel writes to it; pass {wanted}")
         return False
+
+
+@memoised
+def _all_written(root: Definition) -> set[Buffer]:
+    found = by_buffer(own_accesses(root))
+    return {b for b, own in found.items() if b in writes(root) and reads_are_covered([*own, whole(b)])}
 
 
 def overlap_error(parameters: Sequence[Parameter], arrays: Sequence[Array]) -> Error:

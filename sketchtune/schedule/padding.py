@@ -113,8 +113,8 @@ class _Padder(Rewrite):
             inside = around | {stmt.var: self.sizes[stmt.var]} if stmt.var in self.sizes else around
             if all(isinstance(inner, For | Block) for inner in stmt.body):
                 return (replace(stmt, body=self._masked(stmt.body, inside)),)
-            guard = self._harmful(stmt.body, inside)
-            return (replace(stmt, body=branch(_real(guard), self._masked(stmt.body, {}))),)
+            guard = _real(self._harmful(stmt.body, inside))
+            return (replace(stmt, body=branch(guard, self._masked(stmt.body, {}))),)
         guard = _real(self._harmful((stmt,), around))
         if isinstance(stmt, If):
             stmt = If(stmt.condition, self._masked(stmt.body, {}), self._masked(stmt.orelse, {}))

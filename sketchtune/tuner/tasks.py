@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 from sketchtune.analysis.flops import flops
 from sketchtune.errors import BudgetError, Error
 from sketchtune.forks import cached_property
+from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.schedule import Schedule
+from sketchtune.schedule.variants import Ends, up_to, variant_ends
 from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.progress import Overview, Progress
 
@@ -32,6 +34,9 @@ class Task:
     given_name: str | None = None
     inputs: Mapping[str, Any] | None = None
     suffix: str = ""  # tells it from others of the same name
+    variants: dict[Ends, Task] = field(default_factory=dict)  # for the smaller sizes of its ranges
+    # What it gets time for as another's variant. It is not called on top of that one, so this is no part of `weight`.
+    variant_weight: float = 0.0
 
     trials: int = 0
     failures: int = 0
@@ -59,14 +64,14 @@ class Task:
             return math.inf
         now = self.history[-1][1]
         halfway = [latency for seconds, latency in self.history if seconds <= self.seconds / 2] or [self.history[0][1]]
-        return self.weight * (max(halfway[-1] - now, 0) + OPTIMISM * now) / self.seconds
+        return (self.weight + self.variant_weight) * (max(halfway[-1] - now, 0) + OPTIMISM * now) / self.seconds
 
 
 def next_task(tasks: Sequence[Task]) -> Task | None:
     """First a batch for each, the likely heaviest first. Then the one with the steepest gradient."""
     left = [task for task in tasks if not task.is_done]
     if new := [task for task in left if not task.seconds]:
-        return max(new, key=lambda task: task.weight * task.flops)
+        return max(new, key=lambda task: (task.weight * task.flops, task.variant_weight * task.flops))
     # One that has no kernel yet goes first, but only up to the mean time: it may never find any.
     mean = sum(task.seconds for task in tasks) / max(len(tasks), 1)
     return max(left, key=lambda task: task.gradient if task.history or task.seconds <= mean else 0, default=None)
@@ -94,6 +99,19 @@ def as_tasks(funcs: Any, weights: Any, names: Any, inputs: Any) -> list[tuple[Pr
         if not tasks[func].suffix and namesakes[tasks[func].name] > 1:
             tasks[func].suffix = f"[{position}]"
     return [(func, tasks[func]) for func in funcs]
+
+
+def with_variants(tasks: Sequence[Task]) -> list[Task]:
+    """Give each task with ranges its variants, and return them all. A percent counts the same at every size."""
+    known = {task.func: task for task in tasks}
+    for task in tasks:
+        for ends in variant_ends(task.func):
+            func = up_to(task.func, ends)
+            sizes = zip(size_variables(task.func), ends)
+            name = f"{task.name}[{','.join(f'{size.name}<={end}' for size, end in sizes if end < size.hi)}]"
+            variant = task.variants[ends] = known.setdefault(func, Task(func, 0.0, name, task.inputs))
+            variant.variant_weight += task.weight * max(task.flops, 1) / max(variant.flops, 1)
+    return list(known.values())
 
 
 def failure(tasks: Sequence[Task]) -> Error | None:

@@ -52,6 +52,7 @@ class Case(NamedTuple):
     reference: Reference
     arrays: list[Array]  # to call a kernel on
     inputs: Inputs
+    sizes: tuple[int, ...] = ()  # of the call, if the program has ranges
 
 
 def retypes(traces: Iterable[Trace]) -> bool:
@@ -70,6 +71,7 @@ class Chooser:
     allocate: Callable[[Buffer], Array]
     effort: float
     timeout: float = TIMEOUT  # for a loop that may never end
+    sizes: tuple[int, ...] = ()  # at which `func` is a program with ranges
 
     def __post_init__(self) -> None:
         self.uses = Uses(self.func)
@@ -157,6 +159,12 @@ class Chooser:
                 cases.append(self.case(sources, arrays, self._rounding(sources), Inputs.EDGE, EDGE_EFFORT))
         return cases
 
+    def lone_case(self) -> list[Case]:
+        """Make one case for a size at an edge of a range, unless the program has no value there, as a mean of none."""
+        with suppress(Error):
+            return [self.real_case()._replace(inputs=Inputs.EDGE)]
+        return []
+
     def optional_case(
         self, sources: dict[Buffer, Source], rounding: Rounding, inputs: Inputs, share: float = 1
     ) -> Case | None:
@@ -209,7 +217,10 @@ class Chooser:
         effort, harsh = share * self.effort, inputs is Inputs.HARSH
         timeout = self.timeout * (1 if inputs is Inputs.REAL else OPTIONAL_PATIENCE)
         return Case(
-            Reference(self.func, initial, rounding, self.tolerance, rng, effort, harsh, timeout), arrays, inputs
+            Reference(self.func, initial, rounding, self.tolerance, rng, effort, harsh, timeout),
+            arrays,
+            inputs,
+            self.sizes,
         )
 
     def _real_options(self) -> Iterator[dict[Buffer, Source]]:

@@ -18,8 +18,8 @@ DISPUTES = 64  # elements of one output that the reference is asked about, where
 class Check:
     """The arrays to call a kernel on for one case, and the check of their contents afterwards."""
 
-    def __init__(self, reference: Reference, arrays: list[Array]) -> None:
-        self.reference = reference
+    def __init__(self, reference: Reference, arrays: list[Array], sizes: tuple[int, ...] = ()) -> None:
+        self.reference, self.sizes = reference, sizes
         self._slack, self._expected = 1.0, reference.expected
         self.params = reference.func.params
         self.arrays = arrays

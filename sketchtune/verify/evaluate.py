@@ -1,6 +1,7 @@
 """The reference result of a program for a caller's arguments: all of it, or a sample of its elements."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from sketchtune.ir.evaluator.machine import Machine
 from sketchtune.ir.evaluator.magnitudes import Number
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.flatten import flatten
-from sketchtune.language.func import PrimFunc
+from sketchtune.ir.sizes import has_ranges, shape_at
+from sketchtune.language.func import PrimFunc, at_sizes
 from sketchtune.runtime import arguments
+from sketchtune.runtime.signature import Signature
 from sketchtune.verify.demand import DemandMachine
 from sketchtune.verify.scalars import with_private_scalars
 
@@ -22,14 +25,25 @@ from sketchtune.verify.scalars import with_private_scalars
 @needs_memory("evaluate the program")
 def evaluate(func: PrimFunc, /, *inputs: Any, **named: Any) -> Any:
     """Run a program as its kernel would be called, in its own dtypes, and return its outputs."""
+    _written(func)
+    given, numbers = (signature := Signature(func)).matched(inputs, named)
+    func = at_sizes(func, signature.sizes(given, numbers)) if has_ranges(func) else func
     written = _written(func)
-    given = arguments.bind(func.params, inputs, named)
     arrays = _arrays(func, given, written)
-    machine = run_in_place(func, arrays)
+    whole = {buffer: _padded(buffer, array) if buffer.sizes else array for buffer, array in arrays.items()}
+    machine = run_in_place(func, whole)
     for buffer in written:
+        real = tuple(slice(size.const) for size in buffer.sizes or ())
         if buffer not in arrays:
-            given[func.buffers.index(buffer)] = machine.contents(buffer).value
+            contents = machine.contents(buffer).value
+            given[func.buffers.index(buffer)] = contents[real].copy() if real else contents
+        elif real:
+            arrays[buffer][...] = whole[buffer][real]
     return arguments.returned(func.params, given)
+
+
+def _padded(buffer: Buffer, array: NDArray[Any]) -> NDArray[Any]:
+    return np.pad(array, [(0, bound - extent) for bound, extent in zip(buffer.shape, array.shape)])
 
 
 def evaluate_elements(
@@ -62,4 +76,5 @@ def _written(func: PrimFunc) -> list[Buffer]:
 
 
 def _arrays(func: PrimFunc, given: Sequence[Any], written: Sequence[Buffer] = ()) -> dict[Buffer, NDArray[Any]]:
-    return {b: arguments.as_array(b, value, b in written) for b, value in zip(func.buffers, given) if value is not None}
+    pairs = [(buffer, value) for buffer, value in zip(func.buffers, given) if value is not None]
+    return {b: arguments.as_array(replace(b, shape=shape_at(b, {})), value, b in written) for b, value in pairs}

@@ -15,7 +15,7 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
 from sketchtune.ir.flatten import elements, flatten
-from sketchtune.ir.index import MEMORY, Index, Opaque, Var
+from sketchtune.ir.index import MEMORY, Index, Opaque, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Block, For, Store, walk
@@ -130,7 +130,9 @@ def checked_inputs(func: PrimFunc, inputs: Mapping[str, Any] | None) -> dict[int
             array = plain_array(f"inputs[{name!r}]", value, dtypes.numpy(param.dtype) if is_number else None)
         except (OverflowError, RuntimeError, TypeError, ValueError) as error:
             raise Error(f"{demand}: {error}") from None
-        if array.shape != param.shape or array.dtype != dtypes.numpy(param.dtype):
+        # An array of any size serves for a range: it is cut or repeated for each size that is checked.
+        fits = [isinstance(wanted, Symbolic) or wanted == found for wanted, found in zip(param.shape, array.shape)]
+        if array.ndim != len(param.shape) or not all(fits) or array.dtype != dtypes.numpy(param.dtype):
             raise Error(f"{demand}, not {array.dtype} of shape {array.shape}")
         arrays[wanted[name]] = array
     return arrays

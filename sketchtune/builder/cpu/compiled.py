@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sketchtune.analysis.access import reads
-from sketchtune.analysis.constants import Phases, phases
+from sketchtune.analysis.constants import phases
 from sketchtune.builder.check_indices import CHECKS, IndexCheck
 from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.emit import emit
@@ -14,8 +14,8 @@ from sketchtune.builder.flatten_buffers import resolve_strides
 from sketchtune.builder.passes import run_passes
 from sketchtune.builder.tree import Pass
 from sketchtune.ir.annotations import GATHER_DISTANCE
-from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.variants import variants_of
 from sketchtune.target import Target
 
 
@@ -41,21 +41,25 @@ class CpuCompiled:
 
 
 def compile_cpu(func: PrimFunc, target: Target, passes: Sequence[Pass] = PASSES) -> CpuCompiled:
-    """Lower and compile both phases of a program: `prepare`, which packs constant weights, and `run`."""
+    """Lower and compile both phases of a program: `prepare`, which packs constant weights, and each variant's `run`."""
+    count = len(func.buffers)
 
-    def prefetch_lines(lowered: PrimFunc, target: Target) -> PrimFunc:
-        return prefetch(lowered, lowered.buffers[len(func.buffers) :], target, func.root.attrs.get(GATHER_DISTANCE))
+    def lower(run: PrimFunc, checks: tuple[IndexCheck, ...]) -> PrimFunc:
+        def prefetch_lines(lowered: PrimFunc, target: Target) -> PrimFunc:
+            return prefetch(lowered, lowered.buffers[count:], target, run.root.attrs.get(GATHER_DISTANCE))
 
-    def read_by(phase: PrimFunc) -> frozenset[int]:
-        return frozenset(position for position, buffer in enumerate(func.buffers) if buffer in reads(phase.root))
+        last = prefetch_lines, resolve_strides
+        return run_passes(replace(run, attrs={**run.attrs, CHECKS: checks}), target, (*passes, *last))
 
-    prepare, run = phases(func)
+    def read_by(*parts: PrimFunc) -> frozenset[int]:
+        return frozenset(at for part in parts for at in range(count) if part.buffers[at] in reads(part.root))
+
+    prepare, variants = phases(func).prepare, variants_of(func)
     first = run_passes(replace(prepare, name=f"{func.name}_prepare"), target, passes)
-    second = run_passes(
-        replace(run, attrs={**run.attrs, CHECKS: first.attrs[CHECKS]}),
-        target,
-        (*passes, prefetch_lines, resolve_strides),
-    )
-    source, packed, scratch = emit(Phases(first, second), len(func.buffers), size_variables(func.original), target)
-    object_code, checks = toolchain.object_code(source, target.arch), second.attrs[CHECKS]
-    return CpuCompiled(target, object_code, source, packed, scratch, read_by(prepare), read_by(run), checks)
+    runs, lowered, checks = [phases(variant.func).run for variant in variants], [], first.attrs[CHECKS]
+    for variant, run in zip(variants, runs):
+        lowered.append(variant._replace(func=lower(run, checks)))
+        checks = lowered[-1].func.attrs[CHECKS]
+    source, packed, scratch = emit(first, lowered, count, target)
+    object_code = toolchain.object_code(source, target.arch)
+    return CpuCompiled(target, object_code, source, packed, scratch, read_by(prepare), read_by(*runs), checks)

@@ -7,12 +7,11 @@ The body of a parallel loop becomes a task, which `sketchtune_parallel` calls wi
 that a user named appears in the text.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 
-from sketchtune.analysis.constants import Phases
 from sketchtune.builder.check_indices import STATUS
 from sketchtune.builder.cpu import size, stealing, toolchain
 from sketchtune.builder.cpu.arithmetic import apply, conjunction, negation
@@ -28,12 +27,15 @@ from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.expr import Buffer, Expr
-from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir.index import MEMORY, ZERO, Index, Size, Var
 from sketchtune.ir.stmt import Block, Body, For, If, Store
 from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of, without
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.variants import Variant
 from sketchtune.target import Target
 from sketchtune.target.abi import PARALLEL, PREPARE, RUN
+
+_ARGUMENTS = "ptr %args, ptr %packed, ptr %workspace"
 
 # A buffer of up to twice the largest register file goes on the stack, where LLVM may turn it into registers. The
 # limit for a function is a quarter of the smallest stack that a thread gets (128 KiB, with musl).
@@ -51,12 +53,14 @@ class _Module:
     functions: list[str] = field(default_factory=list)
 
 
-def emit(lowered: Phases[PrimFunc], parameters: int, sizes: Sequence[Var], target: Target) -> tuple[str, int, int]:
+def emit(prepare: PrimFunc, variants: Sequence[Variant], parameters: int, target: Target) -> tuple[str, int, int]:
     """Return the module's text and the sizes of packed data and workspace. Buffers after `parameters` are packed."""
-    module, peak = _Module(target), 0
-    *offsets, packed_bytes = accumulate(map(byte_size, lowered.run.buffers[parameters:]), initial=0)
-    for name, func in zip((PREPARE, RUN), lowered):
-        positions = {key: position for position, key in enumerate[Var | Buffer]((*func.buffers[:parameters], *sizes))}
+    module = _Module(target)
+    *offsets, packed_bytes = accumulate(map(byte_size, prepare.buffers[parameters:]), initial=0)
+
+    def define(signature: str, func: PrimFunc, sizes: Mapping[Size, int]) -> int:
+        positions: dict[Var | Buffer, int] = {buffer: position for position, buffer in enumerate(func.buffers)}
+        positions |= {size: parameters + position for size, position in sizes.items()}
         entry = _Function(module, positions.__getitem__)
         for buffer, offset in zip(func.buffers[parameters:], offsets):
             entry.exprs.values[buffer] = entry.code.on_entry("ptr", f"getelementptr i8, ptr %packed, i64 {offset}")
@@ -64,10 +68,26 @@ def emit(lowered: Phases[PrimFunc], parameters: int, sizes: Sequence[Var], targe
         entry.code.line(f"store i32 0, {status}")
         entry.body(func.root.body, ALWAYS)
         result = entry.code.here("int32", 1, f"load i32, {status}")
-        module.functions.append(entry.code.text(f"i32 @{name}(ptr %args, ptr %packed, ptr %workspace)", result))
-        peak = max(peak, entry.peak)
+        module.functions.append(entry.code.text(f"{signature}({_ARGUMENTS})", result))
+        return entry.peak
+
+    peaks = [define(f"i32 @{PREPARE}", prepare, {})]
+    for number, (func, _, sizes) in enumerate(variants):
+        peaks.append(define(f"internal i32 @variant{number}" if len(variants) > 1 else f"i32 @{RUN}", func, sizes))
+    module.functions += [_dispatcher(variants, parameters)] if len(variants) > 1 else []
     attributes = f"attributes #0 = {{ nounwind {toolchain.attributes(target)} }}\n"
-    return "\n\n".join([*module.functions, "\n".join(module.declarations), attributes]), packed_bytes, peak
+    return "\n\n".join([*module.functions, "\n".join(module.declarations), attributes]), packed_bytes, max(peaks)
+
+
+def _dispatcher(variants: Sequence[Variant], parameters: int) -> str:
+    """Write the entry that calls the first variant whose upper ends hold the call's sizes."""
+    code, chosen = Code({}, False, False), Value(f"@variant{len(variants) - 1}", "ptr")
+    slots = [f"getelementptr i64, ptr %args, i64 {parameters + at}" for at in range(len(variants[-1].ends))]
+    sizes = [code.on_entry("index", f"load i64, {code.on_entry('ptr', slot)}") for slot in slots]
+    for number, variant in reversed(list(enumerate(variants[:-1]))):
+        fits = [code.binary("icmp sle", size, constant(end, "index")) for size, end in zip(sizes, variant.ends)]
+        chosen = code.select(reduce(partial(conjunction, code), fits), Value(f"@variant{number}", "ptr"), chosen)
+    return code.text(f"i32 @{RUN}({_ARGUMENTS})", code.here("int32", 1, f"call i32 {chosen.name}({_ARGUMENTS})"))
 
 
 class _Function:

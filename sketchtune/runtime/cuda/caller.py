@@ -31,7 +31,10 @@ class DeviceCaller(Caller):
     def __init__(self, func: PrimFunc, compiled: CudaCompiled, bound: Bound) -> None:
         super().__init__(func, compiled, bound)
         self._loaded: dict[int, tuple[Program, dict[int, Any]]] = {}  # by device: the code and the bound arguments
-        self._on_device = [_DeviceParameter(func, parameter.position) for parameter in self.parameters]
+
+    def _set_sizes(self, sizes: tuple[int, ...]) -> None:
+        super()._set_sizes(sizes)
+        self._on_device = [_DeviceParameter(self.func, parameter.position, sizes) for parameter in self.parameters]
 
     def call(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
         launch, given, copies, borrowed = self._launcher(args, keywords, status := self._new_status())

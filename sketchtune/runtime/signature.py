@@ -1,0 +1,53 @@
+"""The signature of a program with ranges: which sizes a call passes as numbers, and what its arrays say of the rest."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sketchtune.analysis.roles import Param
+from sketchtune.errors import Error
+from sketchtune.ir.sizes import real_shape, size_variables
+from sketchtune.language.func import PrimFunc
+from sketchtune.runtime.arguments import bind
+from sketchtune.runtime.sizes import SizeReader
+
+
+class Signature:
+    """`params` are the parameters that are not bound, and then a scalar for each size that no input has."""
+
+    def __init__(self, func: PrimFunc, bound: Collection[int] = ()) -> None:
+        own = [(param, func.buffers[at]) for at, param in enumerate(func.params) if at not in bound]
+        self._shapes = {param.name: real_shape(buffer) for param, buffer in own if not buffer.scalar}
+        given = {
+            name: self._shapes[name] for name in (p.name for p, _ in own if p.role != "output") if name in self._shapes
+        }
+        self._reader = SizeReader(size_variables(func.original), given)
+        self._outputs = self._shapes.keys() - given.keys()
+        self.count = len(own)
+        self.params = (
+            *(param for param, _ in own),
+            *(Param(n.name, (), "int64", "input") for n in self._reader.passed),
+        )
+
+    def matched(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        """Split a call into the program's own arguments, with None for an output that is left out, and the numbers."""
+        given = bind(self.params, args, keywords)
+        return given[: self.count], given[self.count :]
+
+    def sizes(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[int, ...]:
+        """Return the value of each of the program's `size_variables` in a call."""
+        shapes = {
+            p.name: _shape_of(p.name, a)
+            for p, a in zip(self.params, arrays)
+            if p.name in self._shapes and a is not None
+        }
+        inputs = {name: shape for name, shape in shapes.items() if name not in self._outputs}
+        values = self._reader.read(inputs, numbers)
+        for name in self._outputs.intersection(shapes):
+            self._reader.require(name, self._shapes[name], shapes[name], values, shapes)
+        return tuple(values.values())
+
+
+def _shape_of(name: str, array: Any) -> tuple[int, ...]:
+    if not hasattr(array, "shape"):
+        raise Error(f"argument {name} must be an array or a tensor with a shape, not {type(array).__name__}")
+    return tuple(array.shape)

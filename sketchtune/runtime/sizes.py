@@ -1,0 +1,91 @@
+"""Reading a call's sizes from the shapes of its arrays, and refusing those that are out of range or disagree."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import NamedTuple
+
+from sketchtune.errors import Error
+from sketchtune.ir.index import Index, Size
+from sketchtune.ir.sizes import value_at
+
+Shapes = Mapping[str, Sequence[Index]]  # by the name of an argument
+
+
+class _Source(NamedTuple):
+    """A dimension in which a size occurs once, beside sizes that are known before it."""
+
+    argument: str
+    dim: int
+
+
+class SizeReader:
+    """Finds sizes in the shapes of the arguments that every call has. The others, `passed`, are given as numbers."""
+
+    def __init__(self, sizes: Sequence[Size], shapes: Shapes, noun: str = "argument") -> None:
+        self.sizes, self._shapes, self._noun = sizes, shapes, noun
+        self._sources: dict[Size, _Source] = {}
+        self.passed: list[Size] = []
+        while unknown := [size for size in sizes if size not in self._sources and size not in self.passed]:
+            found = [
+                (size, _Source(name, dim))
+                for name, shape in shapes.items()
+                for dim, extent in enumerate(shape)
+                for size in unknown
+                if (step := extent.coefficient(size)) and (extent - size.index * step).vars.isdisjoint(unknown)
+            ]
+            self._sources |= dict(found[:1])
+            self.passed += [] if found else unknown[:1]
+
+    def read(self, shapes: Mapping[str, Sequence[int]], numbers: Sequence[object] = ()) -> dict[Size, int]:
+        """Return each size, in order, once all the shapes have been checked."""
+        values: dict[Size, int] = {}
+        for size, number in zip(self.passed, numbers, strict=True):
+            if isinstance(number, bool) or not isinstance(number, Integral) or int(number) not in size.values:
+                raise Error(f"size {size.name} is {number!r}, and must be a whole number in {size.values}")
+            values[size] = int(number)
+        for name, shape in shapes.items():
+            if len(shape) != len(self._shapes[name]):
+                raise Error(f"{self._described(name, shapes)}, but the program is for {self._declared(name)}")
+        for size, (name, dim) in self._sources.items():
+            extent = self._shapes[name][dim]
+            value, rest = divmod(shapes[name][dim] - value_at(extent, values | {size: 0}), extent.coefficient(size))
+            if rest or value not in size.values:
+                raise Error(
+                    f"{self._described(name, shapes)}, but the program is for {self._declared(name)} with {size.name} "
+                    f"in {size.values}; compile it for a range that holds this size"
+                )
+            values[size] = value
+        for name, shape in shapes.items():
+            self.require(name, self._shapes[name], shape, values, shapes)
+        return {size: values[size] for size in self.sizes}
+
+    def require(
+        self,
+        name: str,
+        declared: Sequence[Index],
+        shape: Sequence[int],
+        values: Mapping[Size, int],
+        shapes: Mapping[str, Sequence[int]],
+    ) -> None:
+        """Refuse a shape that is not the declared one at these sizes, and name the arguments that gave them."""
+        for extent, found in zip(declared, shape):
+            if found != (wanted := value_at(extent, values)):
+                reasons = [self._reason(size, values, shapes) for size in self.sizes if size in extent.vars]
+                raise Error(
+                    f"{self._described(name, {name: shape})}, but the program is for {_spelt(declared)}"
+                    + f", and {' and '.join(reasons)}; its dimension of {found} must be {wanted}" * bool(reasons)
+                )
+
+    def _reason(self, size: Size, values: Mapping[Size, int], shapes: Mapping[str, Sequence[int]]) -> str:
+        source = self._sources.get(size)
+        return f"{size.name} is {values[size]}" + (f" since {self._described(source[0], shapes)}" if source else "")
+
+    def _described(self, name: str, shapes: Mapping[str, Sequence[int]]) -> str:
+        return f"{self._noun} {name} has shape {tuple(shapes[name])}"
+
+    def _declared(self, name: str) -> str:
+        return _spelt(self._shapes[name])
+
+
+def _spelt(shape: Sequence[Index]) -> str:
+    return f"({', '.join(map(repr, shape))}{',' * (len(shape) == 1)})"

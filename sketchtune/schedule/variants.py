@@ -1,0 +1,105 @@
+"""Variants: schedules for the smaller sizes of a range, which ride along in the trace of the one for the whole range.
+
+A variant is a schedule of the same program with lower upper ends. A call takes the first variant that holds its sizes.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sketchtune.analysis.constants import layout_free, phases
+from sketchtune.analysis.key import structural_key
+from sketchtune.errors import Error
+from sketchtune.ir.function import Function
+from sketchtune.ir.index import ZERO, Size
+from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.stmt import Block, Body, Definition, For
+from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.schedule import replayed
+from sketchtune.schedule.trace import Trace
+
+VARIANTS = "sketchtune.variants"  # on the root: as JSON text, the upper ends and the trace of each, the smallest first
+
+# Between the upper ends of neighbouring variants. A schedule loses little down to an eighth of the size that it is for.
+RATIO = 8
+MAX_VARIANTS = 5  # with the one for the whole range. Of a longer range, the largest sizes share a schedule.
+
+Ends = tuple[int, ...]  # an upper end for each of a function's `size_variables`
+
+
+class Variant(NamedTuple):
+    func: PrimFunc  # as it is scheduled
+    ends: Ends
+    positions: dict[Size, int]  # of its own sizes among those of the whole program
+
+
+def variant_ends(func: Function) -> list[Ends]:
+    """The upper ends that a program is tuned for, the lowest first, without its own.
+
+    The sizes with the longest ranges shrink first: a batch of up to 8 needs no schedule of its own while lengths vary.
+    """
+    ranges, found = [size.values for size in size_variables(func.original)], list[Ends]()
+    while ranges and (longest := max(values[-1] / max(values[0], 1) for values in ranges)) >= RATIO / 2:
+        is_long = [values[-1] / max(values[0], 1) > longest / 2 for values in ranges]
+        ranges = [_shortened(values) if long else values for values, long in zip(ranges, is_long)]
+        found.append(tuple(values[-1] for values in ranges))
+    return found[::-1][: MAX_VARIANTS - 1]
+
+
+def _shortened(values: range) -> range:
+    """Cut a range at a power of `RATIO` times its first value above 0, so that unequal ranges share their variants."""
+    end = next(filter(None, values))
+    while 2 * end * RATIO <= values[-1]:
+        end *= RATIO
+    return range(values.start, end + 1, values.step)
+
+
+def up_to(func: PrimFunc, ends: Ends) -> PrimFunc:
+    """The program with these upper ends."""
+    sizes = zip(size_variables(func), ends, strict=True)
+    return func.specialize({size.name: range(size.lo, end + 1, size.step) for size, end in sizes})
+
+
+def joined(func: PrimFunc, trace: Trace, variants: Sequence[tuple[Ends, Trace]]) -> Trace:
+    """Add variants to a trace. One that packs the weights in another layout is left out, as there is one copy."""
+    sch = replayed(func, trace)
+    kept = [
+        (ends, own) for ends, own in variants if _packing(replayed(up_to(func, ends), own).func) == _packing(sch.func)
+    ]
+    if kept:
+        sch.annotate("root", VARIANTS, json.dumps([[ends, own.as_json()] for ends, own in kept]))
+    return sch.trace
+
+
+def variants_of(func: PrimFunc) -> list[Variant]:
+    """The variants that a scheduled program has, in the order in which a call tries them, and then the program."""
+    original, found = func.original, []
+    positions = {size.name: position for position, size in enumerate(size_variables(original))}
+    for ends, trace in json.loads(func.root.attrs.get(VARIANTS, "[]")):
+        own = replayed(up_to(original, ends), Trace.from_json(trace)).func
+        if _packing(own) != _packing(func):
+            raise Error(f"the variants of {func.name} pack their weights in different layouts; tune it again")
+        found.append(Variant(own, tuple(ends), {size: positions[size.name] for size in size_variables(own.original)}))
+    sizes = size_variables(original)
+    return [*found, Variant(func, tuple(size.hi for size in sizes), {size: at for at, size in enumerate(sizes)})]
+
+
+def _packing(func: PrimFunc) -> str:
+    """A key that is equal for schedules which pack the same elements in the same places, in whatever order."""
+
+    def stages(body: Body) -> Body:
+        def bare(block: Block) -> Block:
+            return Block(replace(block.definition, attrs={}), (ZERO,) * len(block.bindings))
+
+        return tuple(
+            new
+            for stmt in body
+            for new in (
+                stages(stmt.body) if isinstance(stmt, For) else (bare(stmt) if isinstance(stmt, Block) else stmt,)
+            )
+        )
+
+    prepare = phases(func).prepare
+    buffers = (*layout_free(func), *prepare.buffers[len(func.buffers) :])
+    return structural_key(Function("", buffers, Definition("", (), stages(prepare.root.body))))
