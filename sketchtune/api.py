@@ -11,8 +11,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from sketchtune.builder import VERSION, Compiled
-from sketchtune.builder.cached import code_of
+from sketchtune.builder.cached import code_of, program_key
 from sketchtune.builder.refuse import refuse_unbuildable, require_features
+from sketchtune.cache import cached
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
 from sketchtune.language.func import PrimFunc
@@ -20,10 +21,11 @@ from sketchtune.runtime.kernel import Kernel
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import Trace
 from sketchtune.schedule.tracing import checked_seed
+from sketchtune.schedule.variants import Ends, joined, up_to, variant_ends
 from sketchtune.target import Target
 from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.progress import Overview
-from sketchtune.tuner.tasks import Task, as_tasks, failure
+from sketchtune.tuner.tasks import Task, as_tasks, failure, with_variants
 from sketchtune.tuner.vetting import vetted
 
 if TYPE_CHECKING:
@@ -159,6 +161,7 @@ def tune_many(
     if callback is not None and not callable(callback):
         raise Error(f"callback must be a function that takes the progress, not {callback!r}")
     tasks = list(dict.fromkeys(task for _, task in programs))
+    all_tasks = with_variants(tasks)  # A variant that the budget does not reach is left out, and is no failure.
     measuring: dict[str, Any] = {"rtol": rtol, "atol": atol, "timeout": timeout, "workers": workers}
     measuring |= {"cold_cache": cold_cache, "seed": seed, "runner": runner, "cluster": cluster}
     try:
@@ -175,9 +178,9 @@ def tune_many(
             report = stack.enter_context(show_progress(progress))
             opened = cache(lambda: stack.enter_context(opened_database(database)))
             options = SearchOptions(rules, seed, cost_model, mutators, postprocs, strategy)
-            session = Session(tasks, target, budget, opened, measuring, options, report)
+            session = Session(all_tasks, target, budget, opened, measuring, options, report)
             session.tune(lambda overview: callback is None or callback(overview) is not False)
-            for task in tasks:
+            for task in all_tasks:
                 _pass_over_failing_records(task, opened)
             if progress and tasks and all(task.best for task in tasks):
                 report(standing_of(opened(), [(task.best, task.weight) for task in tasks if task.best]))
@@ -258,12 +261,15 @@ def best_code(
     """What `compile` makes its kernel of, for several programs and with one warning. That names its caller's caller."""
     for func in funcs:
         refuse_unbuildable(func, target)
+    variants = {func: {ends: up_to(func, ends) for ends in variant_ends(func)} for func in funcs}
+    owners = {own: func for func in funcs for own in variants[func].values()} | {func: func for func in funcs}
+    inputs = {own: inputs[func] for own, func in owners.items() if func in inputs}
     built = {}
     with opened_database(database) as db:
-        for func in funcs:
+        for func in owners:
             if found := _first_vetted(db.in_order_of_merit(func, target), target, inputs.get(func)):
                 built[func] = Built(found[0].trace, found[1], "record")
-        if missing := [func for func in funcs if func not in built]:
+        if missing := [func for func in (funcs if strict else owners) if func not in built]:
             with no_fork():
                 from sketchtune.tuner import guess
 
@@ -271,8 +277,20 @@ def best_code(
                 raise Error("\n".join(guess.what_is_missing(db, func, target) for func in missing))
             guesses = dict(zip(missing, guess.guess_all(db, missing, target, inputs, cold)))
             built |= {func: Built(*found[:3]) for func, found in guesses.items()}
-            warnings.warn(guess.notice(db, guesses, target), stacklevel=3)
-    return [built[func] for func in funcs]
+            warnings.warn(guess.notice(db, {owners[own]: each for own, each in guesses.items()}, target), stacklevel=3)
+    smaller = {func: {ends: built[own] for ends, own in variants[func].items() if own in built} for func in funcs}
+    return [_with_variants(func, built[func], smaller[func]) for func in funcs]
+
+
+def _with_variants(func: PrimFunc, whole: Built, variants: Mapping[Ends, Built]) -> Built:
+    """Join the kernel for a whole range and those for its smaller sizes. It is a record's only if they all are."""
+    if not variants:
+        return whole
+    target, traces = whole.compiled.target, [(ends, own.trace) for ends, own in variants.items()]
+    key = program_key(func, target, "variants", whole.trace.as_json(), [(e, own.as_json()) for e, own in traces])
+    trace = cached(key, lambda: joined(func, whole.trace, traces))
+    origin = next((own.origin for own in (whole, *variants.values()) if own.origin != "record"), "record")
+    return Built(trace, code_of(func, trace, target), origin)
 
 
 def _first_vetted(
@@ -293,19 +311,23 @@ def _pass_over_failing_records(task: Task, database: Callable[[], Database]) -> 
 
 def _results(programs: Sequence[tuple[PrimFunc, Task]]) -> list[TuneResult | None]:
     """Duplicates share their code, but each is called by the names of its own parameters."""
-
     results: list[TuneResult | None] = []
     for func, task in programs:
-        if task.best and not task.compiled:
-            task.compiled = vetted(task.best, task.best.target, task.inputs)
-        if (record := task.best) and record.latency and task.compiled:
-            sch = Schedule(func)
-            record.trace.apply_to_schedule(sch)
-            kernel = Kernel(func, task.compiled, "record", record.trace)
-            results.append(TuneResult(kernel, sch, record.latency, task.trials, record))
+        if (whole := _built(task)) and (record := task.best) and record.latency:
+            variants = {ends: built for ends, own in task.variants.items() if (built := _built(own))}
+            trace, compiled, origin = _with_variants(task.func, whole, variants)
+            kernel = Kernel(func, compiled, origin, trace)
+            trials = task.trials + sum(own.trials for own in task.variants.values())
+            results.append(TuneResult(kernel, kernel.schedule, record.latency, trials, record))
         else:
             results.append(None)
     return results
+
+
+def _built(task: Task) -> Built | None:
+    if task.best and not task.compiled:
+        task.compiled = vetted(task.best, task.best.target, task.inputs)
+    return Built(task.best.trace, task.compiled, "record") if task.best and task.compiled else None
 
 
 def _as_schedule(program: PrimFunc | Schedule) -> Schedule:

@@ -39,8 +39,10 @@ def defined(spelling: str) -> PrimFunc | None:
         raise Error(f"{spelling} is a whole model; name one of its workloads, as `sketchtune profile` lists them")
     head, _, tail = spelling.partition(":")
     if head.upper() in map(str.upper, workloads.names()):
-        return workloads.get(head, **_settings(tail))
+        return workloads.get(head, **_settings(tail.lower()))
     path, _, name = spelling.rpartition(":")
+    if "=" in name and not os.path.isfile(spelling) and (func := defined(path)):
+        return func.specialize(_settings(name))
     for file, function in ((spelling, None), (path, name or None)):
         if os.path.isfile(file) or file.endswith(".py"):
             return parse_file(file, function)
@@ -86,12 +88,22 @@ def _tuned(spelling: str, db: str) -> PrimFunc:
 def _settings(text: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for item in filter(None, text.split(",")):
-        name, _, value = map(str.strip, item.lower().partition("="))
+        name, _, value = map(str.strip, item.partition("="))
         try:
-            settings[name] = value if name in ("dtype", "accumulate") else int(value)
+            settings[name] = value if name in ("dtype", "accumulate") else size_of_text(value)
         except ValueError:
-            raise Error(f"cannot read the size {item!r}; write whole numbers by name, as in gmm:m=64,n=64") from None
+            raise Error(f"cannot read the size {item!r}; write numbers or ranges by name: gmm:m=1..512,n=64") from None
     return settings
+
+
+def size_of_text(text: str) -> int | range:
+    """Read `64`, or `1..512` with both its ends, or `32..512..32` with a step. Other text is a `ValueError`."""
+    match list(map(int, text.split(".."))):
+        case [number]:
+            return number
+        case [first, last, *step] if len(step) < 2:
+            return range(first, last + 1, *step)
+    raise ValueError(text)
 
 
 def _position(func: PrimFunc, parameter: str) -> int:

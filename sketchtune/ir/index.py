@@ -272,6 +272,16 @@ class Symbolic(int):
         return repr(self.size)
 
 
+class Padded(Var):
+    """A loop or an axis whose extent is the upper end of a size. In a call, only its first `size` values are real."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, name: str, extent: int, size: Index) -> None:
+        super().__init__(name, extent)
+        self.size = size
+
+
 USUAL_SHARE = 0.6  # of a range or a capacity; a cache that fills up takes most of its time past the half
 
 

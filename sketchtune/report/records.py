@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from sketchtune.analysis.constants import layout_free
+from sketchtune.ir.index import Symbolic, Var
+from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc
 from sketchtune.report.tables import Column, Row
 from sketchtune.report.text import duration, figure
@@ -74,4 +76,14 @@ def with_processors(columns: Sequence[Column], records: Iterable[Record]) -> Seq
 def signature(func: PrimFunc) -> str:
     """The shapes of the parameters, such as "64x32 32x16* 64x16"; a star marks one whose layout is free."""
     marked = layout_free(func)
-    return " ".join(("x".join(map(str, b.shape)) or "scalar") + "*" * (b in marked) for b in func.buffers)
+    shapes = [("x".join(map(_extent, b.shape)) or "scalar") + "*" * (b in marked) for b in func.buffers]
+    ranges = [f"{n.name}={n.lo}..{n.hi}" + f"..{n.step}" * (n.step > 1) for n in size_variables(func) if n.has_range]
+    return " ".join([*shapes, *ranges])
+
+
+def _extent(extent: int) -> str:
+    return (
+        f"({extent!r})".replace(" ", "")
+        if isinstance(extent, Symbolic) and not isinstance(extent.size.atom, Var)
+        else repr(extent)
+    )

@@ -150,12 +150,12 @@ class Bench:
             del self.finalists[next(iter(self.finalists))]
         return result
 
-    def arguments(self) -> list[list[Array]]:
-        """For each case, the arrays for a call that is made elsewhere."""
+    def arguments(self) -> list[tuple[list[Array], tuple[int, ...]]]:
+        """For each case, the arrays and the sizes for a call that is made elsewhere."""
         for check in self.checks:
             check.poison()
         # The cases share their outputs, and each call must get its own.
-        return [[array.copy() for array in check.arrays] for check in self.checks]
+        return [([array.copy() for array in check.arrays], check.sizes) for check in self.checks]
 
     def judge(self, case: int, arrays: list[Array]) -> str | None:
         """What is wrong with the arrays that such a call has left."""

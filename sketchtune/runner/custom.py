@@ -10,7 +10,6 @@ import numpy as np
 from sketchtune.builder import Compiled
 from sketchtune.deadlines import NEVER
 from sketchtune.errors import Cause, Error
-from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner.bench import Bench
@@ -18,6 +17,7 @@ from sketchtune.runner.interface import Measurement
 from sketchtune.runner.local import LocalRunner
 from sketchtune.runner.processes import Died
 from sketchtune.runtime.kernel import Kernel
+from sketchtune.runtime.signature import Signature
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target
 from sketchtune.verify.slack import slack_of
@@ -55,19 +55,22 @@ class CustomRunner(LocalRunner):
         kernel = Kernel(self._func, code, trace=trace)
         slack, times = slack_of(trace), []
         try:
-            for case, arrays in enumerate(self._ask_timer(slack, Bench.arguments, deadline=deadline)):
+            cases = self._ask_timer(slack, Bench.arguments, deadline=deadline)
+            for case, (arrays, sizes) in enumerate(cases):
+                arrays += Signature(self._func).numbers(sizes)
                 if (result := self._call(kernel, arrays)).latency is None:
                     return result
                 # The call has been paid for, so it is judged even past the deadline.
                 if mistake := self._ask_timer(slack, Bench.judge, case, arrays, deadline=NEVER):
                     self._timers.close()
                     return Measurement.failure(Cause.MISMATCH, f"in the arrays that the runner left, {mistake}")
-                times.append(result.latency)
+                times += [result.latency] * (sizes == cases[0][1])
         except Died as death:
             raise Error(f"the process that checks results died ({death}); memory may be short") from None
         return Measurement(min(times))
 
     def _call(self, kernel: Kernel, arrays: list[Array]) -> Measurement:
+        given = _forms(arrays)
         try:
             seconds: object = self._run_kernel(kernel, arrays)
         except Error:
@@ -77,8 +80,11 @@ class CustomRunner(LocalRunner):
             return Measurement.failure(cause, f"the runner raised {type(fault).__name__}: {fault}")
         if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
             raise Error(f"the runner must return the seconds of one call, a number above 0, not {seconds!r}")
-        left = [(array.shape, array.dtype) if isinstance(array, np.ndarray) else None for array in arrays]
-        if left != [(param.shape, dtypes.numpy(param.dtype)) for param in self._func.params]:
-            wanted = ", ".join(f"{param.name}: {param.dtype}{list(param.shape)}" for param in self._func.params)
+        if _forms(arrays) != given:
+            wanted = ", ".join(f"{param.name}: {param.dtype}{list(param.shape)}" for param in kernel.params)
             raise Error(f"the runner must leave a NumPy array for each parameter in the list that it gets ({wanted})")
         return Measurement(float(seconds))
+
+
+def _forms(arrays: list[Array]) -> list[object]:
+    return [(array.shape, array.dtype) if isinstance(array, np.ndarray) else None for array in arrays]

@@ -3,8 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from sketchtune.analysis.roles import Param
 from sketchtune.errors import Error
+from sketchtune.ir.dtypes import Array
 from sketchtune.ir.sizes import real_shape, size_variables
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import bind
@@ -32,6 +35,10 @@ class Signature:
         """Split a call into the program's own arguments, with None for an output that is left out, and the numbers."""
         given = bind(self.params, args, keywords)
         return given[: self.count], given[self.count :]
+
+    def numbers(self, sizes: Sequence[int]) -> list[Array]:
+        """What a call at these sizes passes after the program's own arguments."""
+        return [np.array(sizes[self._reader.sizes.index(size)], np.int64) for size in self._reader.passed]
 
     def sizes(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[int, ...]:
         """Return the value of each of the program's `size_variables` in a call."""

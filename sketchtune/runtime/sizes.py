@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
+
 from sketchtune.errors import Error
 from sketchtune.ir.index import Index, Size
 from sketchtune.ir.sizes import value_at
@@ -40,6 +42,7 @@ class SizeReader:
         """Return each size, in order, once all the shapes have been checked."""
         values: dict[Size, int] = {}
         for size, number in zip(self.passed, numbers, strict=True):
+            number = number[()] if isinstance(number, np.ndarray) else number
             if isinstance(number, bool) or not isinstance(number, Integral) or int(number) not in size.values:
                 raise Error(f"size {size.name} is {number!r}, and must be a whole number in {size.values}")
             values[size] = int(number)

@@ -18,7 +18,7 @@ from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, redirect
 from sketchtune.ir.expr import Buffer, Expr, Load, Op, Region
-from sketchtune.ir.index import MEMORY, Index, Symbolic, Var
+from sketchtune.ir.index import MEMORY, Index, Padded, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions, real_shape
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, walk
@@ -53,7 +53,6 @@ class _Padder(Rewrite):
                 sizes = real_shape(old) if old in func.buffers else None
                 self.buffers[old] = replace(old, shape=_bounds(old.shape), sizes=sizes)
                 self.shapes[self.buffers[old]] = real_shape(old)
-        self.sizes: Sizes = {}
 
     def padded_root(self, root: Definition) -> Definition:
         root = self.definition(root)
@@ -62,8 +61,8 @@ class _Padder(Rewrite):
     def _padded(self, var: Var) -> Var:
         if not isinstance(var.extent, Symbolic):
             return var
-        new = Var(var.name, _bounds((var.extent,))[0])
-        self.values[var], self.sizes[new] = new.index, var.extent.size
+        new = Padded(var.name, _bounds((var.extent,))[0], var.extent.size)
+        self.values[var] = new.index
         return new
 
     def stmt(self, stmt: Stmt) -> Stmt:
@@ -85,7 +84,7 @@ class _Padder(Rewrite):
 
         def is_at_risk(access: Access, dim: int) -> bool:
             index, size = access.indices[dim], self.shapes[access.buffer][dim]
-            real = tuple(self.sizes[var] - 1 - var.index for var in access.loops if var in self.sizes)
+            real = tuple(var.size - 1 - var.index for var in access.loops if isinstance(var, Padded))
             is_steered = MEMORY in index.vars or not access.certain
             return bool(size.terms) and is_steered and least(size - 1 - index, access.facts + real) < 0
 
@@ -110,7 +109,7 @@ class _Padder(Rewrite):
         if isinstance(stmt, Block) and stmt.definition.axes:
             return (self._masked_block(stmt, around),)
         if isinstance(stmt, For):
-            inside = around | {stmt.var: self.sizes[stmt.var]} if stmt.var in self.sizes else around
+            inside = around | {stmt.var: stmt.var.size} if isinstance(stmt.var, Padded) else around
             if all(isinstance(inner, For | Block) for inner in stmt.body):
                 return (replace(stmt, body=self._masked(stmt.body, inside)),)
             guard = _real(self._harmful(stmt.body, inside))

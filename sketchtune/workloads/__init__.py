@@ -8,7 +8,9 @@ from numbers import Integral
 from typing import Any
 
 from sketchtune.errors import Error
+from sketchtune.ir.sizes import ranged_size
 from sketchtune.language.func import PrimFunc
+from sketchtune.language.value import Value
 from sketchtune.workloads import convolutions, layers, matrices, windows, winograd
 from sketchtune.workloads.contraction import einsum
 from sketchtune.workloads.precision import SINGLE, precision
@@ -42,6 +44,9 @@ _BUILDERS: dict[str, Callable[..., PrimFunc]] = {
 }
 
 
+_FIXED = ("kernel", "stride", "padding", "dilation", "groups", "factor", "tile")  # indices are multiplied by these
+
+
 def names() -> list[str]:
     """The names that `get` knows."""
     return list(_BUILDERS)
@@ -57,8 +62,10 @@ def sizes(name: str) -> dict[str, int]:
     return {size: param.default for size, param in params.items() if size != "types"}
 
 
-def get(name: str, /, *, dtype: Any = None, accumulate: Any = None, **given: int) -> PrimFunc:
+def get(name: str, /, *, dtype: Any = None, accumulate: Any = None, **given: int | range) -> PrimFunc:
     """A built-in program by its name, in any letter case. Sizes that are left out keep their defaults.
+
+    A size may be a `range`, unless it shapes a window or groups the channels.
 
     Products and convolutions take their factors in `dtype`, and have their sums and all that follows in `accumulate`.
     """
@@ -73,7 +80,12 @@ def get(name: str, /, *, dtype: Any = None, accumulate: Any = None, **given: int
             known = ", ".join(f"{each}={default}" for each, default in sizes(name).items())
             raise Error(f"{name.upper()} has no size {size!r}; its sizes are {known}")
         least = 0 if size.lower() == "padding" else 1
-        if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-            raise Error(f"size {size} of {name.upper()} must be a whole number, {least} or more, not {value!r}")
-        chosen[size.lower()] = int(value)
+        lowest = value[0] if isinstance(value, range) and value else value
+        if isinstance(lowest, bool) or not isinstance(lowest, Integral) or lowest < least:
+            raise Error(
+                f"size {size} of {name.upper()} must be a whole number, {least} or more, or a range, not {value!r}"
+            )
+        if isinstance(value, range) and size.lower() in _FIXED:
+            raise Error(f"size {size} of {name.upper()} cannot be a range; tune each value of it apart")
+        chosen[size.lower()] = Value(ranged_size(size.lower(), value).index) if isinstance(value, range) else int(value)
     return replace(_BUILDERS[name.upper()](**chosen), name=name.upper())

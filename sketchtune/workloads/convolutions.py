@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from sketchtune.errors import Error
+from sketchtune.ir.index import ZERO
 from sketchtune.language import te
 from sketchtune.language.func import PrimFunc
+from sketchtune.language.value import to_index
 from sketchtune.workloads.precision import SINGLE, Precision
 
 
@@ -23,7 +25,7 @@ def convolution(
     **image: int,
 ) -> PrimFunc:
     """A convolution of any rank. `image` has the size of each spatial axis, which is named by its first letter."""
-    if ci % groups or co % groups:
+    if to_index(ci % groups) != ZERO or to_index(co % groups) != ZERO:
         raise Error(f"groups={groups} must divide both ci={ci} and co={co}")
     axes, rank = "".join(name[0] for name in image), len(image)
     data = types.operand((batch, *image.values(), ci), "inputs")
@@ -157,7 +159,7 @@ def t2d(
 ) -> PrimFunc:
     """A transposed convolution: the flipped window slides over the input with `stride - 1` zeros between its pixels."""
     out_h, out_w = ((size - 1) * stride + kernel - 2 * padding for size in (h, w))
-    if min(out_h, out_w) < 1:
+    if least(out_h, out_w) < 1:
         raise Error(f"a padding of {padding} leaves no output; use less padding or a larger input")
     data = types.operand((batch, h, w, ci), "inputs")
     weight = types.operand((kernel, kernel, ci, co), "weight")
@@ -179,14 +181,16 @@ def _convolve(
     name: str, data: te.Tensor, weight: te.Tensor, axes: Sequence[str], stride: int, dilation: int, types: Precision
 ) -> Any:
     (batch, *image, ci), (kernel, *_, group_ci, co) = data.shape, weight.shape
-    group_co = co // (ci // group_ci)
+    is_grouped = to_index(ci) != to_index(group_ci)
+    if is_grouped and not isinstance(ci * co, int):
+        raise Error("the channels of a convolution with groups cannot be ranges; give ci and co as numbers")
     window = [te.reduce_axis((0, kernel), f"r{axis}") for axis in axes]
     rc = te.reduce_axis((0, group_ci), "rc")
 
     def element(n: Any, *rest: Any) -> Any:
         *position, channel = rest
         pixel = [i * stride + r * dilation for i, r in zip(position, window)]
-        value = data[n, *pixel, channel // group_co * group_ci + rc]
+        value = data[n, *pixel, channel // (co // (ci // group_ci)) * group_ci + rc if is_grouped else rc]
         return te.sum(types.product(value, weight[*window, rc, channel]), [*window, rc])
 
     shape = (batch, *positions(image, kernel, stride, dilation), co)
@@ -196,11 +200,16 @@ def _convolve(
 def positions(image: Sequence[int], kernel: int, stride: int = 1, dilation: int = 1) -> list[int]:
     """How many places a window takes along each side of a padded image."""
     window = (kernel - 1) * dilation + 1
-    if window > min(image):
+    if window > least(*image):
         raise Error(
-            f"a window of {window} does not fit a padded input of {min(image)}; use a smaller kernel or pad more"
+            f"a window of {window} does not fit a padded input of {least(*image)}; use a smaller kernel or pad more"
         )
     return [(size - window) // stride + 1 for size in image]
+
+
+def least(*sizes: Any) -> int:
+    """The least value that any of these sizes can have."""
+    return min(to_index(size).lo for size in sizes)
 
 
 def pad_image(data: te.Tensor, padding: int, rank: int = 2, name: str = "PadInput", fill: Any = 0) -> Any:

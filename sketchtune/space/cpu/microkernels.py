@@ -26,7 +26,9 @@ Tile = dict[Var, int]  # a side for each of its loops, from the outermost; the l
 class RegisterTiles:
     """Some vectors along one axis, times rows along up to two of the `rows` axes, which are asked for in that order."""
 
-    def __init__(self, definition: Definition, vector: Var, rows: Sequence[Var], target: Target) -> None:
+    def __init__(
+        self, definition: Definition, vector: Var, rows: Sequence[Var], target: Target, has_one_width: bool = False
+    ) -> None:
         self.vector, self._rows, self._registers = vector, rows, target.vector_registers
         self._width, self.window = patterns.lanes(definition, target), sliding_axis(definition, vector)
         self._names, self._results = axis_names(definition), len(writes(definition))
@@ -40,8 +42,10 @@ class RegisterTiles:
         groups = {atom.divisor for atom in hiding if isinstance(atom, Digit) and 1 < atom.divisor < self._width}
         most = max(self._registers // 2 // self._results, 1)
         self._widths = sorted({min(n, vector.extent) for n in (*groups, *(self._width * (v + 1) for v in range(most)))})
-        usual = most // min(prod(var.extent for var in rows), USUAL_ROWS // 2)
+        usual = most // min(USUAL_ROWS if has_one_width else prod(var.extent for var in rows), USUAL_ROWS // 2)
         self._usual_width = self._width * evenly(-(-vector.extent // self._width), max(usual, 1))
+        if has_one_width:
+            self._widths = [min(self._usual_width, vector.extent)]
 
     def choose(self, choose: Choose) -> Tile:
         inner = {self.vector: choose("width", self._widths, self._usual_width)}

@@ -16,6 +16,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE, UNROLL_PRAGMA
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import MEMORY, Var
+from sketchtune.ir.sizes import has_ranges
 from sketchtune.ir.stmt import Definition, If
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
@@ -67,6 +68,13 @@ def _vector_axes(definition: Definition, constants: set[Buffer], target: Target)
     return [*axes, last] if axes and 2 * axes[0].extent >= patterns.lanes(definition, target) else [last, *axes]
 
 
+def _weight_axes(definition: Definition, axes: list[Var], constants: set[Buffer]) -> list[Var]:
+    """Those of the axes along which weights can be packed."""
+    weights = [used_vars(access) for access in patterns.inputs(definition) if access.buffer in constants]
+    spatial = microkernels.long_axes(definition, False)
+    return [var for var in axes if var in spatial and any(var in used for used in weights)]
+
+
 class TilePlanner:
     is_portable = True
 
@@ -76,9 +84,11 @@ class TilePlanner:
         self._epilogue = next((block for block, role in members if role == "epilogue"), None)
         definition = self._block.definition
         constants, parameters = constant_buffers(sch.func), sch.func.buffers
-        self._reduction = reduction = Reduction(definition, self._producers.keys(), constants, target)
-        names = microkernels.axis_names(definition)
-        self._vectors = {names[var]: var for var in _vector_axes(definition, constants, target)}
+        axes, names = _vector_axes(definition, constants, target), microkernels.axis_names(definition)
+        # All variants of a program with ranges read one copy of the weights, so no size may change their panels.
+        pinned = _weight_axes(definition, axes, constants)[:1] if has_ranges(sch.func) else []
+        self._reduction = reduction = Reduction(definition, self._producers.keys(), constants, target, bool(pinned))
+        self._vectors = {names[var]: var for var in pinned or axes}
         self._tilings = cache(lambda name: Tilings(reduction, self._vectors[name]))
         self._partials = cache(lambda: PartialSums(definition, parameters, target))
         self._is_ahead = writes(definition)[0] in constants

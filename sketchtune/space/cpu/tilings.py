@@ -64,6 +64,7 @@ class Reduction(NamedTuple):
     produced: Collection[Buffer]  # the operands whose producers may be moved
     constants: Collection[Buffer]
     target: Target
+    has_one_width: bool = False  # whether the tile's width may depend on the vector axis alone
 
 
 def vector_axes(definition: Definition, constants: Collection[Buffer], target: Target) -> list[Var]:
@@ -121,7 +122,9 @@ class Tilings:
         # Gathered rows are prefetched in the order of their indices, so a tile then takes one row at a time.
         gathers = any(self._leaps(access) and MEMORY in patterns.offset(access).vars for access in self._operands)
         self._usual_prefetch = GATHER_PREFETCH * gathers
-        self._tiles = RegisterTiles(definition, vector, [] if gathers else others[::-1], target)
+        self._tiles = RegisterTiles(
+            definition, vector, [] if gathers else others[::-1], target, reduction.has_one_width
+        )
 
         last = self._terms[-1].extent if self._terms and not self._tiles.window else 1
         self._unrolls = [steps for steps in range(1, MAX_UNROLL + 1) if last % steps == 0]
