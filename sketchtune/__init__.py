@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from sketchtune.language.func import PrimFunc as PrimFunc
     from sketchtune.language.func import parse as parse
     from sketchtune.runtime.kernel import Kernel as Kernel
+    from sketchtune.runtime.model.compiled import load as load
     from sketchtune.runtime.native import set_num_threads as set_num_threads
     from sketchtune.schedule.intrinsics import TensorIntrin as TensorIntrin
     from sketchtune.schedule.schedule import Schedule as Schedule
@@ -47,6 +48,7 @@ _NAMES = {
     "importers.onnx": ("from_onnx",),
     "language.func": ("PrimFunc", "parse"),
     "runtime.kernel": ("Kernel",),
+    "runtime.model.compiled": ("load",),
     "runtime.native": ("set_num_threads",),
     "schedule.intrinsics": ("TensorIntrin",),
     "schedule.schedule": ("Schedule",),

@@ -9,9 +9,9 @@ import typer
 
 import sketchtune
 from sketchtune.cli.app import app
-from sketchtune.models.compiled import CompiledModel
 from sketchtune.models.model import Model
 from sketchtune.runtime.kernel import Kernel
+from sketchtune.runtime.model.compiled import CompiledModel
 from sketchtune.space import Sketch
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -12,11 +12,11 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Index, Size
 from sketchtune.ir.sizes import size_of, size_variables, value_at
 from sketchtune.language.func import PrimFunc
-from sketchtune.models.compiled import in_order
 from sketchtune.models.dims import is_ranged
 from sketchtune.models.formulas import Call, Program, Step
 from sketchtune.models.graph import TensorType
 from sketchtune.runtime.arguments import as_array
+from sketchtune.runtime.model.compiled import in_order
 from sketchtune.verify.evaluate import evaluate
 
 

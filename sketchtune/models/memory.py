@@ -1,40 +1,69 @@
-"""Memory planning: activations lie in one block, and those whose lifetimes do not overlap may share an offset."""
+"""Memory planning: activations lie in one block, and those whose lifetimes do not overlap may share an offset.
+
+The buffers are stacked once, at their largest sizes. A call keeps that order and lets each buffer sink onto those below
+it, so it uses the start of the block, and only as much as its own sizes need.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from sketchtune.ir.expr import Buffer
 from sketchtune.models.formulas import Program, View
+from sketchtune.models.values import Values
+from sketchtune.runtime.model.plan import Value
 
 ALIGNMENT = 256  # bytes: what a GPU's allocator gives, and a multiple of every cache line
 
 
-def place(program: Program) -> tuple[dict[Buffer, int], int]:
-    """Return each buffer's offset, and the block's size. The largest go first, each into the lowest gap that fits.
+class Block(NamedTuple):
+    offsets: dict[Buffer, Value]
+    nbytes: Value
+    most_bytes: int
 
-    The model's inputs and outputs go at the end and share with nothing, so that other arrays can stand in for them.
-    """
-    owners: dict[Buffer, Buffer] = {}  # the buffer whose memory each view shares
-    first: dict[Buffer, int] = {}  # the step at which each buffer's lifetime starts
-    last: dict[Buffer, int] = {}  # and the step at which it ends
 
-    for time, step in enumerate(program.steps):
+def owners_of(program: Program) -> dict[Buffer, Buffer]:
+    """Return the buffer whose memory each view shares."""
+    owners: dict[Buffer, Buffer] = {}
+    for step in program.steps:
         if isinstance(step, View):
             owners[step.output] = owners.get(step.source, step.source)
-        for buffer in step.inputs + step.outputs:
-            if buffer not in program.constants:
-                owner = owners.get(buffer, buffer)
-                first.setdefault(owner, time)
-                last[owner] = time
-    ends = *program.inputs.values(), *program.outputs.values()
-    ports = dict.fromkeys(owners.get(buffer, buffer) for buffer in ends)
-    first, last = first | dict.fromkeys(ports, 0), last | dict.fromkeys(ports, len(program.steps))
+    return owners
+
+
+def place(program: Program, values: Values) -> Block:
+    """Place all buffers but views, constants, inputs and outputs. The largest go first, each as low as it fits."""
+    lives = _lifetimes(program)
+
+    def live_with(buffer: Buffer, others: Iterable[Buffer]) -> list[Buffer]:
+        first, last = lives[buffer]
+        return [other for other in others if lives[other][0] <= last and first <= lives[other][1]]
 
     spans: dict[Buffer, tuple[int, int]] = {}
-    for buffer in sorted(first, key=lambda buffer: (buffer in ports, -buffer.nbytes)):
+    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
         size, start = -(-max(buffer.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
-        taken = [span for other, span in spans.items() if first[other] <= last[buffer] and first[buffer] <= last[other]]
-        for begin, end in sorted(taken):
+        for begin, end in sorted(spans[other] for other in live_with(buffer, spans)):
             if start + size <= begin:
                 break
             start = max(start, end)
         spans[buffer] = start, start + size
-    offsets = {buffer: spans[owners.get(buffer, buffer)][0] for buffer in (*spans, *owners)}
-    return offsets, max(end for _, end in spans.values())
+
+    offsets: dict[Buffer, Value] = {}
+    ends: dict[Buffer, Value] = {}
+    for buffer in sorted(spans, key=spans.__getitem__):
+        offsets[buffer] = values.folded("max", {ends[other] for other in live_with(buffer, ends)}, 0)
+        size = values.rounded_up(values.nbytes(buffer.shape, buffer.dtype), ALIGNMENT)
+        ends[buffer] = values.apply("add", offsets[buffer], size)
+    most_bytes = max((end for _, end in spans.values()), default=0)
+    return Block(offsets, values.folded("max", set(ends.values()), 0), most_bytes)
+
+
+def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
+    """Return the first and the last step that use each activation, or a view of it."""
+    owners = owners_of(program)
+    ports = [owners.get(buffer, buffer) for buffer in (*program.inputs.values(), *program.outputs.values())]
+    elsewhere, lives = {*ports, *program.constants}, dict[Buffer, tuple[int, int]]()
+    for time, step in enumerate(program.steps):
+        for buffer in step.inputs + step.outputs:
+            if (owner := owners.get(buffer, buffer)) not in elsewhere:
+                lives[owner] = lives.get(owner, (time, time))[0], time
+    return lives

@@ -10,21 +10,19 @@ from typing import Any
 
 from sketchtune import api
 from sketchtune.analysis.constants import layout_free
-from sketchtune.analysis.flops import flops
-from sketchtune.api import DEFAULT_DATABASE, Built, DatabaseLike, TuneResult
+from sketchtune.api import DEFAULT_DATABASE, DatabaseLike, TuneResult
 from sketchtune.errors import BudgetError, Error, needs_memory
 from sketchtune.forks import no_fork
-from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
-from sketchtune.models import memory
-from sketchtune.models.compiled import CompiledModel, LayerTime
+from sketchtune.models.assembly import assemble
 from sketchtune.models.examples import workload_inputs
 from sketchtune.models.formulas import Call, Program
 from sketchtune.models.graph import Graph, TensorType
 from sketchtune.models.lower import lower
 from sketchtune.runner.cpu import require_arch
 from sketchtune.runner.options import ColdWeights
-from sketchtune.runtime.sequence import HostSequence, KernelCall, Layout, Port
+from sketchtune.runtime.model.building import sequence_of
+from sketchtune.runtime.model.compiled import CompiledModel
 from sketchtune.target import Target, spelt_out
 
 TYPICAL_CPU, TYPICAL_GPU = "x86-64-v3", "sm_80"  # the archs that stand for their kinds in lowering
@@ -106,15 +104,16 @@ class Model:
         Guesses are checked on what their layers get from `inputs`, example inputs of the model, or on random arrays.
         """
         target = Target.of(target)
-        _sequence_for(target)  # refuses a target that cannot run here, before anything is built
+        _require_runnable(target)
         with needs_memory("compile the model"):
             program = self._program(target)
             funcs = list(dict.fromkeys(call.func for call in program.calls))
             given = {} if inputs is None else workload_inputs(program, self.inputs, inputs)
             cold = _cold_weights(program) if target.kind == "cpu" else None
-            return self._assembled(
-                target, dict(zip(funcs, api.best_code(funcs, target, database, strict, given, cold)))
-            )
+            built = dict(zip(funcs, api.best_code(funcs, target, database, strict, given, cold)))
+            parts = assemble(program, self.inputs, self.outputs, built, target)
+            sequence = sequence_of(parts, [each.compiled for each in built.values()])
+            return CompiledModel(sequence, parts.target, (self.inputs, self.outputs))
 
     def _program(self, target: Target | str) -> Program:
         """Return the graph lowered for a target's kind.
@@ -128,29 +127,6 @@ class Model:
             self._programs[typical.kind] = lower(self._graph, typical, self._winograd)
         return self._programs[typical.kind]
 
-    def _assembled(self, target: Target, built: Mapping[PrimFunc, Built]) -> CompiledModel:
-        program = self._program(target)
-        offsets, size = memory.place(program)
-        launches, rows, fed = [], [], set(program.inputs.values())
-        for call in program.calls:
-            func, name, arguments = call.func, call.nodes[0].name, dict(enumerate(call.inputs + call.outputs))
-            fixed = {at: program.constants[buffer] for at, buffer in arguments.items() if buffer in program.constants}
-            placed = {at: offsets[buffer] for at, buffer in arguments.items() if at not in fixed}
-            cleared = range(len(call.inputs), len(arguments)) if call.clears else ()
-            labels = [
-                repr(buffer.name) if at in fixed or buffer in fed else f"a tensor at node {name!r}"
-                for at, buffer in arguments.items()
-            ]
-            launches.append(KernelCall(func, built[func].compiled, fixed, placed, cleared, labels))
-            operators = tuple(node.operator for node in call.nodes)
-            rows.append(LayerTime(name, operators, func.name, built[func].origin, 0.0, flops(func)))
-
-        def ports(types: Mapping[str, TensorType], buffers: Mapping[str, Buffer]) -> list[Port]:
-            return [Port(Buffer(name, kind.shape, kind.dtype), offsets[buffers[name]]) for name, kind in types.items()]
-
-        layout = Layout(size, ports(self.inputs, program.inputs), ports(self.outputs, program.outputs))
-        return CompiledModel(self.inputs, self.outputs, target, _sequence_for(target)(launches, layout), rows)
-
     def __repr__(self) -> str:
         layers = sum(workload.count for workload in self.workloads)
         return f"<Model({', '.join(self.inputs)}) with {layers} layers of {len(self.workloads)} workloads>"
@@ -161,17 +137,15 @@ def _kind_of(target: Target | str) -> str:
     return spelt_out(target)[0] if isinstance(target, str) else Target.of(target).kind
 
 
-def _sequence_for(target: Target) -> Any:
-    """Return the class that runs a sequence of kernels on a target. It is an `Error` if this machine cannot."""
+def _require_runnable(target: Target) -> None:
+    """Refuse a target that this machine cannot run, before anything is built."""
     if target.kind == "cpu":
         require_arch(target)
-        return HostSequence
+        return
     with no_fork():
         from sketchtune.runtime.cuda.device import require_device
-        from sketchtune.runtime.cuda.sequence import DeviceSequence
 
     require_device(target)
-    return DeviceSequence
 
 
 def _cold_weights(program: Program) -> ColdWeights:

@@ -19,6 +19,7 @@ import numpy as np
 from sketchtune.errors import Error
 from sketchtune.forks import no_fork
 from sketchtune.runtime.linker import address_of, link
+from sketchtune.runtime.model.bytecode import OPCODES
 from sketchtune.target.abi import ALIGNMENT, PARALLEL, PREPARE, RUN
 from sketchtune.target.cpu import CPU_ARCHS
 from sketchtune.target.host import MAX_CORES, usable_cores
@@ -30,11 +31,14 @@ THREADS_VARIABLE = "SKETCHTUNE_NUM_THREADS"
 SPIN_NS = 200_000
 
 _PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.hint(i32 1)"}
-_ENTRIES = ("entry.ll", "allocate.ll")
-_EXPORTS = (PARALLEL, "sketchtune_call", "sketchtune_allocate", "sketchtune_set_threads", "sketchtune_after_fork")
+_ENTRIES = ("entry.ll", "allocate.ll", "model/loop.ll", "model/call.ll")
+_EXPORTS = (
+    PARALLEL,
+    *(f"sketchtune_{name}" for name in ("call", "allocate", "run_model", "set_threads", "after_fork")),
+)
 
 # From the binary interfaces of Python and NumPy, which both keep stable. NumPy's functions are entries of a table.
-_FLAGS = {"meth_noargs": 0x4, "meth_fastcall": 0x80, "writeable_flag": 0x400}
+_FLAGS = {"meth_noargs": 0x4, "meth_o": 0x8, "meth_fastcall": 0x80, "writeable_flag": 0x400, "dense_flags": 0x101}
 _NUMPY_API = {"PyArray_NewFromDescr": 94, "PyArray_Zeros": 183, "PyArray_Empty": 184, "PyArray_SetBaseObject": 282}
 
 
@@ -67,11 +71,15 @@ class Runtime:
     def __init__(self, saved: RuntimeCode | None) -> None:
         threads = _threads_from_environment()
         arch = next(name for name, arch in CPU_ARCHS.items() if arch.machine == platform.machine())
-        values = _FLAGS | {
-            "alignment": ALIGNMENT,
-            "object_bytes_before_type": object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
-            "swapped_order": ord(np.dtype(int).newbyteorder().byteorder),
-        }
+        values = (
+            _FLAGS
+            | OPCODES
+            | {
+                "alignment": ALIGNMENT,
+                "object_bytes_before_type": object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
+                "swapped_order": ord(np.dtype(int).newbyteorder().byteorder),
+            }
+        )
         entries = "\n".join(template(name).substitute(values) for name in _ENTRIES)
         source = pool_source(arch) + entries
         digest = hashlib.sha256(source.encode()).hexdigest()
@@ -90,8 +98,8 @@ class Runtime:
         self.set_threads(threads)
         os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self._library["sketchtune_after_fork"]))
 
-    def function(self, name: Literal["call", "allocate"], table: Sequence[int]) -> Any:
-        """Make a Python built-in of the function in entry.ll or allocate.ll, with `table` as its `self`."""
+    def function(self, name: Literal["call", "allocate", "run_model"], table: Sequence[int]) -> Any:
+        """Make a Python built-in of the function in entry.ll, allocate.ll or call.ll, with `table` as its `self`."""
         return self._new_function(self._library[f"sketchtune_{name}"], struct.pack(f"{len(table)}P", *table), None)
 
     def load(self, object_code: bytes) -> LoadedCode:
@@ -108,6 +116,7 @@ def _imports(source: str) -> dict[str, int]:
         "numpy_ndarray": id(np.ndarray),
         "numpy_byte": id(np.dtype("uint8")),
         "python_true": id(True),
+        "python_none": id(None),
     }
     for name in re.findall(r"^declare \w+ @(\w+)", source, re.MULTILINE):
         function = numpy_api[_NUMPY_API[name]] if name in _NUMPY_API else ctypes.pythonapi[name]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sketchtune.errors import Error
+from sketchtune.ir import polynomials
 from sketchtune.ir.index import Index, Size
 from sketchtune.ir.sizes import value_at
 
@@ -91,4 +92,4 @@ class SizeReader:
 
 
 def _spelt(shape: Sequence[Index]) -> str:
-    return f"({', '.join(map(repr, shape))}{',' * (len(shape) == 1)})"
+    return f"({', '.join(map(polynomials.spelt, shape))}{',' * (len(shape) == 1)})"

@@ -5,6 +5,8 @@ import onnx
 
 import sketchtune
 from harness.onnx_cases import by_reference
+from sketchtune.builder import VERSION
+from sketchtune.database.record import Trial
 
 
 def save_model(folder, text, opset=18, **weights):
@@ -85,3 +87,12 @@ def encoder(folder, length=8, heads=2, size=8, batch=1):
     weights = dict.fromkeys(("wq", "wk", "wv", "wo", "up"), (width, width)) | {"table": (5, width), "bias": (width,)}
     shapes = {"apart": [batch, length, heads, size], "together": [batch, length, width]}
     return Built(folder, text, **weights, **shapes, one=np.float32(1), two=np.float32(2), far=np.float32(-1e4))
+
+
+def on_sampled_schedules(model):
+    """Compile a model on a sample of each workload's first sketch, which packs weights and is quicker than a guess."""
+    with sketchtune.Database(None) as database:
+        for workload in model.workloads:
+            trace = sketchtune.design_space(workload.func)[0].sample(0).trace
+            database.add(workload.func, "cpu", [Trial(trace, 1.0, codegen=VERSION)])
+        return model.compile(database=database, strict=True)

@@ -17,6 +17,7 @@ from sketchtune.importers.onnx import read_onnx
 from sketchtune.models.lower import lower
 from sketchtune.models.memory import place
 from sketchtune.models.model import Model
+from sketchtune.models.values import Values
 from sketchtune.runner.options import ColdWeights
 from tests.models.graphs import Built, encoder
 
@@ -98,8 +99,8 @@ def test_wrong_inputs_are_refused_by_name(built, compiled, change, message):
 
 
 def test_activations_share_memory(tmp_path):
-    _, size = place(layers(tmp_path, 12).model._program("cpu"))
-    assert size == 4 * (4 * 16 * 4)  # two for the layers, the input and the output
+    model = layers(tmp_path, 12).model
+    assert place(model._program("cpu"), Values(model.inputs)).most_bytes == 2 * (4 * 16 * 4)
 
 
 def test_outputs_that_only_reshape_an_input_or_each_other_are_arrays_of_their_own(tmp_path):

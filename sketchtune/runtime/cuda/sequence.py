@@ -1,91 +1,149 @@
-"""Kernels that always run one after another on a GPU. They are recorded once as a graph, which each run replays."""
+"""A model's kernels on a GPU. Their launches at some sizes are recorded once as a graph, which each run replays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import numpy as np
+
+from sketchtune.builder import Compiled
 from sketchtune.builder.check_indices import require_in_range
 from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
-from sketchtune.runtime.arguments import as_array, check_form
 from sketchtune.runtime.cuda.caller import from_device, is_on_device
 from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, capture_graph
-from sketchtune.runtime.sequence import KernelCall, Layout, Port, constant_bytes
+from sketchtune.runtime.model.inputs import dense_array
+from sketchtune.runtime.model.plan import Code, Parts, Place, Port
+from sketchtune.runtime.model.shapes import Shapes
 from sketchtune.target.cuda import cupy, current_device
+
+ALIGNMENT = 256  # of each input and output in the block, as the device's allocator would give
+KEPT_GRAPHS = 32  # Each holds memory on the host and on the device, so only those of the latest sizes stay.
+
+
+class _Recording(NamedTuple):
+    """The work at one set of sizes. A graph holds addresses, so the inputs and outputs lie in the block too."""
+
+    inputs: list[Any]
+    outputs: list[Any]
+    steps: list[Callable[[], None]]
+    graph: Any
 
 
 class DeviceSequence:
-    """A model's kernels on the device that was current when it was made. Runs take turns, and each waits to finish."""
+    """A model's kernels on the device that was current when it was made. Runs take turns, and each waits to finish.
 
-    def __init__(self, launches: Sequence[KernelCall], layout: Layout) -> None:
-        self._layout, self._device, self._lock = layout, current_device().number, Lock()
-        self._block = allocate(layout.size, "the model's activations")
-        scratch = allocate(
-            max((launch.compiled.workspace_bytes for launch in launches), default=0), "the model's workspace"
-        )
-        programs: dict[str, Program] = {}
-        self._steps: list[Callable[[], None]] = []
-        self._statuses = Statuses(len(launches))
-        self._checked = {
-            n: (each.compiled.checks, each.names) for n, each in enumerate(launches) if each.compiled.checks
-        }
-        for number, (func, compiled, constants, offsets, cleared, _) in enumerate(launches):
-            assert isinstance(compiled, CudaCompiled)
-            if compiled.source not in programs:
-                programs[compiled.source] = Program(compiled)
-            values = {at: self._block + offset for at, offset in offsets.items()}
-            values |= {at: cupy().asarray(constant_bytes(constant)).data for at, constant in constants.items()}
-            spans = [(values[at], func.buffers[at].nbytes) for at in cleared]
-            arguments = [*(values[at] for at in sorted(values)), scratch, self._statuses.pointer(number)]
-            self._steps.append(partial(_queue, programs[compiled.source], arguments, spans))
+    The block of activations grows to what the largest call so far has needed.
+    """
+
+    codes: Sequence[Code] = ()
+
+    def __init__(self, parts: Parts, kernels: Sequence[Compiled]) -> None:
+        self.plan, self._parts = parts.plan, parts._replace(weights=())
+        self._device, self._lock = current_device().number, Lock()
+        self._programs = [Program(cast(CudaCompiled, kernel)) for kernel in kernels]
+        self._weights = [cupy().asarray(weight) for weight in parts.weights]
+        self._scratch = allocate(max((k.workspace_bytes for k in kernels), default=0), "the model's workspace")
+        self._statuses = Statuses(len(self.plan.steps))
+        checks = [kernels[step.kernel].checks for step in self.plan.steps]
+        self._checks = {number: each for number, each in enumerate(checks) if each}
+        self._block, self._block_bytes = None, -1
+        self._shapes = Shapes(self.plan)
+        self._recordings: dict[object, _Recording] = {}  # by the inputs' shapes and dtypes, the latest last
         cupy().cuda.runtime.deviceSynchronize()  # runs may come on any stream
-        self._graph = capture_graph(self._steps)
 
-    def run(self, inputs: Sequence[object]) -> list[Any]:
+    def parts(self) -> Parts:
+        self._require_own_device()
+        return self._parts._replace(weights=[weight.get() for weight in self._weights])
+
+    def run(self, inputs: tuple[object, ...]) -> Sequence[Any]:
         """Run the kernels and return the outputs, which are on the device if any input is."""
-        with self._lock, self._filled(inputs):
+        with self._lock, self._filled(inputs) as recording:
             self._statuses.clear()
-            self._graph.launch()
-            statuses = self._statuses.read() if self._checked else []
-            for number, (checks, names) in self._checked.items():
-                require_in_range(statuses[number], checks, names)
-            results = [self._placed(port) for port in self._layout.outputs]
+            recording.graph.launch()
+            statuses = self._statuses.read() if self._checks else []
+            for number, checks in self._checks.items():
+                require_in_range(statuses[number], checks, self.plan.steps[number].names)
             if not any(map(is_on_device, inputs)):
-                return [result.get() for result in results]
-            return [result.copy() for result in results]
+                return [output.get() for output in recording.outputs]
+            return [output.copy() for output in recording.outputs]
 
-    def times(self, inputs: Sequence[object]) -> list[float]:
-        """The seconds that each kernel takes in one run."""
-        with self._lock, self._filled(inputs):
-            return [Stopwatch(step, 1).seconds() for step in self._steps]
+    def times(self, inputs: tuple[object, ...], runs: int) -> list[Sequence[float]]:
+        with self._lock, self._filled(inputs) as recording:
+            stopwatches = [Stopwatch(step, 1) for step in recording.steps]
+            return [[stopwatch.seconds() for stopwatch in stopwatches] for _ in range(runs)]
 
     @contextmanager
-    def _filled(self, inputs: Sequence[object]) -> Iterator[None]:
+    def _filled(self, inputs: Sequence[object]) -> Iterator[_Recording]:
         """Copy the inputs in. However the block ends, they stay alive until the stream has done all its work."""
+        self._require_own_device()
+        arrays = [
+            from_device(port.name, given) if is_on_device(given) else dense_array(port, given)
+            for port, given in zip(self.plan.inputs, inputs)
+        ]
+        recording = self._recording_for(arrays)
+        arrays = [cupy().asarray(array) if isinstance(array, np.ndarray) else array for array in arrays]
+        try:
+            for placed, array in zip(recording.inputs, arrays):
+                placed[...] = array
+            yield recording
+        finally:
+            cupy().cuda.get_current_stream().synchronize()
+
+    def _require_own_device(self) -> None:
         if (device := current_device().number) != self._device:
             raise Error(
                 f"this model was compiled on device {self._device}, and the current device is {device}; "
                 f"call it within `with cupy.cuda.Device({self._device})`"
             )
-        arrays = []
-        for port, given in zip(self._layout.inputs, inputs):
-            if is_on_device(given):
-                check_form(port.buffer, array := from_device(port.buffer.name, given))
-            else:
-                array = cupy().asarray(as_array(port.buffer, given, False))
-            arrays.append(array)
-        try:
-            for port, array in zip(self._layout.inputs, arrays):
-                self._placed(port)[...] = array
-            yield
-        finally:
-            cupy().cuda.get_current_stream().synchronize()
 
-    def _placed(self, port: Port) -> Any:
-        return cupy().ndarray(port.buffer.shape, dtypes.numpy(port.buffer.dtype), self._block + port.offset)
+    def _recording_for(self, arrays: Sequence[Any]) -> _Recording:
+        key = tuple((array.shape, array.dtype) for array in arrays)
+        recording = self._recordings.pop(key, None) or self._recorded(self.plan.evaluate(self._shapes.sizes_of(arrays)))
+        self._recordings[key] = recording
+        if len(self._recordings) > KEPT_GRAPHS:
+            del self._recordings[next(iter(self._recordings))]
+        return recording
+
+    def _recorded(self, values: Sequence[int]) -> _Recording:
+        plan = self.plan
+        ports = [(Place("input", n), port) for n, port in enumerate(plan.inputs)]
+        copied = dict(plan.copies)
+        ports += [(Place("output", n), port) for n, port in enumerate(plan.outputs) if n not in copied]
+        sizes = [values[port.nbytes] + -values[port.nbytes] % ALIGNMENT for _, port in ports]
+        *starts, total = accumulate(sizes, initial=values[plan.activation_bytes])
+        block, offsets = self._block_of(total), {place: start for (place, _), start in zip(ports, starts)}
+
+        def pointer(place: Place | None) -> Any:
+            assert place is not None
+            if place.kind == "weight":
+                return self._weights[place.at].data
+            return block + (values[place.at] if place.kind == "activation" else offsets[place])
+
+        def array(port: Port, place: Place) -> Any:
+            return cupy().ndarray(tuple(values[n] for n in port.shape), dtypes.numpy(port.dtype), pointer(place))
+
+        steps: list[Callable[[], None]] = []
+        for number, step in enumerate(plan.steps):
+            arguments = [*map(pointer, step.arguments), *(np.array(values[n], np.int64) for n in step.sizes)]
+            arguments += [self._scratch, self._statuses.pointer(number)]
+            cleared = [(arguments[at], values[nbytes]) for at, nbytes in step.cleared]
+            steps.append(partial(_queue, self._programs[step.kernel], arguments, cleared))
+        inputs = [array(port, Place("input", n)) for n, port in enumerate(plan.inputs)]
+        outputs = [array(port, copied.get(n, Place("output", n))) for n, port in enumerate(plan.outputs)]
+        return _Recording(inputs, outputs, steps, capture_graph(steps))
+
+    def _block_of(self, size: int) -> Any:
+        """Return the block. If it has to grow, the old one is freed first, with the graphs that point into it."""
+        if size > self._block_bytes:
+            self._recordings.clear()
+            self._block, self._block_bytes = None, -1
+            self._block, self._block_bytes = allocate(size, "the model's activations"), size
+        return self._block
 
 
 def _queue(program: Program, arguments: list[Any], cleared: list[tuple[Any, int]]) -> None:

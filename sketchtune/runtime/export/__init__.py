@@ -1,4 +1,4 @@
-"""A kernel as files for a C program, which then needs neither Python nor sketchtune."""
+"""A kernel or a model as files for a C program, which then needs neither Python nor sketchtune."""
 
 import os
 import subprocess
@@ -11,11 +11,13 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.bound import Bound
 from sketchtune.runtime.export import cpu, cuda
 from sketchtune.runtime.export.interface import Interface
+from sketchtune.runtime.export.model import ModelExport
+from sketchtune.runtime.model.sequence import KernelSequence
 
 # The pool's threads outlive any call, so the library that they run in must never be unloaded.
 LINK = ("cc", "-shared", "-pthread", "-Wl,-z,nodelete")
 
-# How the headers of every release begin: with the include guard that `Interface.header` writes.
+# How the headers of every release begin: with the include guard that `header_text` writes.
 OWN_HEADER = b"#ifndef SKETCHTUNE_EXPORTED_"
 
 
@@ -30,6 +32,19 @@ def export(func: PrimFunc, compiled: Compiled, bound: Bound, path: Path, name: s
         code, header = cpu.object_code(interface, compiled), cpu.header(interface, compiled)
     else:
         code, header = cuda.source(interface, compiled).encode(), cuda.header(interface, compiled)
+    return _written(path, code, header)
+
+
+def export_model(sequence: KernelSequence, path: Path, name: str | None) -> tuple[Path, Path]:
+    if path.suffix not in (".o", ".so"):
+        raise Error(f"cannot export to {path}; for a model it must end in .o or .so")
+    if (parts := sequence.parts()).target["kind"] != "cpu":
+        raise Error("only a model for a CPU can be exported; save this one, and load it from Python")
+    model = ModelExport(path.stem if name is None else name, parts)
+    return _written(path, model.object_code(), model.header())
+
+
+def _written(path: Path, code: bytes, header: str) -> tuple[Path, Path]:
     if path.suffix == ".so":
         code = _linked(code)
     paths = path, path.with_suffix(".h")
@@ -64,5 +79,5 @@ def _linked(object_code: bytes) -> bytes:
         except OSError as error:
             raise Error(f"a shared library needs the system's linker, cc ({error.strerror}); {fix}") from None
         if result.returncode:
-            raise Error(f"cc cannot link the kernel; {fix}\n{result.stderr.strip()}")
+            raise Error(f"cc cannot link the library; {fix}\n{result.stderr.strip()}")
         return Path(folder, "kernel.so").read_bytes()

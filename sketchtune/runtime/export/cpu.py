@@ -1,5 +1,8 @@
 """One object file: a kernel, what is bound to it, the thread pool, and the C function around them."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from sketchtune.builder import CpuCompiled
 from sketchtune.builder.cpu import toolchain
 from sketchtune.builder.cpu.code import type_of
@@ -8,70 +11,86 @@ from sketchtune.ir.dtypes import Array
 from sketchtune.runtime.export.interface import Interface
 from sketchtune.runtime.native import THREADS_VARIABLE, pool_source, template
 from sketchtune.runtime.parameter import Parameter
+from sketchtune.runtime.processor import check_source
 from sketchtune.target import Target
 from sketchtune.target.abi import ALIGNMENT, PREPARE, RUN
-from sketchtune.target.cpu import CPU_ARCHS
-from sketchtune.target.host import HWCAP_BITS, host_archs
 
 EXPORTED = "sketchtune_exported"  # the C function's name until the module is linked
 UNSUPPORTED, NO_MEMORY, OUT_OF_RANGE = 1, 2, 3
 _DECLARED = "external global i8"
 
-# The bits by which cpuid reports a feature, in the words that cpuid.ll reads.
-_CPUID = {
-    "basic": {"ssse3": 9, "fma": 12, "cx16": 13, "sse4.2": 20, "movbe": 22, "popcnt": 23, "f16c": 29},
-    "structured": {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30}
-    | {"avx512vl": 31},
-    "extended": {"lzcnt": 5},
-    "structured_ecx": {"avx512vnni": 11},
-    "subleaf": {"avxvnni": 4},
-}
-# By the width of a vector, the bits of XCR0 that say that the system saves such registers.
-_SAVED_STATE = {16: 0, 32: 0x06, 64: 0xE6}
 
-
-def header(interface: Interface, compiled: CpuCompiled) -> str:
-    target = compiled.target
-    paragraphs = [
+def manual(target: Target, workspace_bytes: int, has_checks: bool) -> list[str]:
+    """Return what a header says of any function that `wrapper` makes."""
+    checked = f" It returns {OUT_OF_RANGE} if an index from data is out of range; the results are then void."
+    return [
         f"Returns 0 once the results are complete. With nothing written, it returns {UNSUPPORTED} if the processor "
-        f"lacks the instructions of {target.instruction_set}, and {NO_MEMORY} if the workspace cannot be allocated.",
-        f"It is reentrant. It keeps a workspace of {_workspace_bytes(interface, compiled):,} bytes between calls, and "
+        f"lacks the instructions of {target.instruction_set}, and {NO_MEMORY} if the workspace cannot be allocated."
+        + checked
+        * has_checks,
+        f"It is reentrant. It keeps a workspace of {workspace_bytes:,} bytes between calls, and "
         f"uses at most {target.cores} of the threads that all exported kernels in the program share. "
         f"{THREADS_VARIABLE} in the environment caps those.",
         f"Arrays that are written are fastest when aligned to {ALIGNMENT} bytes. Link with -lm -pthread.",
     ]
-    if compiled.checks:
-        paragraphs[0] += f" It returns {OUT_OF_RANGE} if an index from data is out of range; the results are then void."
+
+
+def header(interface: Interface, compiled: CpuCompiled) -> str:
+    paragraphs = manual(compiled.target, _workspace_bytes(interface, compiled), bool(compiled.checks))
     if compiled.packed_bytes and interface.bound.packed is None:
         paragraphs.append("Each call packs the constant weights anew. A kernel that is bound before export does not.")
     alignments = [parameter.dtype.itemsize for parameter in interface.parameters]
     return interface.header(paragraphs, alignments, [f"{interface.prototype()};"])
 
 
-def object_code(interface: Interface, compiled: CpuCompiled) -> bytes:
-    """Link the kernel, the pool and the C wrapper. All but the kernel is built to run on any arch of the family."""
-    llvm, arch = toolchain.llvm(), compiled.target.arch
-    module = llvm.parse_assembly(
-        pool_source(arch) + _instruction_check(compiled.target) + _wrapper(interface, compiled)
+def wrapper(parameters: Sequence[str], opening: Sequence[str], calls: Sequence[str], workspace_bytes: int) -> str:
+    """Return the C function of wrapper.ll. Its `calls` have a workspace at `%memory`, and must set `%status`."""
+    return template("export/wrapper.ll").substitute(
+        parameters=", ".join(parameters),
+        opening="\n  ".join(opening),
+        calls="\n  ".join(calls),
+        alignment=ALIGNMENT,
+        bytes=max(workspace_bytes, ALIGNMENT),  # asked for none, an allocator may give null
+        unsupported=UNSUPPORTED,
+        no_memory=NO_MEMORY,
+        out_of_range=OUT_OF_RANGE,
+        variable=THREADS_VARIABLE,
+        variable_bytes=len(THREADS_VARIABLE) + 1,
     )
-    module.link_in(llvm.parse_assembly(compiled.source))
+
+
+def linked(source: str, kernels: Sequence[Any], functions: Mapping[str, str], target: Target) -> str:
+    """Link the source of some C functions, which get their final names, with the pool and the kernels' modules.
+
+    All but the kernels is built to run on any arch of the family.
+    """
+    llvm = toolchain.llvm()
+    module = llvm.parse_assembly(pool_source(target.arch) + check_source(target) + source)
+    for kernel in kernels:
+        module.link_in(kernel)
     for value in (*module.functions, *module.global_variables):
-        if value.is_declaration or value.name == EXPORTED:
+        if value.is_declaration or value.name in functions:
             continue
-        if value.linkage == llvm.Linkage.external and value.name not in (PREPARE, RUN):
+        if value.linkage == llvm.Linkage.external and not value.name.startswith((PREPARE, RUN)):
             value.linkage = "weak_any"  # Each object has the pool, and the linker keeps one.
         else:
-            value.linkage, value.name = "internal", f"{interface.name}.{value.name}"
-    function = module.get_function(EXPORTED)
-    function.name = interface.name
-    if function.name != interface.name:
-        raise Error(f"the kernel itself calls a function named {interface.name}; give another name")
-    source = str(module)
+            value.linkage, value.name = "internal", f"{functions[EXPORTED]}.{value.name}"
+    for old, new in functions.items():
+        function = module.get_function(old)
+        function.name = new
+        if function.name != new:
+            raise Error(f"the kernel itself calls a function named {new}; give another name")
+    return str(module)
+
+
+def object_code(interface: Interface, compiled: CpuCompiled) -> bytes:
+    kernel = toolchain.llvm().parse_assembly(compiled.source)
+    source = linked(_wrapper(interface, compiled), [kernel], {EXPORTED: interface.name}, compiled.target)
     for name, memory in _constants(interface).items():  # They may be large, so they go through LLVM's parser only once.
         escaped = "\\" + memory.data.hex("\\") if memory.size else ""
         definition = f'{name} = internal constant [{memory.size} x i8] c"{escaped}", align {ALIGNMENT}'
         source = source.replace(f"{name} = {_DECLARED}", definition)
-    return toolchain.object_code(source, arch)
+    return toolchain.object_code(source, compiled.target.arch)
 
 
 def _constants(interface: Interface) -> dict[str, Array]:
@@ -85,7 +104,7 @@ def _workspace_bytes(interface: Interface, compiled: CpuCompiled) -> int:
 
 def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
     bound = interface.bound
-    steps = []
+    steps = [f"%args = alloca [{len(interface.parameters)} x ptr]"]
     for parameter in interface.parameters:
         n = parameter.position
         address = f"@bound.{n}" if n in bound.memory else f"%kept{n}" if parameter.is_scalar else f"%given{n}"
@@ -99,39 +118,13 @@ def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
         calls += ["%status = or i32 %prepared, %ran"]
     else:
         calls = [f"%status = call i32 @{RUN}(ptr %args, ptr @bound.packed, ptr %memory)"]
-    return template("export/wrapper.ll").substitute(
-        parameters=", ".join(f"{_type(parameter)} %given{parameter.position}" for parameter in interface.passed),
-        count=len(interface.parameters),
-        gather="\n  ".join(steps),
-        calls="\n  ".join(calls),
-        constants="\n".join(f"{name} = {_DECLARED}" for name in _constants(interface)),
-        alignment=ALIGNMENT,
-        bytes=max(_workspace_bytes(interface, compiled), ALIGNMENT),  # asked for none, an allocator may give null
-        unsupported=UNSUPPORTED,
-        no_memory=NO_MEMORY,
-        out_of_range=OUT_OF_RANGE,
-        variable=THREADS_VARIABLE,
-        variable_bytes=len(THREADS_VARIABLE) + 1,
-    )
+    parameters = [f"{_type(parameter)} %given{parameter.position}" for parameter in interface.passed]
+    declarations = [f"{name} = {_DECLARED}\n" for name in _constants(interface)]
+    declarations += [f"declare i32 @{entry}(ptr, ptr, ptr)\n" for entry in (PREPARE, RUN)]
+    return wrapper(parameters, steps, calls, _workspace_bytes(interface, compiled)) + "".join(declarations)
 
 
 def _type(parameter: Parameter) -> str:
     """Return the LLVM type in which C passes a parameter."""
     dtype = parameter.dtype.name
     return type_of("uint8" if dtype == "bool" else dtype) if parameter.is_scalar else "ptr"
-
-
-def _instruction_check(target: Target) -> str:
-    arch = target.arch
-    machine, vector_bytes, _, features = CPU_ARCHS[arch][:4]
-    features = features.union(target.extensions)
-    if not features:
-        return "define internal i1 @has_instructions() {\n  ret i1 true\n}\n"
-    if machine == "aarch64":
-        return template("export/hwcap.ll").substitute(hwcap=sum(1 << HWCAP_BITS[name] for name in features))
-    if machine != CPU_ARCHS[host_archs()[0]].machine:  # llvmlite has an assembler for the host's family alone
-        raise Error(f"a kernel for {arch} can be exported only on an {machine} machine; pickle it, and export it there")
-    toolchain.llvm().initialize_native_asmparser()
-    words = {word: sum(1 << bit for name, bit in bits.items() if name in features) for word, bits in _CPUID.items()}
-    assert sum(word.bit_count() for word in words.values()) == len(features)
-    return template("export/cpuid.ll").substitute(words, state=_SAVED_STATE[vector_bytes])

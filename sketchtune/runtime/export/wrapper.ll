@@ -1,4 +1,4 @@
-; The C function of an exported kernel. It does for a C program what native.py and host.py do for Python.
+; The C function of an exported kernel or model. It does for a C program what native.py and host.py do for Python.
 ;
 ; The placeholders are filled in by cpu.py.
 
@@ -7,12 +7,9 @@
 ; The workspace of the last call. A call takes it, so one at the same time finds none and allocates its own.
 @spare = internal global ptr null
 
-${constants}
-
 define i32 @sketchtune_exported(${parameters}) nounwind {
 entry:
-  %args = alloca [${count} x ptr]
-  ${gather}
+  ${opening}
   call i32 @pthread_once(ptr @checked, ptr @check)
   %supported = load i1, ptr @supported
   br i1 %supported, label %take, label %unsupported
@@ -79,8 +76,6 @@ apply:
   ret void
 }
 
-declare i32 @sketchtune_prepare(ptr, ptr, ptr)
-declare i32 @sketchtune_run(ptr, ptr, ptr)
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare ptr @getenv(ptr)

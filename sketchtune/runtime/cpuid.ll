@@ -1,6 +1,6 @@
 ; Whether an x86 processor has the features that a kernel needs, and the system saves the registers that it uses.
 ;
-; The placeholders are masks, which cpu.py fills in.
+; The placeholders are masks, which processor.py fills in.
 
 %registers = type { i32, i32, i32, i32 }
 

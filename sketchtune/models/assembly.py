@@ -1,0 +1,78 @@
+"""Putting a lowered model and its kernels together, as the plan and the weights that the runtime takes."""
+
+from collections.abc import Mapping
+
+from sketchtune.analysis.flops import flops
+from sketchtune.api import Built
+from sketchtune.builder import CpuCompiled
+from sketchtune.ir.expr import Buffer
+from sketchtune.ir.sizes import size_of
+from sketchtune.ir.tensor_type import TensorType
+from sketchtune.language.func import PrimFunc
+from sketchtune.models import memory
+from sketchtune.models.formulas import Call, Program
+from sketchtune.models.values import Values
+from sketchtune.models.weights import Weights
+from sketchtune.runtime.model.plan import LayerTime, Parts, Place, Plan, Port, Recipe, Step
+from sketchtune.target import Target
+
+
+def assemble(
+    program: Program,
+    inputs: Mapping[str, TensorType],
+    outputs: Mapping[str, TensorType],
+    built: Mapping[PrimFunc, Built],
+    target: Target,
+) -> Parts:
+    """Return a model's parts. Its kernels are numbered in the order of `built`."""
+    values = Values(inputs)
+    input_ports, output_ports = ([_port(*each, values) for each in types.items()] for types in (inputs, outputs))
+    block, owners = memory.place(program, values), memory.owners_of(program)
+    kernels = [built[call.func].compiled for call in program.calls]
+    weights = Weights(program.constants, sum(k.packed_bytes for k in kernels if isinstance(k, CpuCompiled)))
+    places = {buffer: Place("activation", offset) for buffer, offset in block.offsets.items()}
+    places |= {program.inputs[name]: Place("input", n) for n, name in enumerate(inputs)}
+    numbers, fed = {func: n for n, func in enumerate(built)}, set(program.inputs.values())
+
+    def place_of(buffer: Buffer) -> Place:
+        return Place("weight", weights.plain(buffer)) if buffer in program.constants else places[buffer]
+
+    copies = []
+    for n, name in enumerate(outputs):
+        buffer = owners.get(program.outputs[name], program.outputs[name])
+        if buffer in places or buffer in program.constants:
+            copies.append((n, place_of(buffer)))
+        else:
+            places[buffer] = Place("output", n)
+
+    def step_of(call: Call) -> Step:
+        kernel, node, given = built[call.func].compiled, call.nodes[0].name, call.inputs + call.outputs
+        arguments = [owners.get(buffer, buffer) for buffer in given]
+        names = [repr(b.name) if b in program.constants or b in fed else f"a tensor at node {node!r}" for b in given]
+        packed, unread = None, set[int]()
+        if isinstance(kernel, CpuCompiled):
+            packed = weights.packed(kernel, arguments, names) if kernel.packed_bytes else None
+            unread = {at for at, b in enumerate(arguments) if b in program.constants and at not in kernel.run_reads}
+        cleared = range(len(call.inputs), len(given)) if call.clears else ()
+        operators = tuple(node.operator for node in call.nodes)
+        return Step(
+            numbers[call.func],
+            [None if at in unread else place_of(buffer) for at, buffer in enumerate(arguments)],
+            [values.of(size) for size in call.sizes],
+            packed,
+            [(at, values.nbytes(given[at].shape, given[at].dtype)) for at in cleared],
+            names,
+            LayerTime(node, operators, call.func.name, built[call.func].origin, 0.0, flops(call.func)),
+        )
+
+    steps = list(map(step_of, program.calls))
+    plan = Plan(
+        values.sizes, values.definitions, input_ports, output_ports, steps, copies, block.nbytes, block.most_bytes
+    )
+    recipes = [Recipe(func.script(), each.trace.as_json()) for func, each in built.items()]
+    return Parts(target.as_json(), plan, recipes, weights.arrays)
+
+
+def _port(name: str, kind: TensorType, values: Values) -> Port:
+    shape = [values.of(size_of(extent)) for extent in kind.shape]
+    return Port(name, kind.dtype, shape, values.nbytes(kind.shape, kind.dtype))

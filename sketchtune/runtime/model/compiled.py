@@ -1,0 +1,161 @@
+"""A model that is ready to run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sketchtune.errors import Error, needs_memory
+from sketchtune.forks import no_fork
+from sketchtune.ir import dtypes
+from sketchtune.runtime.model import file
+from sketchtune.runtime.model.host import HostSequence
+from sketchtune.runtime.model.plan import LayerTime
+from sketchtune.runtime.model.sequence import KernelSequence
+from sketchtune.runtime.native import runtime
+from sketchtune.runtime.processor import has_instructions
+from sketchtune.target import Target
+
+if TYPE_CHECKING:
+    from sketchtune.ir.tensor_type import TensorType
+
+    Types = tuple[Mapping[str, TensorType], Mapping[str, TensorType]]
+
+PROFILED_RUNS = 9  # their median ignores the first, which is cold, and a few that are disturbed
+
+
+class CompiledModel:
+    """A compiled model. Call it with the inputs by name, as keywords or in a dict, to get a dict of new arrays.
+
+    It may be called from several threads at once. It keeps no more of the `Model` than the weights that it reads.
+    """
+
+    def __init__(self, sequence: KernelSequence, target: Mapping[str, Any], types: Types | None = None) -> None:
+        """Without the `types` of the inputs and the outputs, they are read from the plan when first asked for."""
+        self._sequence, self._target, self._known_types = sequence, target, types
+        self._input_names = dict.fromkeys(port.name for port in sequence.plan.inputs).keys()
+        self._output_names = [port.name for port in sequence.plan.outputs]
+
+    @property
+    def inputs(self) -> Mapping[str, TensorType]:
+        return self._types()[0]
+
+    @property
+    def outputs(self) -> Mapping[str, TensorType]:
+        return self._types()[1]
+
+    @property
+    def target(self) -> Target:
+        return Target.from_json(self._target)
+
+    def _types(self) -> Types:
+        if self._known_types is None:
+            with no_fork():
+                from sketchtune.runtime.model.shapes import Shapes
+
+            shapes = Shapes(self._sequence.plan)
+            self._known_types = shapes.inputs, shapes.outputs
+        return self._known_types
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        given = named if inputs is None else None if named else inputs
+        if type(given) is dict and given.keys() == self._input_names:
+            arrays = tuple(map(given.__getitem__, self._input_names))
+        else:
+            arrays = in_order(self.inputs, inputs, named)
+        try:
+            return dict(zip(self._output_names, self._sequence.run(arrays)))
+        except MemoryError:
+            with needs_memory("run the model"):  # Around the call, this would take longer than all the rest.
+                raise
+
+    @needs_memory("profile the model")
+    def profile(self, inputs: Mapping[str, Any] | None = None) -> list[LayerTime]:
+        """Return the time of each layer within the running model, in order. An input that is left out is all ones.
+
+        A size that no given input has is at the upper end of its range.
+        """
+        with no_fork():
+            from sketchtune.runtime.model.shapes import shapes_beside
+
+        plan, given = self._sequence.plan, _by_name(self.inputs, inputs)
+        missing = [
+            (port, shape) for port, shape in zip(plan.inputs, shapes_beside(plan, given)) if port.name not in given
+        ]
+        ones = {port.name: np.ones(shape, dtypes.numpy(port.dtype)) for port, shape in missing}
+        latencies = np.median(self._sequence.times(in_order(self.inputs, given, ones), PROFILED_RUNS), axis=0)
+        return [step.layer._replace(latency=float(latency)) for step, latency in zip(plan.steps, latencies)]
+
+    @needs_memory("save the model")
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one file, for `sketchtune.load`. If that fails, a file that was there stays as it was."""
+        file.save(self._sequence.parts(), self._sequence.codes, Path(path))
+
+    @needs_memory("export the model")
+    @no_fork()
+    def export(self, path: str | os.PathLike[str], name: str | None = None) -> tuple[Path, Path]:
+        """Write the C function `int name(sizes, inputs, outputs)`, with the weights, to a .so or .o file.
+
+        Its header goes beside it, and both paths are returned. The name is the file's unless given.
+        """
+        from sketchtune.runtime.export import export_model
+
+        return export_model(self._sequence, Path(path), name)
+
+    @needs_memory("pickle the model")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (file.as_bytes(self._sequence.parts(), self._sequence.codes),)
+
+    def __repr__(self) -> str:
+        return f"<CompiledModel({', '.join(self._input_names)}) -> {', '.join(self._output_names)} for {self.target}>"
+
+
+@needs_memory("load the model")
+def load(path: str | os.PathLike[str]) -> CompiledModel:
+    """Load a model that `save` wrote. The file holds code that will run, so trust it as you would a library."""
+    return _loaded(file.read(Path(path)))
+
+
+@needs_memory("unpickle the model")
+def restore(data: bytes) -> CompiledModel:
+    """The entry point that a pickled model names."""
+    return _loaded(file.from_bytes(data))
+
+
+def _loaded(saved: file.Saved) -> CompiledModel:
+    parts, native = saved
+    if native and has_instructions(native.check):
+        runtime(native.runtime)
+        return CompiledModel(HostSequence(parts, native.kernels), parts.target)
+    with no_fork():
+        from sketchtune.runtime.model.building import built_again, sequence_of
+
+        parts = parts._replace(target=Target(parts.target["kind"]).as_json())
+        return CompiledModel(sequence_of(parts, built_again(parts)), parts.target)
+
+
+def in_order(types: Mapping[str, TensorType], inputs: object, named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Return a model's inputs in the order of `types`, given a dict of them and keywords."""
+    given = {**(inputs := _by_name(types, inputs)), **named}
+    if twice := [name for name in named if name in inputs]:
+        raise Error(f"input {twice[0]!r} is given twice, in the dict and as a keyword; give it once")
+    if given.keys() != types.keys():
+        unknown = [f"there is no input {name!r}" for name in given if name not in types]
+        missing = [f"input {name!r} is missing" for name in types if name not in given]
+        raise Error(f"{', '.join(unknown + missing)}; {_usage(types)}")
+    return tuple(given[name] for name in types)
+
+
+def _by_name(types: Mapping[str, TensorType], inputs: object) -> Mapping[str, Any]:
+    if inputs is None or isinstance(inputs, Mapping):
+        return inputs or {}
+    raise Error(f"a model takes its inputs by name, not a bare {type(inputs).__name__}; {_usage(types)}")
+
+
+def _usage(types: Mapping[str, TensorType]) -> str:
+    entries = (f"{name!r}: {kind.dtype} {kind.ranges}" for name, kind in types.items())
+    return f"pass {{{', '.join(entries)}}}"

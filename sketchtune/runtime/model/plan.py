@@ -1,0 +1,157 @@
+"""What a compiled model does in a call, as plain data. The native loop, the GPU, the file and the export all read it.
+
+Every extent, offset and count of bytes is a *value*: a position in `Plan.values`, a straight-line program that
+computes them all from the call's sizes. A saved model holds these fields by name, so they are part of its format.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from sketchtune.errors import Error
+from sketchtune.ir.dtypes import Array
+
+Value: TypeAlias = int
+
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": lambda a, b: b and a // b,
+    "min": min,
+    "max": max,
+}
+
+
+class Definition(NamedTuple):
+    """An operation on two earlier values. For "const", `a` is the number; for "size", its position in `Plan.sizes`."""
+
+    operation: str
+    a: int
+    b: int = 0
+
+
+class InputSize(NamedTuple):
+    """A size with a range, `lo` to `hi` inclusive. An input's extent at `axis` is `scale * size + shift`."""
+
+    name: str
+    lo: int
+    hi: int
+    step: int
+    input: int
+    axis: int
+    scale: int
+    shift: int
+
+    @property
+    def extents(self) -> range:
+        """The extent that goes with each of the size's values."""
+        first, stride = self.scale * self.lo + self.shift, self.scale * self.step
+        return range(first, first + stride * ((self.hi - self.lo) // self.step + 1), stride)
+
+
+class Port(NamedTuple):
+    """An input or an output of the model."""
+
+    name: str
+    dtype: str
+    shape: Sequence[Value]
+    nbytes: Value
+
+
+class Place(NamedTuple):
+    """Where an array lies: in a port or a weight, by position, or among the activations at the offset `at`, a value."""
+
+    kind: Literal["input", "output", "weight", "activation"]
+    at: int
+
+
+class LayerTime(NamedTuple):
+    name: str  # of its first node
+    operators: tuple[str, ...]
+    workload: str
+    origin: str  # of its kernel: "record", "neighbour" or "estimate"
+    latency: float  # in seconds
+    flops: int
+
+
+class Step(NamedTuple):
+    """One call of a kernel."""
+
+    kernel: int
+    arguments: Sequence[Place | None]  # None for a constant that is read only in its packed form
+    sizes: Sequence[Value]
+    packed: int | None  # the weight that holds what the kernel's `prepare` made
+    cleared: Sequence[tuple[int, Value]]  # the arguments that start as zeros, with their bytes
+    names: Sequence[str]  # of the arguments, as the model's user knows them
+    layer: LayerTime
+
+
+class Plan(NamedTuple):
+    sizes: Sequence[InputSize]
+    values: Sequence[Definition]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    steps: Sequence[Step]
+    copies: Sequence[tuple[int, Place]]  # the outputs that only reshape something else, which is copied at the end
+    activation_bytes: Value
+    most_activation_bytes: int  # a number that no call exceeds
+
+    def evaluate(self, sizes: Sequence[int]) -> list[int]:
+        """Compute every value for these sizes."""
+        values: list[int] = []
+        for operation, a, b in self.values:
+            if operation in OPERATIONS:
+                values.append(OPERATIONS[operation](values[a], values[b]))
+            else:
+                values.append(sizes[a] if operation == "size" else a)
+        return values
+
+    def as_json(self) -> dict[str, Any]:
+        named = {field: [each._asdict() for each in getattr(self, field)] for field in ("sizes", "inputs", "outputs")}
+        steps = [step._asdict() | {"layer": step.layer._asdict()} for step in self.steps]
+        return self._asdict() | named | {"steps": steps}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Plan:
+        def step(fields: Mapping[str, Any]) -> Step:
+            layer = LayerTime(**fields["layer"])._replace(operators=tuple(fields["layer"]["operators"]))
+            places = [place and Place(*place) for place in fields["arguments"]]
+            return Step(**fields)._replace(arguments=places, layer=layer)
+
+        return Plan(**data)._replace(
+            sizes=[InputSize(**size) for size in data["sizes"]],
+            values=[Definition(*value) for value in data["values"]],
+            inputs=[Port(**port) for port in data["inputs"]],
+            outputs=[Port(**port) for port in data["outputs"]],
+            steps=list(map(step, data["steps"])),
+            copies=[(output, Place(*source)) for output, source in data["copies"]],
+        )
+
+
+class Recipe(NamedTuple):
+    """What any release can build a kernel from, for any processor."""
+
+    script: str
+    trace: list[Any]  # as JSON
+
+
+class Code(NamedTuple):
+    """A CPU kernel, as much of it as a call needs."""
+
+    object_code: bytes
+    scratch_bytes: int
+    errors: Sequence[Sequence[str | int]]  # for each status from 1 up, pieces of text and the positions of arguments
+
+    def error(self, status: int, names: Sequence[str]) -> Error:
+        return Error("".join(names[part] if isinstance(part, int) else part for part in self.errors[status - 1]))
+
+
+class Parts(NamedTuple):
+    """All of a compiled model but its code, which can be built from these."""
+
+    target: Mapping[str, Any]  # as JSON
+    plan: Plan
+    recipes: Sequence[Recipe]
+    weights: Sequence[Array]  # bytes, in the order of their first use

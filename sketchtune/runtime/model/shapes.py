@@ -1,0 +1,59 @@
+"""The shapes of a model's ports: what they are in terms of its sizes, and why some inputs do not fit them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from sketchtune.errors import Error
+from sketchtune.ir import dtypes, ops, polynomials
+from sketchtune.ir.index import Index, Size, Symbolic
+from sketchtune.ir.sizes import size_of
+from sketchtune.ir.tensor_type import TensorType
+from sketchtune.runtime.model.plan import Plan, Port, Value
+from sketchtune.runtime.sizes import SizeReader
+
+_IN_NORMAL_FORM = {"mul": polynomials.product, "floordiv": polynomials.quotient}
+
+
+class Shapes:
+    """A plan's values as expressions again. The sizes may be given other `names`."""
+
+    def __init__(self, plan: Plan, names: Sequence[str] = ()) -> None:
+        self._plan = plan
+        self._sizes = [Size(names[n] if names else s.name, s.lo, s.hi, s.step) for n, s in enumerate(plan.sizes)]
+        self._index = cache(self._expression)
+        self.inputs = {port.name: self._type(port) for port in plan.inputs}
+        self.outputs = {port.name: self._type(port) for port in plan.outputs}
+
+    def sizes_of(self, arrays: Sequence[Any]) -> tuple[int, ...]:
+        """Read the sizes from the inputs, on the host or on a device. Inputs that do not fit are an `Error`."""
+        for port, array in zip(self._plan.inputs, arrays):
+            if array.dtype != dtypes.numpy(port.dtype):
+                raise Error(f"input {port.name} has dtype {array.dtype}, not {port.dtype}; convert it with .astype")
+        declared = {name: list(map(size_of, kind.shape)) for name, kind in self.inputs.items()}
+        given = {name: array.shape for name, array in zip(self.inputs, arrays)}
+        return tuple(SizeReader(self._sizes, declared, "input").read(given).values())
+
+    def _type(self, port: Port) -> TensorType:
+        extents = map(self._index, port.shape)
+        return TensorType(tuple(Symbolic(extent) if extent.terms else extent.const for extent in extents), port.dtype)
+
+    def _expression(self, value: Value) -> Index:
+        operation, a, b = self._plan.values[value]
+        if operation in ("size", "const"):
+            return self._sizes[a].index if operation == "size" else Index(a)
+        if operation in _IN_NORMAL_FORM:
+            return _IN_NORMAL_FORM[operation](self._index(a), self._index(b))
+        return ops.index(ops.op(operation, self._index(a), self._index(b)))
+
+
+def shapes_beside(plan: Plan, given: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    """Return shapes for all inputs that go with some given ones. A size that none of those has is at its upper end."""
+    sizes = [size.hi for size in plan.sizes]
+    for port in plan.inputs:
+        for value, extent in zip(port.shape, getattr(given.get(port.name), "shape", ())):
+            for n, size in enumerate(plan.sizes):
+                if value == plan.inputs[size.input].shape[size.axis] and extent in size.extents:
+                    sizes[n] = (int(extent) - size.shift) // size.scale
+    values = plan.evaluate(sizes)
+    return [tuple(values[value] for value in port.shape) for port in plan.inputs]
