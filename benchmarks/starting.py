@@ -2,8 +2,8 @@
 
     python -m benchmarks.starting [--against COMMIT] [MODEL ...]
 
-A time runs from before the first import to the end of `compile`, with an empty database. The compiled models then run in
-turns, to show that a quicker compile has not made a slower model. It fails if their outputs differ.
+A time runs from before the first import to the end of `compile`, with an empty database. The compiled models then run
+in turns, to show that a quicker compile has not made a slower model. It fails if their outputs differ.
 """
 
 import argparse

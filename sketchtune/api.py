@@ -7,18 +7,18 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from sketchtune.builder import VERSION, Compiled
+from sketchtune.builder import VERSION, Compiled, compile_func
 from sketchtune.builder.cached import code_of, program_key
 from sketchtune.builder.refuse import refuse_unbuildable, require_features
-from sketchtune.cache import cached
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
 from sketchtune.language.func import PrimFunc
+from sketchtune.runner import jobs
 from sketchtune.runtime.kernel import Kernel
-from sketchtune.schedule.schedule import Schedule
+from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.schedule.tracing import checked_seed
 from sketchtune.schedule.variants import Ends, joined, up_to, variant_ends
@@ -265,7 +265,8 @@ def best_code(
     owners = {own: func for func in funcs for own in variants[func].values()} | {func: func for func in funcs}
     inputs = {own: inputs[func] for own, func in owners.items() if func in inputs}
     built = {}
-    with opened_database(database) as db:
+    head_start = jobs.head_start([] if strict else [func.key for func in owners], target.as_json())
+    with head_start, opened_database(database) as db:
         for func in owners:
             if found := _first_vetted(db.in_order_of_merit(func, target), target, inputs.get(func)):
                 built[func] = Built(found[0].trace, found[1], "record")
@@ -278,19 +279,27 @@ def best_code(
             guesses = dict(zip(missing, guess.guess_all(db, missing, target, inputs, cold)))
             built |= {func: Built(*found[:3]) for func, found in guesses.items()}
             warnings.warn(guess.notice(db, {owners[own]: each for own, each in guesses.items()}, target), stacklevel=3)
-    smaller = {func: {ends: built[own] for ends, own in variants[func].items() if own in built} for func in funcs}
-    return [_with_variants(func, built[func], smaller[func]) for func in funcs]
+        smaller = {func: {ends: built[own] for ends, own in variants[func].items() if own in built} for func in funcs}
+        return _with_variants([(func, built[func], smaller[func]) for func in funcs])
 
 
-def _with_variants(func: PrimFunc, whole: Built, variants: Mapping[Ends, Built]) -> Built:
-    """Join the kernel for a whole range and those for its smaller sizes. It is a record's only if they all are."""
-    if not variants:
-        return whole
-    target, traces = whole.compiled.target, [(ends, own.trace) for ends, own in variants.items()]
-    key = program_key(func, target, "variants", whole.trace.as_json(), [(e, own.as_json()) for e, own in traces])
-    trace = cached(key, lambda: joined(func, whole.trace, traces))
-    origin = next((own.origin for own in (whole, *variants.values()) if own.origin != "record"), "record")
-    return Built(trace, code_of(func, trace, target), origin)
+def _with_variants(programs: Sequence[tuple[PrimFunc, Built, Mapping[Ends, Built]]]) -> list[Built]:
+    """Join each kernel for a whole range with those for its smaller sizes. It is a record's only if they all are."""
+
+    def job(func: PrimFunc, whole: Built, variants: Mapping[Ends, Built]) -> jobs.Job[Built]:
+        target, traces = whole.compiled.target, [(ends, own.trace) for ends, own in variants.items()]
+        origin = next((own.origin for own in (whole, *variants.values()) if own.origin != "record"), "record")
+        parts = origin, whole.trace.as_json(), [(ends, trace.as_json()) for ends, trace in traces]
+        call = partial(_joined, func, whole.trace, traces, target, origin)
+        return jobs.Job(call, program_key(func, target, "variants", *parts))
+
+    made = jobs.results([job(func, whole, variants) for func, whole, variants in programs if variants])
+    return [next(made) if variants else whole for _, whole, variants in programs]
+
+
+def _joined(func: PrimFunc, whole: Trace, variants: Sequence[tuple[Ends, Trace]], target: Target, origin: str) -> Built:
+    trace = joined(func, whole, variants)
+    return Built(trace, compile_func(replayed(func, trace).func, target), origin)
 
 
 def _first_vetted(
@@ -315,7 +324,7 @@ def _results(programs: Sequence[tuple[PrimFunc, Task]]) -> list[TuneResult | Non
     for func, task in programs:
         if (whole := _built(task)) and (record := task.best) and record.latency:
             variants = {ends: built for ends, own in task.variants.items() if (built := _built(own))}
-            trace, compiled, origin = _with_variants(task.func, whole, variants)
+            ((trace, compiled, origin),) = _with_variants([(task.func, whole, variants)])
             kernel = Kernel(func, compiled, origin, trace)
             trials = task.trials + sum(own.trials for own in task.variants.values())
             results.append(TuneResult(kernel, kernel.schedule, record.latency, trials, record))

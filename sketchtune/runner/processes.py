@@ -157,6 +157,10 @@ def time_limit(seconds: float | None, *, processor_time: bool = False) -> Iterat
         signal.setitimer(timer, 0)
 
 
+def in_worker() -> bool:
+    return _START in sys.orig_argv
+
+
 def serve_as_root() -> NoReturn:
     import resource
 

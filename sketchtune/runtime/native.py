@@ -6,7 +6,8 @@ import os
 import platform
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from string import Template
@@ -141,6 +142,16 @@ def set_num_threads(n: int) -> None:
     if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
         raise Error(f"the number of threads must be a whole number from 1 up, not {n!r}")
     runtime().set_threads(min(int(n), usable_cores()))
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """In a worker: keep kernels to the thread that calls them."""
+    runtime().set_threads(1)
+    try:
+        yield
+    finally:
+        runtime().set_threads(_threads_from_environment())
 
 
 def _threads_from_environment() -> int:

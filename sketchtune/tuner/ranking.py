@@ -1,17 +1,18 @@
 """Ranking candidates by a cost model: the built-in one, or the user's."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from math import hypot
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sketchtune.cost_model import CostModel, extract
 from sketchtune.cost_model.model import MAX_SAMPLES
-from sketchtune.database import Record
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.runner.options import ColdWeights
 from sketchtune.space import Sketch
@@ -19,6 +20,9 @@ from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 from sketchtune.tuner.candidate import Candidate
 from sketchtune.tuner.effects import Effects
+
+if TYPE_CHECKING:
+    from sketchtune.database import Record
 
 # The more a tree's sites decide, the better evolution finds the estimate's blind spots: the best-looking classic
 # convolutions run at half their estimated speed. So until a sketch has been measured, each bit adds this share.

@@ -1,10 +1,12 @@
 """What a run can learn from records: those of earlier runs, and hints, which are of other workloads or processors."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import zip_longest
 from random import Random
+from typing import TYPE_CHECKING
 
-from sketchtune.database import Database, Record
 from sketchtune.language.func import PrimFunc
 from sketchtune.space import Sketch
 from sketchtune.space.sketch import site_names
@@ -13,6 +15,9 @@ from sketchtune.tuner.candidate import Candidate, Recipe
 from sketchtune.tuner.makers import Maker
 from sketchtune.tuner.neighbours import hints
 from sketchtune.tuner.strategy import Experience
+
+if TYPE_CHECKING:
+    from sketchtune.database import Database, Record
 
 REPLAYED = 48  # this many of the fastest records, and of the latest; each costs as much as making a candidate
 

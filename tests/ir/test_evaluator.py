@@ -1,3 +1,4 @@
+import math
 import random
 import tracemalloc
 
@@ -222,3 +223,13 @@ def test_a_large_reduction_runs_in_bounded_memory():
     result, peak = peak_bytes(lambda: evaluate(func, x))
     np.testing.assert_array_equal(result, x)
     assert peak < 16 << 20
+
+
+def test_erf_is_that_of_the_c_library_to_the_last_places():
+    rng = np.random.default_rng(0)
+    special = [0.0, -0.0, 1e-300, 5e-324, 6, -6.5, 1e300, np.inf, -np.inf, np.nan]
+    x = np.concatenate([special, rng.uniform(-7, 7, 20_000), np.exp(rng.uniform(-20, 0, 20_000))])
+    X = te.placeholder(x.shape, "float64", name="X")
+    found = evaluate(te.create_prim_func([X, te.compute(x.shape, lambda i: te.erf(X[i]))]), x)
+    np.testing.assert_allclose(found, list(map(math.erf, x)), rtol=1e-15, atol=0)
+    assert np.signbit(found[:2]).tolist() == [False, True]

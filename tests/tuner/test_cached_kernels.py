@@ -65,6 +65,18 @@ def test_guesses_that_workers_made_are_kept(monkeypatch):
     assert [built.compiled for built in api.best_code(funcs, CPU, None, False, {})] == [b.compiled for b in first]
 
 
+def test_kernels_for_ranges_are_joined_in_workers_and_kept(monkeypatch):
+    size = te.var("n")
+    x = te.placeholder((size,), name="X")
+    funcs = [te.create_prim_func([x, te.compute((size,), lambda i, k=k: x[i] * k)]) for k in range(2, 6)]
+    funcs = [func.specialize(n=range(1, 9)) for func in funcs]
+    first = api.best_code(funcs, CPU, None, False, {}, ColdWeights(0))
+    monkeypatch.setattr("sketchtune.runner.processes.Root.__init__", None)
+    assert api.best_code(funcs, CPU, None, False, {}, ColdWeights(0)) == first
+    for k, (func, built) in enumerate(zip(funcs, first), 2):
+        assert all((sketchtune.Kernel(func, built.compiled)(ONES[:n]) == k).all() for n in (1, 5, 8))
+
+
 def test_a_guess_is_made_again_when_what_it_rests_on_changes(builds):
     calls = [
         lambda: guess(scaled()),

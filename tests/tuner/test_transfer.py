@@ -9,7 +9,7 @@ from sketchtune import Database, Error, Schedule, Target, workloads
 from sketchtune.database import Trial
 from sketchtune.target.cpu import CPU_ARCHS
 from sketchtune.target.host import host_archs
-from sketchtune.tuner import guess
+from sketchtune.tuner import guesser
 from sketchtune.tuner.neighbours import SHORTLIST, hints, nearest
 from tests.programs import inputs_of, matmul, row_sums
 
@@ -27,7 +27,7 @@ print(kernel.origin, *{"alembic", "sklearn", "xgboost"} & sys.modules.keys())
 @pytest.fixture
 def brief(monkeypatch):
     for stage in ("ESTIMATING", "BUILDING", "RACING"):
-        monkeypatch.setattr(guess, stage, 0.05)
+        monkeypatch.setattr(guesser, stage, 0.05)
 
 
 def store(db, func, target=HERE, name=None, latencies=(1e-3,)):
@@ -83,8 +83,8 @@ def test_another_size_or_processor_is_a_neighbour_and_nothing_is_stored(tuned, t
 
 
 def test_a_guess_that_computes_something_else_is_never_delivered(monkeypatch):
-    build = guess.compile_func
-    monkeypatch.setattr(guess, "compile_func", lambda func, target: build(matmul(relu=True), target))
+    build = guesser.compile_func
+    monkeypatch.setattr(guesser, "compile_func", lambda func, target: build(matmul(relu=True), target))
     with pytest.raises(Error, match="mismatch"):
         sketchtune.compile(matmul(), database=None)
 

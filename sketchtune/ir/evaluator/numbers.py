@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,32 @@ from sketchtune.ir import dtypes
 from sketchtune.ir.evaluator.magnitudes import Magnitudes, Number, magnitude_of
 
 LONGEST_PLAIN_PRODUCT = 1024  # terms that BLAS may add in float32
+# From 6 on erf rounds to 1. With knots so close, five terms of a series are right to the last place of a float64.
+ERF_END, ERF_KNOTS = 6, 512
+ERF_CHUNK = 1 << 13  # elements at a time, whose temporaries stay in the cache
+
+
+@cache
+def _erf_series() -> Any:
+    """Return erf's Taylor coefficients at each knot, the highest first. Its derivatives are Hermite functions."""
+    knots = np.arange(ERF_END * ERF_KNOTS + 1) / ERF_KNOTS
+    bell = 2 / math.sqrt(math.pi) * np.exp(-knots * knots)
+    hermite = [1, 2 * knots, 4 * knots**2 - 2, 8 * knots**3 - 12 * knots, 16 * knots**4 - 48 * knots**2 + 12]
+    slopes = [(-1) ** n * each * bell / math.factorial(n + 1) for n, each in enumerate(hermite)]
+    return np.array([*slopes[::-1], list(map(math.erf, knots))])
 
 
 def _erf(x: Any) -> Any:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+    """NumPy has none, and `math.erf` for each element would be most of the time that a GELU's reference takes."""
+    flat, result = np.ravel(x), np.empty(np.size(x), x.dtype)
+    for start in range(0, flat.size, ERF_CHUNK):
+        part = flat[start : start + ERF_CHUNK].astype(np.float64)
+        size = np.minimum(np.abs(part), ERF_END)
+        knot = np.rint(np.fmin(size, ERF_END) * ERF_KNOTS)  # `fmin` gives NaN a knot
+        at, step = knot.astype(np.intp), size - knot / ERF_KNOTS
+        total = reduce(lambda total, row: total * step + row.take(at), _erf_series(), 0.0)
+        result[start : start + ERF_CHUNK] = np.copysign(total, part)
+    return result.reshape(np.shape(x))
 
 
 def _power(base: Any, exponent: Any) -> Any:
