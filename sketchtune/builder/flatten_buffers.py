@@ -5,14 +5,13 @@ That is so large that passes see rows which lie far apart and never overlap, and
 """
 
 from dataclasses import replace
-from functools import reduce
 from math import prod
 
 from sketchtune.builder.tree import allocated_in
-from sketchtune.ir import ops
 from sketchtune.ir.edits import redirect
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import ZERO, Index
+from sketchtune.ir.sizes import product_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -39,7 +38,9 @@ def flatten_buffers(func: PrimFunc, target: Target) -> PrimFunc:
         sizes = old.sizes if old in func.buffers else None
         # Passes load from anywhere within a buffer's shape. Of a padded one, no element is sure to exist.
         new = flat[old] = Buffer(old.name, (0 if sizes else span_of(old),), old.dtype, old.scope)
-        real = [_product(sizes[dim + 1 :]) for dim in range(len(sizes))] if sizes else list(map(Index, strides_of(old)))
+        real = (
+            [product_of(sizes[dim + 1 :]) for dim in range(len(sizes))] if sizes else list(map(Index, strides_of(old)))
+        )
         hidden |= {new: found} if (found := [stride for stride in real if stride.terms]) else {}
         strides[new] = [STAND_IN ** (len(found) - dim) if each.terms else each.const for dim, each in enumerate(real)]
 
@@ -68,9 +69,5 @@ def real_offset(func: PrimFunc, buffer: Buffer, offset: Index) -> Index:
     for part, weight in [(Index(1), offset.const), *((Index(0, ((atom, 1),)), c) for atom, c in offset.terms)]:
         for stride in (Index(1), *reversed(strides)):
             weight, digit = divmod(weight + STAND_IN // 2, STAND_IN)
-            total += _product((part, stride)) * (digit - STAND_IN // 2)
+            total += product_of((part, stride)) * (digit - STAND_IN // 2)
     return total
-
-
-def _product(factors: tuple[Index, ...]) -> Index:
-    return reduce(lambda a, b: ops.index(ops.op("mul", a, b)), factors, Index(1))

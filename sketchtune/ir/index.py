@@ -282,6 +282,10 @@ class Padded(Var):
         self.size = size
 
 
+def real_extent(var: Var) -> Index:
+    return var.size if isinstance(var, Padded) else Index(var.extent)
+
+
 USUAL_SHARE = 0.6  # of a range or a capacity; a cache that fills up takes most of its time past the half
 
 

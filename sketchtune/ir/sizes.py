@@ -1,6 +1,7 @@
 """Walks over a program's expressions, and the symbolic sizes that are left in them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 
 from sketchtune.errors import Error
 from sketchtune.ir import limits, ops
@@ -106,6 +107,10 @@ def is_size(var: Var) -> bool:
 def is_fixed(index: Index) -> bool:
     """Whether an index is made of constants and symbolic sizes alone."""
     return all(map(is_size, index.vars))
+
+
+def product_of(factors: Iterable[Index]) -> Index:
+    return reduce(lambda a, b: ops.index(ops.op("mul", a, b)), factors, Index(1))
 
 
 def usual_sizes(func: Function) -> tuple[int, ...]:

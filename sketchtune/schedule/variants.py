@@ -13,13 +13,14 @@ from sketchtune.analysis.key import structural_key
 from sketchtune.errors import Error
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import ZERO, Size
-from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.sizes import size_variables, usual_sizes
 from sketchtune.ir.stmt import Block, Body, Definition, For
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.schedule import replayed
 from sketchtune.schedule.trace import Trace
 
 VARIANTS = "sketchtune.variants"  # on the root: as JSON text, the upper ends and the trace of each, the smallest first
+WHOLE = "sketchtune.variant_of"  # on a variant with weights: the usual sizes of the program for the whole range
 
 # Between the upper ends of neighbouring variants. A schedule loses little down to an eighth of the size that it is for.
 RATIO = 8
@@ -58,7 +59,21 @@ def _shortened(values: range) -> range:
 def up_to(func: PrimFunc, ends: Ends) -> PrimFunc:
     """The program with these upper ends."""
     sizes = zip(size_variables(func), ends, strict=True)
-    return func.specialize({size.name: range(size.lo, end + 1, size.step) for size, end in sizes})
+    own = func.specialize({size.name: range(size.lo, end + 1, size.step) for size, end in sizes})
+    usual = {size.name: value for size, value in zip(size_variables(func), _whole_usual(func))}
+    return own.with_attr(WHOLE, [usual[size.name] for size in size_variables(own)]) if layout_free(func) else own
+
+
+def deciding_sizes(func: Function) -> list[dict[Size, int]] | None:
+    """If variants share a program's packed weights, the sizes for which each of them must choose the layout."""
+    if not (layout_free(func) and (WHOLE in func.attrs or variant_ends(func))):
+        return None
+    sizes = size_variables(func.original)
+    return [{size: size.lo for size in sizes}, dict(zip(sizes, _whole_usual(func)))]
+
+
+def _whole_usual(func: Function) -> list[int]:
+    return list(func.attrs.get(WHOLE) or usual_sizes(func))
 
 
 def joined(func: PrimFunc, trace: Trace, variants: Sequence[tuple[Ends, Trace]]) -> Trace:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from sketchtune.analysis import guards, masks
 from sketchtune.analysis.dataflow import Dataflow, dataflow
-from sketchtune.ir.index import MEMORY, Var
+from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
@@ -23,7 +23,8 @@ MAX_SHARE, MIN_LENGTH = 0.75, 32
 
 def skip_masked_terms(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     at = sch.cursor(block)
-    if not patterns.is_plain_reduction(at) or not would_save(at.definition, dataflow(at.scope.definition)):
+    guarded = masks.skipping(at.definition, dataflow(at.scope.definition)) if patterns.is_plain_reduction(at) else None
+    if not (guarded and (is_masked(guarded) or any(map(_is_a_size, masks.guard_facts(guarded))))):
         return pass_over(sch, "it is not a reduction with a length or a triangle that masks its terms")
     sch.skip_zero_terms(block)
     return [sch]
@@ -42,10 +43,15 @@ def is_uneven(definition: Definition, rows: Collection[Var]) -> bool:
 def is_masked(definition: Definition) -> bool:
     """Whether a reduction has a guard that may spare it much of its work."""
     return any(
-        any(var is MEMORY or is_size(var) for var in fact.vars)
-        or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
+        MEMORY in fact.vars or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
         for fact in masks.guard_facts(definition)
+        if not _is_a_size(fact)
     )
+
+
+def _is_a_size(fact: Index) -> bool:
+    """Whether a fact only ends an axis at the call's size, which is the same for every row."""
+    return any(map(is_size, fact.vars)) and sum(not is_size(var) for var in fact.vars) == 1
 
 
 def would_save(definition: Definition, flow: Dataflow) -> bool:

@@ -180,7 +180,7 @@ class Expressions:
         address, within = self._address(buffer, index, mask)
         column = self.column
         if column and memory.can_transpose(buffer.dtype) and (index - column.index).vars.isdisjoint((column, MEMORY)):
-            address = address._replace(column=self.fixed[column][0] if mask.known else None)
+            address = address._replace(column=self.fixed[column][0])
         if address.moving and (within or mask.known) and (value := self._load_nearby(buffer, address, index, mask)):
             return cast(self.code, value, buffer.dtype)
         is_narrow = buffer.itemsize < 4

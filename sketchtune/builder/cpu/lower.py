@@ -25,6 +25,7 @@ from sketchtune.builder.cpu.spread_lanes import spread_lanes
 from sketchtune.builder.cpu.unroll import unroll
 from sketchtune.builder.cpu.vectorize import vectorize
 from sketchtune.builder.cpu.vectorize_reductions import vectorize_reductions
+from sketchtune.builder.drop_implied_tests import drop_implied_tests
 from sketchtune.builder.flatten_buffers import flatten_buffers
 from sketchtune.builder.hoist_guards import hoist_guards
 from sketchtune.builder.open_blocks import open_blocks
@@ -40,6 +41,7 @@ PASSES = (
     select_dot_products,
     guard_stores,
     skip_unread,
+    drop_implied_tests,
     bracket_lengths,
     check_indices,
     shrink_buffers,

@@ -50,11 +50,12 @@ def load(code: Code, address: Address, mask: Value) -> Value:
         return _load_run(code, address, first, 1, any_lane(code, mask))
     if moving is None and len(_runs(offsets)) == 1:
         return _load_run(code, address, first, span, mask)
+    if moving is None and mask.known and span <= MAX_SHUFFLED_VECTORS * len(offsets):
+        return code.shuffle(_load_run(code, address, first, span, mask), [at - first for at in offsets])
+    is_apart = moving is None and len(_runs(offsets)) == len(offsets)
+    if is_apart and address.column is not None and len(offsets) % COLUMNS == 0:
+        return _load_column(code, address, address.column, mask)
     if moving is None and mask.known:
-        if span <= MAX_SHUFFLED_VECTORS * len(offsets):
-            return code.shuffle(_load_run(code, address, first, span, mask), [at - first for at in offsets])
-        if address.column is not None and len(_runs(offsets)) == len(offsets) and len(offsets) % COLUMNS == 0:
-            return _load_column(code, address, address.column, mask)
         # Narrow elements from a few interleaved rows, as in the packed operand of a dot product.
         if dtypes.itemsize(dtype) < 4 and len(_runs(ordered := sorted(set(offsets)))) < len(_runs(offsets)):
             return code.shuffle(load(code, address._replace(offsets=ordered), mask), list(map(ordered.index, offsets)))
@@ -97,7 +98,8 @@ def store(code: Code, address: Address, value: Value, mask: Value) -> None:
 
 def _load_column(code: Code, address: Address, column: int, mask: Value) -> Value:
     """Load one column by transposing in registers. All but the last shuffle are shared with the other columns."""
-    rows = [_load_run(code, address, offset - column, COLUMNS, mask) for offset in address.offsets]
+    masks = [mask if mask.lanes == 1 else code.shuffle(mask, [lane]) for lane in range(len(address.offsets))]
+    rows = [_load_run(code, address, offset - column, COLUMNS, own) for offset, own in zip(address.offsets, masks)]
     a, b, c, d = (code.concatenate(rows[row::COLUMNS]) for row in range(COLUMNS))
     lanes = len(rows)
 

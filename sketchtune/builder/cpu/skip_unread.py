@@ -18,12 +18,13 @@ from sketchtune.builder.tree import (
     STRAIGHT_LINE,
     allocated_in,
     for_some,
+    loops_in,
     map_bodies,
     map_outermost,
     stores_in,
     with_body,
 )
-from sketchtune.ir import ops
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
@@ -39,16 +40,28 @@ MAX_SWEEPS = 4  # over the statements; a recurrence settles in two, unless each 
 def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
     needed = _needed(func.root.body)
 
-    def visit(stmt: Stmt, tile: tuple[Var, ...] = ()) -> Body | None:
+    def visit(stmt: Stmt, tile: tuple[Var, ...] = (), innermost: For | None = None) -> Body | None:
         if isinstance(stmt, For):
             inner = (*tile, stmt.var) if stmt.kind in STRAIGHT_LINE else ()
-            return map_bodies(stmt, lambda body: map_outermost(body, partial(visit, tile=inner)))
+            return map_bodies(stmt, lambda body: map_outermost(body, partial(visit, tile=inner, innermost=stmt)))
         if isinstance(stmt, Store):
-            facts = [fact if _is_a_tail(fact) else _for_some(tile, fact) for fact in needed.get(stmt, ())]
+            facts = [
+                _in_vectors(fact, stmt, innermost, target) if _is_a_tail(fact) else _for_some(tile, fact)
+                for fact in needed.get(stmt, ())
+            ]
             return branch(map(condition_of, facts), (stmt,))
         return None
 
     return with_body(func, map_outermost(func.root.body, visit)) if any(needed.values()) else func
+
+
+def _in_vectors(fact: Index, store: Store, loop: For | None, target: Target) -> Index:
+    """Round a tail up to whole vectors, if the loop goes along a row. A masked store would stall the loads after it."""
+    if not loop or loop.kind == "unroll" or fact.coefficient(loop.var) != -1 or loops_in(loop.body):
+        return fact
+    width, room = target.vector_bytes // dtypes.itemsize(dtypes.widened(store.buffer.dtype)), fact + loop.var.index
+    is_along = [index.coefficient(loop.var) for index in store.indices[-1:]] == [1] and loop.var not in room.vars
+    return room // width * width + (width - 1) - loop.var.index if is_along else fact
 
 
 def _is_a_tail(fact: Index) -> bool:

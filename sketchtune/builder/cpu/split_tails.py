@@ -19,7 +19,7 @@ from sketchtune.builder.tree import map_bodies, map_outermost, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.index import Var
-from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.sizes import is_size, size_variables
 from sketchtune.ir.stmt import Block, Body, For, Stmt
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
@@ -31,6 +31,7 @@ MAX_NESTED_TAILS = 3
 # no more than one copy; past the second, nothing is split.
 SMALL_CODE = 1200
 MAX_CODE = 6000
+FEW_TILES, MAX_HEIGHTS = 3, 7
 MAX_CUTS = 4  # a window of 7, padded by 3, at a tail
 
 
@@ -93,6 +94,10 @@ def _settled(stmt: Stmt, known: frozenset[Var], facts: Facts, target: Target) ->
         if not (test.is_guard and test.outer.terms and test.inner.terms and test.outer.vars <= known):
             return False
         count = len(_cuts(test, facts))
+        # A size makes a tail of any height. That is much of the work if there are few tiles, or if it is whole vectors.
+        has_few_tiles = max(-test.outer.lo, test.outer.hi) < FEW_TILES * (1 - test.inner.lo)
+        if any(map(is_size, test.outer.vars)) and (has_few_tiles or _cuts(test, facts).step > 1):
+            return count <= MAX_HEIGHTS and code_size((stmt,), target) <= MAX_CODE
         return count <= 1 or (count <= MAX_CUTS and count * code_size((stmt,), target) <= SMALL_CODE)
 
     guards = [list(filter(is_worth_copies, tests_in(tile))) for tile in tiles_in((stmt,))]

@@ -9,10 +9,12 @@ from sketchtune.builder.cpu.code import Code, Value, constant
 from sketchtune.builder.cpu.memory import advance
 from sketchtune.builder.tree import loops_in
 from sketchtune.ir import ops
+from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index
 from sketchtune.ir.rewrite import substitute
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import For
-from sketchtune.ir.trips import trips_of
+from sketchtune.ir.trips import entry_conditions, is_stop, trips_of
 
 CHUNKS = 32  # in a queue: threads then end within about 3% of each other, and taking one costs some 20 cycles
 # In the units of size.py, about 25 us. From there on stealing costs nothing that shows, and it makes up for a core that
@@ -68,6 +70,8 @@ done:
 
 def is_uneven(loop: For) -> bool:
     """Whether the trip counts inside a loop differ between its iterations: by data, or as a triangle's rows do."""
+    if any(is_size(var) for condition in _guards_in(loop) for var in ops.variables(condition)):
+        return True
     early, late = ({loop.var: Index(loop.extent * quarters // 4)} for quarters in (1, 3))
     for inner in loops_in(loop.body):
         trips = trips_of(inner)
@@ -81,6 +85,11 @@ def is_uneven(loop: For) -> bool:
             if first != second and all(each.lo < inner.extent and each.hi > 0 for each in (first, second)):
                 return True
     return False
+
+
+def _guards_in(loop: For) -> list[Expr]:
+    """The conditions under which an iteration does anything, that depend on which it is but do not end the loop."""
+    return [each for each in entry_conditions(loop.body) if loop.var in ops.variables(each) and not is_stop(each, loop)]
 
 
 def job_for(code: Code, task: Value, args: Value, iterations: Value, threads: int) -> Value:

@@ -11,8 +11,9 @@ from sketchtune.builder.tree import STRAIGHT_LINE, loop_pass, loops_in, stores_i
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.expr import Load
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Body, For, If, Store, substatements
-from sketchtune.ir.trips import pinned_value
+from sketchtune.ir.trips import pinned_value, trips_of
 from sketchtune.target import Target
 
 # In the units of size.py. Building takes about 0.3 ms for each multiply-add, which is six of them. Unrolling puts
@@ -34,6 +35,7 @@ def unroll(loop: For, target: Target) -> Body:
     else:
         pragma = loop.attrs.get(UNROLL_PRAGMA)
         wanted = isinstance(pragma, int) and inside.issubset(STRAIGHT_LINE) and _steps((loop,)) <= pragma
+        wanted = wanted and not any(is_size(var) for stop in trips_of(loop).stops for var in stop.vars)
         limit = MAX_ACCUMULATING if wanted and _accumulates(loop) else MAX_OTHER
     fits = wanted and loop.extent * code_size(loop.body, target) <= limit
     fits = fits and loop.extent * _branches(loop.body) <= MAX_BRANCHES

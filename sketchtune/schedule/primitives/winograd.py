@@ -11,9 +11,11 @@ from math import inf, prod
 
 from sketchtune.analysis.convolution import WINDOW, Convolution, convolution
 from sketchtune.ir import ops
+from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Const, Expr, Load
-from sketchtune.ir.index import Index, Var, ravel, unravel
+from sketchtune.ir.index import ZERO, Index, Padded, Var, ravel, real_extent, unravel
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import product_of
 from sketchtune.ir.stmt import Axis, Block, Body, Definition, Stmt, Store
 from sketchtune.schedule.primitives import tile_guard
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
@@ -69,6 +71,10 @@ class _Stages:
         self.upper, self.lower = (Index(prod(self.spans) + extra) for extra in range(tile_guard.PLACES))
         self.inputs, self.outputs = (prod(_extents(axes)) for axes in (conv.inputs, conv.outputs))
         self.counts = [-(-slide.place.extent // side) for slide, side in zip(conv.slides, sides)]
+        # With ranges, the tiles of a call are numbered without gaps, so that the product has one run of rows.
+        self.grid = [*map(real_extent, conv.batch)]
+        self.grid += [-(-real_extent(slide.place) // side) for slide, side in zip(conv.slides, sides)]
+        self.tiles = product_of(self.grid)
 
         groups, batch, places = _extents(conv.groups), _extents(conv.batch), prod(self.spans) + tile_guard.PLACES
         inputs, outputs = padded(self.inputs), padded(self.outputs)
@@ -88,7 +94,7 @@ class _Stages:
             conv, output = self.conv, panel * LANES + lane
             values = dict(zip(conv.groups, groups)) | _digits(conv.inputs, channel) | _digits(conv.outputs, output)
             values |= {slide.tap: slide.offset(pixel) for slide, pixel in zip(conv.slides, (i, j))}
-            return _within([(output, self.outputs)], Rewrite(values).expr(conv.weight), 0.0)
+            return _within([(output, Index(self.outputs))], Rewrite(values).expr(conv.weight), 0.0)
 
         return _elementwise(self.taps, value)
 
@@ -98,8 +104,9 @@ class _Stages:
             conv, (rows, columns) = self.conv, self.conv.slides
             values = dict(zip(conv.groups + conv.batch, outer)) | _digits(conv.inputs, channel)
             pixel = Rewrite(values | rows.at(y) | columns.at(x)).expr(conv.image)
-            ends = [(index, slide.place.extent + WINDOW - 1) for slide, index in zip(conv.slides, (y, x))]
-            return _within([*ends, (channel, self.inputs)], pixel, 0.0)
+            ends = [(index, real_extent(slide.place) + WINDOW - 1) for slide, index in zip(conv.slides, (y, x))]
+            ends += [(values[var], real_extent(var)) for var in conv.batch]
+            return _within([*ends, (channel, Index(self.inputs))], pixel, 0.0)
 
         return _elementwise(self.image, value)
 
@@ -135,9 +142,9 @@ class _Stages:
         return Definition("filters", tuple(map(Axis, axes)), (*body, in_lanes([], bounds)), allocs=(half,))
 
     def transform_image(self) -> Definition:
-        axes, pixel, place = self._tile(self.image, self.spread)
-        *_, row, column, _ = (var.index for var in axes)
-        (height, width), extents = self.sides, [slide.place.extent for slide in self.conv.slides]
+        axes, (*batch, row, column), tile = self._by_number() if self.tiles.terms else self._by_position()
+        axes, pixel, place = self._tile(self.image, self.spread, axes, (*batch, row, column), tile)
+        (height, width), extents = self.sides, [real_extent(slide.place) for slide in self.conv.slides]
         patch, held = scratch("patch", *self.spans)
         strips, strip = scratch("strips", height, self.spans[1])
 
@@ -160,8 +167,9 @@ class _Stages:
         return Definition("spread", tuple(map(Axis, axes)), body, allocs=(patch, half, strips))
 
     def multiply(self, old: Definition) -> Definition:
-        names = [*(var.name for var in self.conv.groups), "place", "tile", "co"]
-        axes, ci = list(map(Var, names, self.products.shape)), Var("ci", self.inputs)
+        *_, places, _, outputs = self.products.shape
+        axes = [*_twins(self.conv.groups), Var("place", places), self._tile_axis(), Var("co", outputs)]
+        ci = Var("ci", self.inputs)
         *batch, tile, co = element = tuple(var.index for var in axes)
         total = Load(self.products, element)
         term = ops.op("mul", Load(self.spread, (*batch, tile, ci.index)), Load(self.filters, (*batch, ci.index, co)))
@@ -169,7 +177,8 @@ class _Stages:
         return replace(old, axes=(*map(Axis, axes), Axis(ci, reduce=True)), body=(body,), init=(init,), read_order=())
 
     def transform_products(self) -> Definition:
-        axes, pixel, place = self._tile(self.sums, self.products)
+        *_, tile = grid = self._by_position()
+        axes, pixel, place = self._tile(self.sums, self.products, *grid)
         results, result = scratch("results", *self.sides)
         *outer, panel = (var.index for var in axes)
 
@@ -181,7 +190,8 @@ class _Stages:
         pixels, direct = self._direct_sum(axes, result)
         excess, guarded = tile_guard.if_unsound(bounds, direct)
         # One store writes the whole tile, which lets lowering shrink `sums` to a tile when its consumer is placed here.
-        body += *guarded, in_lanes(self.sides, lambda *at: [assign(pixel(*at), result(*at))])
+        body = branch([ops.op("lt", tile, self.tiles)], (*body, *guarded))
+        body += (in_lanes(self.sides, lambda *at: [assign(pixel(*at), result(*at))]),)
         return Definition("sums", tuple(map(Axis, axes)), body, allocs=(half, results, excess, pixels))
 
     def _direct_sum(self, axes: Sequence[Var], result: Tile) -> tuple[Buffer, Body]:
@@ -216,13 +226,34 @@ class _Stages:
         body = Rewrite({var: twin.index for var, twin in zip(spatial, axes)}).stmt(replace(store, value=total))
         return Definition(f"{store.buffer.name}_unpack", tuple(map(Axis, axes)), (body,))
 
-    def _tile(self, image: Buffer, transformed: Buffer) -> tuple[list[Var], Tile, Callable[[Index, Index], Load]]:
+    def _tile_axis(self) -> Var:
+        return Padded("tile", self.spread.shape[-2], self.tiles) if self.tiles.terms else Var("tile", self.tiles.const)
+
+    def _by_position(self) -> tuple[list[Var], Sequence[Index], Index]:
+        """Make an axis for each dimension of the grid of tiles. Return those, a tile's position, and its number."""
+        axes = [*_twins(self.conv.batch), *map(Var, ("row", "column"), self.counts)]
+        number = sum((product_of((var.index, *self.grid[dim + 1 :])) for dim, var in enumerate(axes)), ZERO)
+        return axes, [var.index for var in axes], number
+
+    def _by_number(self) -> tuple[list[Var], Sequence[Index], Index]:
+        """Likewise, with one axis that counts the tiles. No analysis could tell that positions write apart."""
+        rest, position = (axis := self._tile_axis()).index, []
+        for count in reversed(self.grid):
+            count = ops.index(ops.op("max", count, 1))
+            position.append(ops.index(ops.op("floormod", rest, count)))
+            rest = ops.index(ops.op("floordiv", rest, count))
+        return [axis], position[::-1], axis.index
+
+    def _tile(
+        self, image: Buffer, transformed: Buffer, tiles: list[Var], position: Sequence[Index], tile: Index
+    ) -> tuple[list[Var], Tile, Callable[[Index, Index], Load]]:
         """Make the axes of a transform between these buffers. Return them, its pixels, and its places."""
-        groups = _twins(self.conv.groups)
-        tiles = [*_twins(self.conv.batch), *map(Var, ("row", "column"), self.counts)]
-        axes = [*groups, *tiles, Var("panel", image.shape[-1] // LANES)]
-        *outer, row, column, panel = (var.index for var in axes)
-        tile = ravel([var.index for var in tiles], _extents(tiles))
+        groups, lanes = _twins(self.conv.groups), Var("panel", image.shape[-1] // LANES)
+        axes, (*outer, row, column), panel = (
+            [*groups, *tiles, lanes],
+            [*(g.index for g in groups), *position],
+            lanes.index,
+        )
 
         def pixel(i: Index, j: Index, lane: Index) -> Load:
             return Load(image, (*outer, row * self.sides[0] + i, column * self.sides[1] + j, panel * LANES + lane))
@@ -254,7 +285,7 @@ def _elementwise(buffer: Buffer, value: Callable[..., Expr]) -> Definition:
     return Definition(buffer.name, tuple(map(Axis, axes)), (Store(buffer, indices, value(*indices)),))
 
 
-def _within(ends: Iterable[tuple[Index, int]], value: Expr, otherwise: float) -> Expr:
+def _within(ends: Iterable[tuple[Index, Index]], value: Expr, otherwise: float) -> Expr:
     return ops.op("if_then_else", ops.all_of(ops.op("lt", index, end) for index, end in ends), value, otherwise)
 
 

@@ -11,7 +11,7 @@ from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import Loop, Nest
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import Padded, Var
 from sketchtune.ir.stmt import Block, Definition
 from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import refind
@@ -84,10 +84,18 @@ class ChainPlanner:
     def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
         self._links, self._is_masked, self._target = list(map(Link.of, members))[::-1], members[0].role[-1], target
         *batch, row = self._links[0].rows
-        self._batch, is_shared = prod(var.extent for var in batch), shares_operand(self._links)
+        self._batch, is_shared = (
+            prod(var.extent for var in batch if not isinstance(var, Padded)),
+            shares_operand(self._links),
+        )
         # Tiles should be mostly full, and enough for all cores.
         counts = [n for n in (PRODUCT_ROWS if is_shared else ROWS) if n < 2 * row.extent]
-        self._counts = [n for n in counts if self._batch * -(-row.extent // n) >= target.cores] or [min(row.extent, 6)]
+        fewest = counts[:1] if isinstance(row, Padded) else []
+        self._counts = (
+            [n for n in counts if self._batch * -(-patterns.shortest(row) // n) >= target.cores]
+            or fewest
+            or [min(row.extent, 6)]
+        )
         self._usual_count = USUAL_PRODUCT_ROWS if is_shared else USUAL_ROWS
         self._most_points = max(patterns.size(link.definition) for link in self._links)
         self._local = [buffer for link in self._links[1:] for buffer in writes(link.definition)]

@@ -22,7 +22,7 @@ from sketchtune.analysis.access import Access
 from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import Loop
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import MEMORY, Digit, Var
+from sketchtune.ir.index import MEMORY, Digit, Padded, Var
 from sketchtune.ir.stmt import Definition
 from sketchtune.space import masked, patterns
 from sketchtune.space.cpu import microkernels, nests, panels
@@ -36,6 +36,7 @@ MAX_UNROLL, USUAL_UNROLL = 8, 4  # steps of the inner loop; past four, its own i
 MAX_STATEMENTS = 64  # in a loop that is unrolled further than usual; more would only take longer to build
 MIN_TERMS = 16  # in a block; with fewer, the sums are moved more than the operands
 GATHER_PREFETCH = 32  # iterations ahead; measured on rows of an embedding table in memory
+UNEVEN_TASKS = 4  # for each core, where their number is not known ahead: an odd one out then costs a tenth
 WELL_FILLED = 0.85  # of the lanes: an axis that fills so many is as good as any
 
 
@@ -232,11 +233,25 @@ class Tilings:
         idle = order if order != split and depth == all_terms and not has_copies and not self._batch else None
         *_, width = columns
         if idle != "columns":
-            width = choose("columns", list(columns), min(room / depth, width / (cores if split == "columns" else 1)))
+            options = self._balanced(columns, tile) if split == "columns" else list(columns)
+            width = choose("columns", options, min(room / depth, width / (cores if split == "columns" else 1)))
         *_, height = rows
         if idle != "rows":
-            height = choose("rows", list(rows), height / (cores if width == max(columns) or split == "rows" else 1))
+            static = prod(-(-v.extent // (n * tile.get(v, 1))) for v, n in columns[width].items() if type(v) is Var)
+            options = self._balanced(rows, tile) if static % cores else list(rows)
+            height = choose("rows", options, height / (cores if width == max(columns) or split == "rows" else 1))
         return {**terms[depth], **columns[width], **rows[height]}, depth < all_terms
+
+    def _balanced(self, cuts: Mapping[int, Mapping[Var, int]], tile: Tile) -> list[int]:
+        """Those blocks that keep all cores busy at any size of a call."""
+
+        def is_balanced(block: Mapping[Var, int]) -> bool:
+            tasks = {var: -(-patterns.shortest(var) // (count * tile.get(var, 1))) for var, count in block.items()}
+            is_even = prod(n for var, n in tasks.items() if not isinstance(var, Padded)) % self._target.cores == 0
+            has_sizes = any(isinstance(var, Padded) and var.extent > 1 for var in block)
+            return is_even or not has_sizes or prod(tasks.values()) >= UNEVEN_TASKS * self._target.cores
+
+        return [size for size, block in cuts.items() if is_balanced(block)] or [min(cuts)]
 
     def _find_cuts(self, sides: tuple[tuple[Var, int], ...]) -> dict[int, dict[Var, int]]:
         """Blocks in tiles, by their points in ascending order. An axis is cut once those before it are one tile."""

@@ -6,11 +6,14 @@ The transforms have one sensible schedule, which they get here. The batched prod
 from itertools import accumulate, combinations_with_replacement, permutations
 from math import prod
 from operator import mul
+from statistics import geometric_mean
 
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.convolution import WINDOW, Convolution, convolution
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import WINOGRAD
+from sketchtune.ir.index import real_extent
+from sketchtune.ir.sizes import size_variables, value_at
 from sketchtune.ir.stmt import Block
 from sketchtune.schedule.primitives import tile_guard
 from sketchtune.schedule.primitives.cursor import child_blocks
@@ -18,6 +21,7 @@ from sketchtune.schedule.primitives.transforms import LANES, padded
 from sketchtune.schedule.primitives.winograd import POINTS
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
+from sketchtune.schedule.variants import deciding_sizes
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import loops, padding
@@ -35,7 +39,10 @@ MAX_SLOWDOWN = 1.35  # a second tile is offered if it looks no slower than this,
 
 
 def use_winograd(sch: Schedule, target: Target) -> list[Schedule]:
-    """Give every convolution its best tile; then its second best, if any has one; then leave the direct sums."""
+    """Give every convolution its best tile; then its second best, if any has one; then leave the direct sums.
+
+    Variants that share their packed weights get the first of these alone, which is the same for them all.
+    """
     if not sch.func.attrs.get(WINOGRAD, True):
         return [sch]
     found = [(block, conv) for block in child_blocks(sch.func.root.body) if (conv := convolution(block.definition))]
@@ -48,27 +55,33 @@ def use_winograd(sch: Schedule, target: Target) -> list[Schedule]:
                 _rewrite(copy, copy.find(block), tiles[min(rank, len(tiles) - 1)], target)
         if copy.func is not sch.func:
             results.append(copy)
-    return [*results, sch]
+    return [*results, sch][: 1 if deciding_sizes(sch.func) else None]
 
 
 def _tiles(sch: Schedule, conv: Convolution, target: Target) -> list[Sides]:
     """Return the sides of the tiles that look faster than the direct sum, the best first."""
-    batch, inputs, outputs = (prod(var.extent for var in axes) for axes in (conv.batch, conv.inputs, conv.outputs))
+    inputs, outputs = (prod(var.extent for var in axes) for axes in (conv.inputs, conv.outputs))
     is_constant = constant_buffers(sch.func).issuperset(ops.loaded(conv.weight))
+    sizes = deciding_sizes(sch.func) or [{size: size.usual for size in size_variables(sch.func.original)}]
+    axes = [*conv.batch, *(slide.place for slide in conv.slides)]
+    images = [[max(value_at(real_extent(var), values), 1) for var in axes] for values in sizes]
 
     def product_cycles(places: int, rows: int, columns: int) -> float:
         """A product waits for its arithmetic or for its weights, whichever takes longer."""
         arithmetic = rows / (RATES.ports * target.vector_bytes / 4)
         return places * inputs * columns * max(arithmetic, 4 / RATES.memory_bytes_per_cycle)
 
-    def cycles(tile: Sides) -> float:
+    def cycles_for(tile: Sides, image: list[int]) -> float:
         places = prod(side + WINDOW - 1 for side in tile) + tile_guard.PLACES
-        tiles = batch * prod(-(-slide.place.extent // side) for slide, side in zip(conv.slides, tile))
+        tiles = prod(image[:-2]) * prod(-(-extent // side) for extent, side in zip(image[-2:], tile))
         transformed = tiles * (padded(inputs) + padded(outputs)) + (not is_constant) * inputs * padded(outputs)
         moving = places * transformed * 4 * TRANSFORM_TRIPS / RATES.copied_bytes_per_cycle
         return product_cycles(places, tiles, padded(outputs)) + moving
 
-    direct = product_cycles(WINDOW**2, batch * prod(slide.place.extent for slide in conv.slides), outputs)
+    def cycles(tile: Sides) -> float:
+        return geometric_mean(cycles_for(tile, image) for image in images)
+
+    direct = geometric_mean(product_cycles(WINDOW**2, prod(image), outputs) for image in images)
     shapes = (min(permutations(sides), key=cycles) for sides in combinations_with_replacement(POINTS, 2))
     best = sorted(shapes, key=cycles)[:MAX_TILES]
     return [tile for tile in best if cycles(tile) <= min(direct / MIN_GAIN, MAX_SLOWDOWN * cycles(best[0]))]
