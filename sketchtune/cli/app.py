@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sketchtune.cli import db, doctor, explain, models, passwords, records, report, show, tune
+from sketchtune.cli import db, doctor, explain, models, passwords, records, report, serving, show, tune
 from sketchtune.errors import Error, needs_memory
 from sketchtune.report.text import printable_lines
 
@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(tune.tune)
 app.command()(models.profile)
+app.command()(serving.compile)
+app.command()(serving.run)
 app.command()(records.best)
 app.command()(records.records)
 app.command()(show.show)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from sketchtune.api import DEFAULT_DATABASE
 from sketchtune.cli.options import Db, Formatted, Operators, Shapes, Target, Winograd
-from sketchtune.cli.spelling import defined, is_model
+from sketchtune.cli.spelling import defined, is_model, size_of_text
 from sketchtune.errors import Error
 from sketchtune.language.func import PrimFunc
 from sketchtune.report.tables import Column, Format, print_rows
@@ -18,6 +19,7 @@ from sketchtune.report.text import duration, figure
 
 if TYPE_CHECKING:
     from sketchtune.models.model import Model
+    from sketchtune.runtime.model.compiled import CompiledModel
 
 NAME_WIDTH = 48  # exporters name a node by its whole path, whose end says most; JSON and CSV have all of it
 
@@ -32,18 +34,46 @@ LAYERS = (
 )
 
 
+OnnxOrSaved = Annotated[str, Argument(help="An ONNX file (model.onnx), or a saved model.", metavar="MODEL")]
+Strict = Annotated[bool, Option("--strict", help="Refuse if a workload has no record.")]
+
+
 def profile(
-    model: Annotated[str, Argument(help="An ONNX file.", metavar="MODEL")],
+    model: OnnxOrSaved,
     shape: Shapes = None,
     operator: Operators = None,
     winograd: Winograd = True,
     db: Db = DEFAULT_DATABASE,
     target: Target = "cpu",
-    strict: Annotated[bool, Option("--strict", help="Refuse if a workload has no record.")] = False,
+    strict: Strict = False,
     format: Formatted = Format.TABLE,
 ) -> None:
     """Run a model on the best records, and list the time of each layer."""
-    print_layers(read_model(model, shape, operator, winograd), target, db, format, strict)
+    print_layers(compiled_model(model, shape, operator, winograd, db, target, strict), format)
+
+
+def compiled_model(
+    path: str,
+    shapes: Sequence[str] | None,
+    operators: Sequence[str] | None,
+    winograd: bool,
+    db: str,
+    target: str,
+    strict: bool,
+    examples: Mapping[str, tuple[int, ...]] | None = None,
+) -> CompiledModel:
+    """Load a saved model, or compile an ONNX file. Without `shapes`, that is for the shapes of the `examples`."""
+    from sketchtune.runtime.model.compiled import load
+    from sketchtune.runtime.model.file import is_saved_model
+
+    if not is_saved_model(Path(path)) and (is_model(path) or Path(path).exists()):
+        model = read_model(path, shapes, operators, winograd, examples)
+        return model.compile(target=target, database=db, strict=strict)
+    options = {"--shape": shapes, "--operator": operators, "--no-winograd": not winograd, "--strict": strict}
+    options |= {"--db": db != DEFAULT_DATABASE, "--target": target != "cpu"}
+    if flag := next((flag for flag, is_given in options.items() if is_given), None):
+        raise Error(f"{flag} is for an ONNX file, and a saved model is compiled already; leave it out")
+    return load(path)
 
 
 def require_model(spellings: Sequence[str], shapes: Sequence[str] | None, operators: Sequence[str] | None) -> None:
@@ -51,16 +81,22 @@ def require_model(spellings: Sequence[str], shapes: Sequence[str] | None, operat
         raise Error(f"{'--shape' if shapes else '--operator'} is for a model, whose file's name ends in .onnx")
 
 
-def read_model(path: str, shapes: Sequence[str] | None, operators: Sequence[str] | None, winograd: bool) -> Model:
+def read_model(
+    path: str,
+    shapes: Sequence[str] | None,
+    operators: Sequence[str] | None,
+    winograd: bool,
+    examples: Mapping[str, tuple[int, ...]] | None = None,
+) -> Model:
     from sketchtune.importers.onnx import from_onnx
 
-    sizes = {name: _sizes(name, text) for name, text in _pairs(shapes, "--shape", "input=1,3,224,224")}
-    own = {name: _program(text) for name, text in _pairs(operators, "--operator", "com.example.Blur=ops.py:blur")}
+    sizes = {name: _sizes(name, text) for name, text in pairs(shapes, "--shape", "input=1,3,224,224")} or examples
+    own = {name: _program(text) for name, text in pairs(operators, "--operator", "com.example.Blur=ops.py:blur")}
     return from_onnx(path, shapes=sizes, operators=own, winograd=winograd)
 
 
-def print_layers(model: Model, target: str, db: str, format: Format, strict: bool = False) -> None:
-    layers = model.compile(target=target, database=db, strict=strict).profile()
+def print_layers(compiled: CompiledModel, format: Format) -> None:
+    layers = compiled.profile()
     total = sum(layer.latency for layer in layers)
     timed = [(x.name, list(x.operators), x.workload, x.origin, x.latency, x.flops) for x in layers]
     if format is Format.TABLE:
@@ -72,7 +108,7 @@ def print_layers(model: Model, target: str, db: str, format: Format, strict: boo
     print_rows(LAYERS, (dict(zip((column.key for column in LAYERS), row)) for row in cells), format)
 
 
-def _pairs(given: Sequence[str] | None, flag: str, example: str) -> Iterator[tuple[str, str]]:
+def pairs(given: Sequence[str] | None, flag: str, example: str) -> Iterator[tuple[str, str]]:
     seen = set()
     for item in given or ():
         name, _, value = item.rpartition("=")
@@ -84,13 +120,15 @@ def _pairs(given: Sequence[str] | None, flag: str, example: str) -> Iterator[tup
         yield name, value
 
 
-def _sizes(name: str, text: str) -> tuple[int, ...]:
-    """Parse a shape as people and other tools write it: 1,3,224,224 or 1x3x224x224, in brackets or not."""
+def _sizes(name: str, text: str) -> int | range | tuple[int | range, ...]:
+    """Parse one size, or a shape as people and other tools write it: 1,3,224,224 or 1x3x224x224, in brackets or not."""
     words = re.split("[,x]", text.strip("()[] ").removesuffix(",")) if text.strip("()[] ") else []
     try:
-        return tuple(map(int, words))
+        sizes = tuple(map(size_of_text, words))
     except ValueError:
-        raise Error(f"cannot read the shape {text!r} of {name!r}; write whole numbers, as in 1,3,224,224") from None
+        fix = "write whole numbers or ranges, as in 1,3,224,224 or 1..512"
+        raise Error(f"cannot read the shape {text!r} of {name!r}; {fix}") from None
+    return sizes[0] if words == [text.strip()] else sizes
 
 
 def _program(spelling: str) -> PrimFunc:

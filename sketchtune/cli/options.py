@@ -31,7 +31,7 @@ AnyTarget = Annotated[str | None, Option(help="Only the targets that fit this, s
 RecordId = Annotated[int | None, Option("--record", help="A record, in place of a workload's best.", metavar="ID")]
 Shapes = Annotated[
     list[str] | None,
-    Option("--shape", help="The sizes of a model's input; may be repeated.", metavar="INPUT=1,3,224,224"),
+    Option("--shape", help="A model's input=1,3,224,224, or a size=1..512; may be repeated.", metavar="NAME=SIZES"),
 ]
 Winograd = Annotated[bool, Option(help="Let a model's 3x3 convolutions use Winograd's algorithm, which rounds more.")]
 Operators = Annotated[

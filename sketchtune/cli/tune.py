@@ -81,7 +81,7 @@ def tune(
         _print_results(getattr(stop, "result", None) or [], format)
         raise
     if model and not cluster:  # whose processor need not be this machine's
-        print_layers(model, target, db, format)
+        print_layers(model.compile(target=target, database=db), format)
     else:
         _print_results(results, format)
 

@@ -28,7 +28,7 @@ class Values:
         first, second = self._known(a), self._known(b)
         if first is not None and second is not None:
             return self.constant(OPERATIONS[operation](first, second))
-        if first is not None and operation != "floordiv":
+        if first is not None and operation not in ("floordiv", "floormod"):
             a, b, second = b, a, first
         if second is not None and second == _NEUTRAL.get(operation):
             return a
@@ -55,16 +55,10 @@ class Values:
                 return self._defined(Definition("size", list(self._sizes).index(atom)))
             case Digit(source, divisor, modulus):
                 quotient = self.apply("floordiv", self.of(source), self.constant(divisor))
-                return self._remainder(quotient, self.constant(modulus)) if modulus else quotient
-            case Opaque(Op("floormod", (Index() as a, Index() as b))):
-                return self._remainder(self.of(a), self.of(b))
+                return self.apply("floormod", quotient, self.constant(modulus)) if modulus else quotient
             case Opaque(Op(name, (Index() as a, Index() as b))) if name in OPERATIONS:
                 return self.apply(name, self.of(a), self.of(b))
         raise Error(f"the size {atom} cannot be computed from the shapes of the model's inputs; give it a fixed value")
-
-    def _remainder(self, a: Value, b: Value) -> Value:
-        whole = self.apply("mul", self.apply("floordiv", a, b), b)
-        return self.apply("add", a, self.apply("mul", whole, self.constant(-1)))
 
     def _known(self, value: Value) -> int | None:
         return definition.a if (definition := self.definitions[value]).operation == "const" else None

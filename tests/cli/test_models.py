@@ -1,9 +1,11 @@
 import csv
 import json
 
+import numpy as np
 import onnx
 import pytest
 
+import sketchtune
 from sketchtune import Database
 from tests.records import DOUBLE, HOSTILE
 
@@ -60,3 +62,57 @@ def test_a_model_stands_for_its_workloads(cli, shape):
 )
 def test_mistakes_with_a_model_name_the_fix(cli, words, expected):
     assert expected in cli(*words)
+
+
+@pytest.fixture
+def rows(folder):
+    """A model for any number of rows, with an output whose name `numpy.savez` could not take."""
+    graph = "g (float[n, 3] x, float[n, 3] z) => (float[n, 3] file) { file = Add(x, z) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> {graph}'), "rows.onnx")
+    np.save("x.npy", x := np.arange(15, dtype="float32").reshape(5, 3))
+    np.savez("z.npz", z=10 * x)
+    return x
+
+
+@pytest.mark.filterwarnings("ignore:.*no working record")
+@pytest.mark.parametrize("shape", ["n=1..8", "x=1..8,3"])
+def test_a_model_with_a_range_is_compiled_saved_and_run(cli, rows, shape):
+    assert cli("compile", "rows.onnx", "--shape", shape, "-o", "rows.st").startswith("wrote rows.st, for cpu")
+    assert sketchtune.load("rows.st").inputs["z"].ranges == (range(1, 9), 3)
+    assert cli("run", "rows.st", "-i", "x=x.npy", "-i", "z.npz", "-o", "out.npz") == "file: float32[5, 3]\n"
+    assert np.array_equal(np.load("out.npz")["file"], 11 * rows)
+    assert "total" in cli("profile", "rows.st")
+    assert "--shape is for an ONNX file" in cli("run", "rows.st", "--shape=n=5")
+    assert "input 'z' is missing" in cli("run", "rows.st", "-i", "x=x.npy")
+
+
+@pytest.mark.filterwarnings("ignore:.*no working record")
+def test_an_onnx_file_runs_at_the_shapes_of_its_inputs(cli, rows):
+    assert cli("run", "rows.onnx", "-i", "x=x.npy", "-i", "z=x.npy") == f"file: float32[5, 3]\n{2 * rows}\n"
+
+
+def test_a_model_is_compiled_for_c(cli, folder):
+    assert cli("compile", *OWN, "--strict", "-o", "twice.o", "--name=quadruple").startswith("wrote twice.o and twice.h")
+    assert "int quadruple(const float *x_, float *y_);" in (folder / "twice.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (("compile", *OWN, "-o", OWN[0]), "is not a saved model, and may be needed"),
+        (("compile", *OWN, "-o", "sketchtune.db"), "is not a saved model, and may be needed"),
+        (("compile", *OWN, "-o", "no/m.st"), "there is no folder no"),
+        (("compile", *OWN, "-o", "m.st", "--name=f"), "--name is for a file that ends in .so or .o"),
+        (("compile", "rows.onnx", "-o", "m.st", "--shape=n=1...8"), "whole numbers or ranges"),
+        (("run", "none.st"), "cannot load none.st: No such file"),
+        (("run", "rows.onnx", "-i", "x.npy"), "give a name first"),
+        (("run", "rows.onnx", "-i", "x=ops.py"), "cannot read ops.py: it holds no plain arrays"),
+        (("run", "rows.onnx", "-i", "z=x.npy", "-i", "z.npz"), "input 'z' is given twice"),
+        (("run", "rows.onnx", "-i", "z.npz", "-o", "z.npz"), "would replace an input"),
+        (("run", "rows.onnx", "-o", "out.txt"), "must end in .npz"),
+    ],
+)
+def test_mistakes_in_compiling_and_running_lose_nothing(cli, rows, folder, words, expected):
+    before = {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    assert expected in cli(*words)
+    assert {path: path.read_bytes() for path in folder.iterdir() if path.is_file()} == before

@@ -7,6 +7,7 @@ import sketchtune
 from harness.onnx_cases import by_reference
 from sketchtune.builder import VERSION
 from sketchtune.database.record import Trial
+from sketchtune.ir.sizes import size_of, value_at
 
 
 def save_model(folder, text, opset=18, **weights):
@@ -18,27 +19,28 @@ def save_model(folder, text, opset=18, **weights):
 
 
 class Built:
-    def __init__(self, folder, text, operators=None, **weights):
+    def __init__(self, folder, text, operators=None, shapes=None, **weights):
         """A weight is an array, or the shape of random floats."""
         rng = np.random.default_rng(0)
         for name, given in weights.items():
             if isinstance(given, tuple):
                 weights[name] = np.float32(rng.standard_normal(given) / np.sqrt(np.prod(given[1:])))
         self.path = save_model(folder, text, 17, **weights)
-        self.model = sketchtune.from_onnx(self.path, operators=operators)
+        self.model = sketchtune.from_onnx(self.path, shapes, operators)
         self.operators = [[node.operator for node in w.layers[0].nodes] for w in self.model.workloads]
 
-    def inputs(self, seed=0):
-        rng = np.random.default_rng(seed)
-        return {
-            name: (
-                rng.standard_normal(kind.shape) if "float" in kind.dtype else rng.integers(2, size=kind.shape)
-            ).astype(kind.dtype)
-            for name, kind in self.model.inputs.items()
-        }
+    def inputs(self, seed=0, **sizes):
+        """Random inputs. A size with a range is given by its name."""
+        rng, inputs = np.random.default_rng(seed), {}
+        for name, kind in self.model.inputs.items():
+            extents = list(map(size_of, kind.shape))
+            shape = [value_at(extent, {size: sizes[size.name] for size in extent.vars}) for extent in extents]
+            values = rng.standard_normal(shape) if "float" in kind.dtype else rng.integers(2, size=shape)
+            inputs[name] = values.astype(kind.dtype)
+        return inputs
 
-    def check(self, run, seed=0):
-        found, expected = run(inputs := self.inputs(seed)), by_reference(self.path, inputs).values()
+    def check(self, run, seed=0, **sizes):
+        found, expected = run(inputs := self.inputs(seed, **sizes)), by_reference(self.path, inputs).values()
         assert list(found) == list(self.model.outputs)
         for actual, wanted in zip(found.values(), expected):
             np.testing.assert_allclose(actual, wanted, atol=1e-4, rtol=1e-4, strict=True)
@@ -87,6 +89,17 @@ def encoder(folder, length=8, heads=2, size=8, batch=1):
     weights = dict.fromkeys(("wq", "wk", "wv", "wo", "up"), (width, width)) | {"table": (5, width), "bias": (width,)}
     shapes = {"apart": [batch, length, heads, size], "together": [batch, length, width]}
     return Built(folder, text, **weights, **shapes, one=np.float32(1), two=np.float32(2), far=np.float32(-1e4))
+
+
+def attention(folder, longest=40):
+    """Embeddings, attention and a strided slice, for a range of batches and of lengths."""
+    text = """g (int64[batch, length] ids, float[batch, length] mask) => (float[] y, float[] halved) {
+        x = Gather(table, ids)  q = MatMul(x, w)  k = Transpose <perm = [0, 2, 1]> (x)  s = MatMul(q, k)
+        low = Unsqueeze(mask, one)  masked = Add(s, low)  p = Softmax(masked)  m = MatMul(p, x)  y = MatMul(m, w)
+        halved = Slice(y, zero, end, one, two)
+    }"""
+    shapes = {"batch": range(1, 5), "length": range(1, longest + 1)}
+    return Built(folder, text, shapes=shapes, table=(5, 16), w=(16, 16), zero=[0], one=[1], two=[2], end=[1 << 30])
 
 
 def on_sampled_schedules(model):

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import sketchtune
 from harness.onnx_cases import unscheduled
 from sketchtune import Error
-from tests.models.graphs import Built, encoder, on_sampled_schedules
+from tests.models.graphs import Built, attention, encoder, on_sampled_schedules
 
 
 def run_c(folder, header, body, objects, given=b""):
@@ -47,6 +47,37 @@ def test_a_c_program_gets_the_same_bits_and_learns_of_a_bad_index(built, compile
     inputs = built.inputs()
     found = run_c(tmp_path, header.name, body, [code], b"".join(array.tobytes() for array in inputs.values()))
     assert_array_equal(np.frombuffer(found, "float32"), compiled(inputs)["y"].ravel())
+
+
+def test_a_c_program_passes_sizes_and_asks_for_the_shapes_of_the_outputs(tmp_path):
+    built = attention(tmp_path)
+    code, header = (compiled := unscheduled(built.model)).export(tmp_path / "attend.so")
+    assert "length_: dimension 1 of ids_, 1 to 40" in header.read_text()
+    assert "y_: output, float32[batch_, length_, 16]" in header.read_text()
+    body = """
+        int64_t ids[3 * 7], y_shape[3], halved_shape[3]; float mask[3 * 7], y[3 * 7 * 16], halved[3 * 4 * 16];
+        if (fread(ids, sizeof ids, 1, stdin) != 1 || fread(mask, sizeof mask, 1, stdin) != 1) return 1;
+        if (attend_shapes(3, 7, y_shape, halved_shape) || y_shape[1] != 7 || halved_shape[1] != 4) return 2;
+        if (attend(1, 2, ids, mask, y, halved) || attend(3, 7, ids, mask, y, halved)) return 3;
+        if (attend(3, 41, ids, mask, y, halved) != 4 || attend(0, 7, ids, mask, y, halved) != 4) return 4;
+        if (attend_shapes(-1, 7, y_shape, halved_shape) != 4) return 5;
+        fwrite(halved, sizeof halved, 1, stdout);
+    """
+    inputs = built.inputs(batch=3, length=7)
+    found = run_c(tmp_path, header.name, body, [code], b"".join(array.tobytes() for array in inputs.values()))
+    assert_array_equal(np.frombuffer(found, "float32"), compiled(inputs)["halved"].ravel())
+
+
+def test_a_size_with_a_step_is_passed_as_the_extent_itself(tmp_path):
+    built = Built(tmp_path, "g (float[n] x) => (float[n] y) { y = Neg(x) }", shapes={"n": range(4, 13, 4)})
+    code, header = unscheduled(built.model).export(tmp_path / "negate.o")
+    assert "dimension 0 of x_, 4 to 12 in steps of 4" in header.read_text()
+    body = """
+        float x[12] = {[7] = 3}, y[12] = {0};
+        int refused = negate(6, x, y), ran = negate(8, x, y);
+        printf("%d %d %g %g", refused, ran, y[7], y[8]);
+    """
+    assert run_c(tmp_path, header.name, body, [code]) == b"4 0 -3 0"
 
 
 def test_two_models_link_into_one_program_and_fill_outputs_that_only_reshape(compiled, tmp_path):

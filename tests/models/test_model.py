@@ -1,8 +1,11 @@
 """Tuning, compiling and calling a model."""
 
 import gc
+import sys
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from unittest.mock import Mock
 
 import numpy as np
@@ -19,7 +22,8 @@ from sketchtune.models.memory import place
 from sketchtune.models.model import Model
 from sketchtune.models.values import Values
 from sketchtune.runner.options import ColdWeights
-from tests.models.graphs import Built, encoder
+from tests.models.graphs import Built, encoder, on_sampled_schedules
+from tests.tensors import Tensor
 
 
 def layers(folder, count, width=16):
@@ -114,6 +118,48 @@ def test_outputs_that_only_reshape_an_input_or_each_other_are_arrays_of_their_ow
     flat, y, z = run(x=x, unused=np.zeros(4, "float32")).values()
     assert np.array_equal(flat, [x.ravel()]) and np.array_equal(y, -x) and np.array_equal(z, -flat)
     assert not np.shares_memory(flat, x) and not np.shares_memory(y, z)
+
+
+def test_equal_weights_are_kept_once(tmp_path):
+    text = """g (float[8, 64] x) => (float[8, 64] y) {
+        a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, twin)  d = Tanh(c)  e = MatMul(d, other)  y = Tanh(e)
+    }"""
+    w = np.random.default_rng(0).standard_normal((64, 64), "float32") / 8
+    built = Built(tmp_path, text, w=w, twin=w, other=np.concatenate([w[:-1], -w[-1:]]))
+    for run in (unscheduled(built.model), on_sampled_schedules(built.model)):
+        assert len(run._sequence.parts().weights) == 2
+        built.check(run)
+
+
+def test_python_runs_while_a_model_does(tmp_path):
+    """With a switch interval this long, the main thread gets a turn during the call only if the call gives it one."""
+    built, interval, events = layers(tmp_path, 8, 1024), sys.getswitchinterval(), []
+    compiled, inputs = unscheduled(built.model), built.inputs()
+    compiled(inputs)
+
+    def call():
+        while not events and time.monotonic() < deadline:
+            compiled(inputs)
+        events.append("called")
+
+    sys.setswitchinterval(60)
+    try:
+        deadline = time.monotonic() + 10
+        (thread := Thread(target=call)).start()
+        events.append("main")
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert events == ["main", "called"]
+
+
+def test_inputs_may_be_tensors_misaligned_or_in_the_other_spelling_of_int64(built, compiled):
+    ids, mask = built.inputs().values()
+    shifted = np.frombuffer(b"\0" + ids.tobytes(), "int64", offset=1).reshape(ids.shape)
+    for other in (Tensor(ids), shifted, ids.astype(np.longlong), np.asfortranarray(ids), np.ma.array(ids)):
+        assert_array_equal(compiled(ids=other, mask=mask)["y"], compiled(ids=ids, mask=mask)["y"])
+    with pytest.raises(Error, match="ids has dtype >i8"):
+        compiled(ids=ids.astype(">i8"), mask=mask)
 
 
 def test_a_compiled_model_lets_go_of_the_weights_that_it_has_packed(tmp_path):

@@ -156,6 +156,8 @@ def _dtype(value: onnx.ValueInfoProto) -> str:
 
 
 def _checked(name: str, shape: Any, declared: Declared) -> tuple[Given, ...]:
+    if _is_size(shape) and not isinstance(shape, str) and (declared is None or len(declared) == 1):
+        shape = (shape,)
     if not isinstance(shape, tuple | list) or not all(map(_is_size, shape)):
         example = "(1, 3, 224, 224) or (1, range(1, 513))"
         raise Error(f"the shape of {name!r} must be a tuple of sizes, such as {example}, not {shape!r}")

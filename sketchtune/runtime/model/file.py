@@ -15,7 +15,6 @@ import stat
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -27,6 +26,7 @@ from sketchtune.runtime.model.pages import zero_pages
 from sketchtune.runtime.model.plan import Code, Parts, Plan, Recipe
 from sketchtune.runtime.native import RuntimeCode, runtime
 from sketchtune.runtime.processor import Check, check_for
+from sketchtune.runtime.replacing import replacing
 from sketchtune.target import Target
 from sketchtune.target.abi import ALIGNMENT
 
@@ -51,24 +51,16 @@ class Saved(NamedTuple):
 
 
 def save(parts: Parts, codes: Sequence[Code], path: Path) -> None:
-    """Write a new file and then rename it, so that the old one stays whole, also for processes that have it mapped."""
-    final = Path(os.path.realpath(path))  # A link keeps pointing to the model.
-    draft = final.parent / f".{final.name[:40]}.{os.urandom(6).hex()}.part"
-    try:
-        if final.exists() and not final.is_file():
-            raise Error(f"cannot save the model as {path}, which is not a file; choose another path")
-        with open(draft, "xb") as stream:
-            with suppress(FileNotFoundError):
-                os.fchmod(stream.fileno(), stat.S_IMODE(final.stat().st_mode))
-            _write(parts, codes, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(final)
-    except OSError as error:
-        raise Error(f"cannot save the model as {path}: {error.strerror}; choose another path, or free space") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with replacing(path, "the model") as stream:
+        _write(parts, codes, stream)
+
+
+def is_saved_model(path: Path) -> bool:
+    """Whether a file starts as a saved model does, in any format."""
+    if not path.is_file():
+        return False
+    with open(path, "rb") as stream:
+        return MAGIC.startswith(stream.read(len(MAGIC)))
 
 
 def as_bytes(parts: Parts, codes: Sequence[Code]) -> bytes:

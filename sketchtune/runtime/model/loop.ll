@@ -24,7 +24,8 @@ fetch:
   switch i32 %opcode, label %stop [
     i32 ${add}, label %add
     i32 ${mul}, label %mul
-    i32 ${floordiv}, label %floordiv
+    i32 ${floordiv}, label %division
+    i32 ${floormod}, label %division
     i32 ${min}, label %min
     i32 ${max}, label %max
     i32 ${clock}, label %clock
@@ -38,7 +39,8 @@ add:
 mul:
   %product = mul i64 %a, %b
   br label %set
-floordiv:
+division:
+  ; It rounds as Python does, and by zero gives zero.
   %by_zero = icmp eq i64 %b, 0
   br i1 %by_zero, label %set, label %divide
 divide:
@@ -50,6 +52,10 @@ divide:
   %too_high = and i1 %inexact, %negative
   %correction = sext i1 %too_high to i64
   %quotient = add i64 %truncated, %correction
+  %whole = mul i64 %quotient, %b
+  %remainder = sub i64 %a, %whole
+  %is_quotient = icmp eq i32 %opcode, ${floordiv}
+  %part = select i1 %is_quotient, i64 %quotient, i64 %remainder
   br label %set
 min:
   %least = call i64 @llvm.smin.i64(i64 %a, i64 %b)
@@ -61,7 +67,7 @@ clock:
   %now = call i64 @sketchtune_now()
   br label %set
 set:
-  %result = phi i64 [%sum, %add], [%product, %mul], [0, %floordiv], [%quotient, %divide], [%least, %min],
+  %result = phi i64 [%sum, %add], [%product, %mul], [0, %division], [%part, %divide], [%least, %min],
                     [%greatest, %max], [%now, %clock]
   store i64 %result, ptr %d_register
   br label %next

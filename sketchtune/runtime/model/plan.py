@@ -19,6 +19,7 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "mul": operator.mul,
     "floordiv": lambda a, b: b and a // b,
+    "floormod": lambda a, b: b and a % b,
     "min": min,
     "max": max,
 }

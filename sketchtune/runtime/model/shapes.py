@@ -12,7 +12,7 @@ from sketchtune.ir.tensor_type import TensorType
 from sketchtune.runtime.model.plan import Plan, Port, Value
 from sketchtune.runtime.sizes import SizeReader
 
-_IN_NORMAL_FORM = {"mul": polynomials.product, "floordiv": polynomials.quotient}
+_IN_NORMAL_FORM = {"mul": polynomials.product, "floordiv": polynomials.quotient, "floormod": polynomials.remainder}
 
 
 class Shapes:
