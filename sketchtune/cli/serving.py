@@ -89,7 +89,7 @@ def _arrays(items: Sequence[str]) -> Iterator[tuple[str, str, Any]]:
                 found = np.load(file)
                 if isinstance(found, np.ndarray) != bool(name):
                     raise ValueError("its contents do not go with its name")
-                yield from ((path, *entry) for entry in ([(name, found)] if name else found.items()))
+                yield from ((path, key, array) for key, array in ({name: found} if name else found).items())
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             reason = error.strerror if isinstance(error, OSError) else "it holds no plain arrays"
             raise Error(f"cannot read {path}: {reason}; give a file from numpy.save or numpy.savez") from None

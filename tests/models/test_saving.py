@@ -16,6 +16,7 @@ import sketchtune
 from harness.onnx_cases import unscheduled
 from sketchtune import Error
 from sketchtune.runtime.model import file
+from sketchtune.runtime.processor import check_for, has_instructions
 from sketchtune.target.host import host_archs
 from tests.models.graphs import Built, encoder, on_sampled_schedules
 
@@ -117,12 +118,25 @@ def dot(A: T.Buffer((2,), "int16"), B: T.Buffer((8, 2), "int16"), C: T.Buffer((8
 
 
 def test_the_saved_check_knows_this_processor_from_another(saved):
-    from sketchtune.runtime.processor import check_for, has_instructions
-
     other = "aarch64" if "x86" in host_archs()[0] else "x86-64-v2"
     check = file.read(saved).native.check
     assert has_instructions(check) and not has_instructions(check._replace(machine=other))
     assert has_instructions(check_for(sketchtune.Target(arch=host_archs()[0])))
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_file_of_format_1_still_runs_on_its_own_code_and_on_its_traces(request, is_older):
+    """It holds relu(table[ids] @ w) for x86-64-v3, for batches of 1 and 2 and lengths of 1 to 32."""
+    if is_older:
+        request.getfixturevalue("older_processor")
+    path = Path(__file__).parent / "formats" / "model-1.st"
+    pickled = b"csketchtune.runtime.model.compiled\nrestore\n(" + pickle.dumps(path.read_bytes(), 3)[2:-1] + b"tR."
+    table, w = (np.arange(np.prod(shape), dtype="float32").reshape(shape) % 7 - 3 for shape in ((5, 16), (16, 32)))
+    for run in (sketchtune.load(path), pickle.loads(pickled)):
+        assert run.inputs["ids"].ranges == (range(1, 3), range(1, 33))
+        for shape in ((1, 1), (2, 7), (2, 32)):
+            ids = np.arange(np.prod(shape)).reshape(shape) % 5
+            assert_array_equal(run(ids=ids)["y"], np.maximum(table[ids] @ w, 0), strict=True)
 
 
 def flipped(data, at):
