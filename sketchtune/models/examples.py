@@ -38,7 +38,7 @@ def evaluated_steps(
 ) -> Iterator[tuple[Step, list[NDArray[Any]], list[NDArray[Any]]]]:
     """Evaluate a lowered program at the sizes of these inputs, and yield each step with its inputs and outputs."""
     given = dict(zip(types, in_order(types, examples, {})))
-    sizes = _sizes_of(types, given)
+    sizes = sizes_of(types, given)
     values: dict[Buffer, NDArray[Any]] = {}
     for name, kind in types.items():
         shape = tuple(value_at(size_of(extent), sizes) for extent in kind.shape)
@@ -57,7 +57,7 @@ def evaluated_steps(
         values = {b: array for b, array in (values | dict(zip(step.outputs, outputs))).items() if readers[b]}
 
 
-def _sizes_of(types: Mapping[str, TensorType], given: Mapping[str, Any]) -> dict[Size, int]:
+def sizes_of(types: Mapping[str, TensorType], given: Mapping[str, Any]) -> dict[Size, int]:
     """Read each of the model's sizes from the first dimension that depends on it alone."""
     sizes: dict[Size, int] = {}
     for name, kind in types.items():
