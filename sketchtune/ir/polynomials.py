@@ -79,6 +79,7 @@ def _term(factors: Iterable[Atom], coefficient: int) -> Index:
     return reduce(lambda a, b: ops.index(ops.op("mul", a, b)), parts, Index(1)) * coefficient
 
 
+@lru_cache(maxsize=4096)
 def product(a: Index, b: Index) -> Index:
     if not a.terms or not b.terms:
         return b * a.const if b.terms else a * b.const

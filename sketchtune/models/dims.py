@@ -56,6 +56,10 @@ class Dim(Value):
     """
 
     expr: Index
+    depth = size = 1  # it counts as one operand toward the limits of an expression
+
+    def __init__(self, expr: Index) -> None:
+        self.expr = expr
 
     __add__, __radd__ = _arithmetic("add", lambda a, b: a + b)
     __sub__, __rsub__ = _arithmetic("sub", lambda a, b: a - b)

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sketchtune.errors import Error
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import Index, Size
-from sketchtune.ir.sizes import size_of, size_variables, value_at
-from sketchtune.language.func import PrimFunc
-from sketchtune.models.dims import is_ranged
+from sketchtune.ir.index import Size
+from sketchtune.ir.sizes import size_of, value_at
+from sketchtune.language.func import PrimFunc, at_sizes
+from sketchtune.models.dims import is_ranged, sizes_in
 from sketchtune.models.formulas import Call, Program, Step
 from sketchtune.models.graph import TensorType
 from sketchtune.runtime.arguments import as_array
 from sketchtune.runtime.model.compiled import in_order
+from sketchtune.runtime.sizes import SizeReader
 from sketchtune.verify.evaluate import evaluate
 
 
@@ -47,8 +47,7 @@ def evaluated_steps(
     for step in program.steps:
         inputs = outputs = [values[b] if b in values else program.constants[b]() for b in step.inputs]
         if isinstance(step, Call):
-            own = {size.name: value_at(value, sizes) for size, value in zip(size_variables(step.func), step.sizes)}
-            func = step.func.specialize(**own) if own else step.func
+            func = at_sizes(step.func, [value_at(size, sizes) for size in step.sizes])
             inputs = [array.reshape(param.shape) for array, param in zip(inputs, func.params)]
             outputs = [np.zeros(param.shape, param.dtype) for param in func.params[len(inputs) :]]
             evaluate(func, *inputs, *outputs)
@@ -58,15 +57,7 @@ def evaluated_steps(
 
 
 def sizes_of(types: Mapping[str, TensorType], given: Mapping[str, Any]) -> dict[Size, int]:
-    """Read each of the model's sizes from the first dimension that depends on it alone."""
-    sizes: dict[Size, int] = {}
-    for name, kind in types.items():
-        if len(shape := np.shape(given[name])) != len(kind.shape) and is_ranged(kind.shape):
-            raise Error(f"input {name!r} must be {kind}, but has the shape {shape}")
-        for extent, found, values in zip(kind.shape, shape, kind.ranges):
-            match size_of(extent):
-                case Index(const=offset, terms=[(Size() as size, step)]) if isinstance(values, range):
-                    if found not in values:
-                        raise Error(f"input {name!r} must be {kind}, but has the shape {shape}")
-                    sizes.setdefault(size, (found - offset) // step)
-    return sizes
+    """Read the model's sizes from the shapes of its inputs."""
+    ranged = {name: list(map(size_of, kind.shape)) for name, kind in types.items() if is_ranged(kind.shape)}
+    sizes = sizes_in(*(size for kind in types.values() for size in kind.dims))
+    return SizeReader(sizes, ranged, "input").read({name: np.shape(given[name]) for name in ranged})

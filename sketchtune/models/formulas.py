@@ -5,7 +5,7 @@ Dimensions and axes of extent 1 are gone, so a squeeze is a plain copy, and a 1x
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import TypeAlias
@@ -17,10 +17,10 @@ from sketchtune.analysis.access import accesses
 from sketchtune.analysis.constants import LAYOUT_FREE
 from sketchtune.forks import cached_property
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import ZERO, Index, Symbolic, Var
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
+from sketchtune.ir.index import ZERO, Atom, Digit, Index, Opaque, Size, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.sizes import size_of, size_variables
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Attrs, Block, Body, Definition, For, Stmt, Store
 from sketchtune.language.func import PrimFunc
@@ -53,7 +53,7 @@ class Formula:
         exprs = (expr for root in (self.value, self.init) if root for expr in ops.subexpressions(root))
         return list(dict.fromkeys(e for e in exprs if isinstance(e, Load) and e.buffer is not self.output))
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(load.buffer for load in self.loads))
 
@@ -180,6 +180,33 @@ def name_of(group: Sequence[Formula]) -> str:
     start = next((position for position, formula in enumerate(group) if formula.reduce_axes), None)
     nodes = nodes_of(group) if start is None else (group[start].nodes[-1], *nodes_of(group[start + 1 :]))
     return "_".join(list(dict.fromkeys(node.operator.lower() for node in nodes))[:NAMED_OPERATORS])
+
+
+def pattern_of(group: Sequence[Formula], constants: Collection[Buffer]) -> tuple[Hashable, list[Buffer]]:
+    """Return a key that groups share if they differ only in their buffers and names, and those buffers in its order."""
+    numbers: dict[Var | Buffer, int] = {}
+
+    def of(part: Expr | Atom | Buffer | None) -> Hashable:
+        match part:
+            case Index():
+                return part.const, *[(of(atom), coefficient) for atom, coefficient in part.terms]
+            case Var() | Buffer() if not isinstance(part, Size):
+                return numbers.setdefault(part, len(numbers))
+            case Load():
+                return "load", of(part.buffer), *map(of, part.indices)
+            case Op():
+                return part.name, part.dtype, *map(of, part.args)
+            case Digit():
+                return "digit", of(part.source), part.divisor, part.modulus
+            case Opaque():
+                return of(part.expr)
+        return part
+
+    parts = [(*map(of, (f.output, f.value, f.init, *f.axes, *f.reduce_axes)), repr(f.attrs)) for f in group]
+    buffers = [each for each in numbers if isinstance(each, Buffer)]
+    extents = [size_of(each.extent) for each in numbers if isinstance(each, Var)]
+    kinds = [(b.dtype, b in constants, *map(size_of, b.shape)) for b in buffers]
+    return (*parts, *extents, *kinds), buffers
 
 
 def as_call(name: str, body: Body, output: Buffer, nodes: tuple[Node, ...], constants: Collection[Buffer]) -> Call:

@@ -8,12 +8,14 @@ anchor is a reduction with data reuse, such as a matrix product or a sliding win
     such row reductions between two products of activations                                  attention
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer
 from sketchtune.ir.sizes import size_variables
 from sketchtune.models.call_sizes import with_own_sizes
-from sketchtune.models.formulas import Call, Formula, Program, Step, as_call, name_of, nests_of, nodes_of
+from sketchtune.models.formulas import Call, Formula, Program, Step, as_call, name_of, nests_of, nodes_of, pattern_of
 
 MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
 
@@ -21,12 +23,18 @@ MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design sp
 def fuse(program: Program) -> Program:
     """Replace the formulas by one call for each group."""
     groups = _Groups(program)
+    made: dict[Hashable, tuple[Call, list[Buffer]]] = {}  # the first call of each pattern, with its group's buffers
     steps: list[Step] = []
     for step in program.steps:
         if not isinstance(step, Formula):
             steps.append(step)
         elif (group := groups.of[step])[-1] is step:
-            steps.append(_as_call(group, program))
+            pattern, buffers = pattern_of(group, program.constants)
+            if pattern not in made:
+                made[pattern] = _as_call(group, program), buffers
+            call, first = made[pattern]
+            inputs = tuple(buffers[first.index(buffer)] for buffer in call.inputs)
+            steps.append(replace(call, inputs=inputs, outputs=step.outputs, nodes=nodes_of(group)))
     return replace(program, steps=steps)
 
 

@@ -63,6 +63,9 @@ class GraphBuilder:
     def add_sizes(self, hint: str, sizes: Any, dtype: str = "int64") -> str:
         return self.set_sizes(Node(hint, "Shape", (), (), _LISTED), self.names.fresh(hint), sizes, dtype)
 
+    def is_known(self, name: str) -> bool:
+        return name in self.constants or name in self.sizes
+
     def why_not_constant(self, name: str) -> str:
         """Return what a value that is no constant depends on, to end a message."""
         if name in self._varying:
@@ -158,7 +161,7 @@ class GraphBuilder:
 
     def _fold(self, node: Node, expansion: Use, outputs: list[str]) -> bool:
         """Find the outputs of a node that depends only on constants and sizes. Return whether they replace the node."""
-        if not all(name in self.constants or name in self.sizes or name in self._varying for name in expansion.inputs):
+        if not all(self.is_known(name) or name in self._varying for name in expansion.inputs):
             return False
         func, inputs = expansion.as_func(outputs)
         if all(name in self.constants for name in inputs) and not size_variables(func):

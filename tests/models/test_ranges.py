@@ -3,11 +3,9 @@
 import random
 
 import numpy as np
-import onnx
 import pytest
 
-from harness.onnx_cases import by_reference
-from sketchtune import Error, from_onnx
+from sketchtune import from_onnx
 from tests.models.ranged import check, evaluated, inputs_at, save_text
 
 SIZES = {"b": range(1, 4), "n": range(1, 8), "p": range(5), "h": range(4, 12), "w": range(5, 10), "e": range(4, 17, 4)}
@@ -17,8 +15,14 @@ END = 2**63 - 1
 # shape and random floats, and `#x.1` is a vector of one element, the size of x's dimension 1.
 CASES = {
     "heads apart": ("b,n,6 x", "a = Reshape(x, $[0, 0, 2, -1]) y = Transpose <perm = [0, 2, 1, 3]> (a)"),
-    "rows together": ("b,n,6 x", "a = Reshape(x, $[-1, 6]) c = MatMul(a, $(6, 6)) s = Shape(x) d = Reshape(c, s) y = Add(d, x)"),
-    "batch with heads": ("b,2,n,3 x", "s = Concat <axis = 0> ($[-1], #x.2, $[3]) a = Reshape(x, s) y = Softmax <axis = 1> (a)"),
+    "rows together": (
+        "b,n,6 x",
+        "a = Reshape(x, $[-1, 6]) c = MatMul(a, $(6, 6)) s = Shape(x) d = Reshape(c, s) y = Add(d, x)",
+    ),
+    "batch with heads": (
+        "b,2,n,3 x",
+        "s = Concat <axis = 0> ($[-1], #x.2, $[3]) a = Reshape(x, s) y = Softmax <axis = 1> (a)",
+    ),
     "other rows": ("b,n x", "s = Concat <axis = 0> (#x.1, #x.0) a = Reshape(x, s) y = Softmax(a)"),
     "transposed and flat": ("b,n,2 x", "a = Transpose(x) y = Flatten <axis = 2> (a)"),
     "a sum of sizes divides": (
@@ -34,9 +38,15 @@ CASES = {
     "backward": ("b,n x", f"y = Slice(x, $[-1], $[-{END}], $[1], $[-2])"),
     "a table up to the length": ("n,2 x", "t = Slice($(9, 2), $[0], #x.0) y = Add(x, t)"),
     "a table after the past": ("n x, p z", "t = Add(#x.0, #z.0) a = Slice($(12), #z.0, t) y = Mul(x, a)"),
-    "halves": ("b,h x", "half = Div(#x.1, $[2]) rest = Sub(#x.1, half) s = Concat <axis = 0> (half, rest) y, z = Split <axis = 1> (x, s)"),
+    "halves": (
+        "b,h x",
+        "half = Div(#x.1, $[2]) rest = Sub(#x.1, half) s = Concat <axis = 0> (half, rest) y, z = Split <axis = 1> (x, s)",
+    ),
     "equal parts": ("b,e x", "y, z = Split <axis = 1> (x)"),
-    "expand": ("b,n x", "s = Concat <axis = 0> (#x.0, $[-1, -1]) m = Equal(s, $[-1]) t = Where(m, $[1], s) y = Expand($(1, 2, 3), t)"),
+    "expand": (
+        "b,n x",
+        "s = Concat <axis = 0> (#x.0, $[-1, -1]) m = Equal(s, $[-1]) t = Where(m, $[1], s) y = Expand($(1, 2, 3), t)",
+    ),
     "tile": ("b,n x", "s = Concat <axis = 0> ($[2], #x.0) y = Tile(x, s)"),
     "join three": ("b,n x, b,p z", "y = Concat <axis = 1> (z, x, z)"),
     "positions": ("n x, p z", "a = Size(z) c = Size(x) t = Add(a, c) r = Range(a, t, $1) y = Gather($(11, 3), r)"),
@@ -71,7 +81,7 @@ CASES = {
     "running sums": ("b,n x", "y = CumSum <reverse = 1> (x, $1) z = CumSum <exclusive = 1> (x, $0)"),
     "a mean of integers": ("b,n x", "a = Mul(x, $9.0) i = Cast <to = 7> (a) y = ReduceMean <axes = [1]> (i)"),
     "a sum of nothing": ("b,p x", "y = ReduceSum(x, $[1])"),
-    "a product with itself": ("b,n,n x", "y = MatMul(x, x) z = Einsum <equation = \"bii->b\"> (x)"),
+    "a product with itself": ("b,n,n x", 'y = MatMul(x, x) z = Einsum <equation = "bii->b"> (x)'),
     "a dense layer": ("b,n,4 x", "a = MatMul(x, $(4, 3)) c = Add(a, $(3)) y = LayerNormalization(c, $(3))"),
     "a product over a ranged axis": ("n,3 x, n,2 z", "y = Gemm <transA = 1> (x, z, $(2))"),
     "norms": ("b,4,h,w x", "y = InstanceNormalization(x, $(4), $(4)) z = LpNormalization <axis = 2> (x)"),

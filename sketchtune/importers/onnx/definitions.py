@@ -14,7 +14,6 @@ from sketchtune.importers.onnx.file import domain_of
 from sketchtune.ir import dtypes
 from sketchtune.models.dims import Dim
 from sketchtune.models.graph import TensorType
-from sketchtune.models.shape_values import SHAPE_ELEMENTS
 
 NEVER_FOLDED = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -38,9 +37,7 @@ def infer_types(
     """Return the outputs' types, where ONNX can infer them. A node that breaks ONNX's rules is an `Error`."""
     protos = {name: to_proto(type) for name, type in types.items()}
     # Some operators allow int32 axes, but their inference does not.
-    sizes = {
-        name: array for name, array in constants.items() if array.size <= SHAPE_ELEMENTS and array.dtype != "int32"
-    }
+    sizes = {name: array for name, array in constants.items() if array.dtype != "int32"}
     data = {name: onnx.numpy_helper.from_array(array, name) for name, array in sizes.items()}
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, protos, data)

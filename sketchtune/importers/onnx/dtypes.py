@@ -13,14 +13,14 @@ _CODES = {
     name: TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(name, name.upper()))
     for name in dtypes.DTYPES
 }
-_NAMES = {code: name for name, code in _CODES.items()}
+NAMES = {code: name for name, code in _CODES.items()}
 
 
 def dtype_of(code: int) -> str:
-    if code not in _NAMES:
+    if code not in NAMES:
         known = code in TensorProto.DataType.values()
         raise Error(f"the type {TensorProto.DataType.Name(code).lower() if known else code} is not supported")
-    return _NAMES[code]
+    return NAMES[code]
 
 
 def to_proto(type: TensorType) -> TypeProto:
@@ -33,6 +33,6 @@ def from_proto(proto: TypeProto, named: Mapping[str, Dim]) -> TensorType | None:
     """Return the type of a tensor, or None unless its dtype is supported and each size is a number or is `named`."""
     tensor = proto.tensor_type
     sizes = [dim.dim_value if dim.HasField("dim_value") else named.get(dim.dim_param, -1) for dim in tensor.shape.dim]
-    if not tensor.HasField("shape") or any(size < 0 for size in sizes) or tensor.elem_type not in _NAMES:
+    if not tensor.HasField("shape") or any(size < 0 for size in sizes) or tensor.elem_type not in NAMES:
         return None
-    return TensorType(sizes, _NAMES[tensor.elem_type])
+    return TensorType(sizes, NAMES[tensor.elem_type])

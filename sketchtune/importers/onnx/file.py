@@ -1,15 +1,21 @@
 """Reading an ONNX file, and the external weights that lie beside it."""
 
+import io
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from sketchtune.errors import Error
+from sketchtune.importers.onnx.dtypes import NAMES
+from sketchtune.importers.onnx.wire import Initializer, read_model
+from sketchtune.ir import dtypes
 
 OLDEST_OPSET = 7  # before it, broadcasting had rules of its own
 
@@ -17,11 +23,12 @@ OLDEST_OPSET = 7  # before it, broadcasting had rules of its own
 def load(path: str) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
     """Return the model with its weights taken out, and the weights by name."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        with open(path, "rb") as file:
+            model, initializers = read_model(file if file.seekable() else io.BytesIO(file.read()))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
     except DecodeError:
-        model = onnx.ModelProto()
+        model, initializers = onnx.ModelProto(), []
     # The opsets are written after the graph, so a file that happens to end between two fields lacks them.
     if not model.graph.output or not model.opset_import:
         size = os.path.getsize(path)
@@ -31,13 +38,23 @@ def load(path: str) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
         raise Error(f"{path} has opset {opset}; bring it to {OLDEST_OPSET} or later with onnx.version_converter")
     if opset > newest:
         raise Error(f"{path} has opset {opset}, but onnx {onnx.__version__} ends at {newest}; upgrade onnx")
-    weights = {tensor.name: to_array(tensor, path) for tensor in model.graph.initializer}
-    model.graph.ClearField("initializer")
-    # A message keeps all the memory that it ever had, so only a copy is rid of the weights.
-    model = onnx.ModelProto.FromString(model.SerializeToString())
+    weights = {each.tensor.name: _weight(each, path) for each in initializers}
     if not _is_text(model.graph) or not all(map(_is_text, model.functions)):
         raise Error(f"{path} is damaged: it has a name that is not UTF-8; download or export it again")
     return model, weights
+
+
+def _weight(initializer: Initializer, path: str) -> NDArray[Any]:
+    """View a weight's bytes as its elements. What is packed, external or damaged is left to `onnx`."""
+    tensor, raw = initializer
+    if raw is not None and tensor.data_type in NAMES and tensor.data_location == tensor.DEFAULT:
+        dtype = np.dtype(dtypes.numpy(NAMES[tensor.data_type]))
+        if min(tensor.dims, default=1) > 0 and len(raw) == math.prod(tensor.dims) * dtype.itemsize:
+            raw.flags.writeable = False
+            return raw.view(dtype).reshape(tensor.dims)
+    if raw is not None:
+        tensor.raw_data = raw.tobytes()
+    return to_array(tensor, path)
 
 
 def _is_text(message: Any) -> bool:

@@ -3,7 +3,7 @@
 A refusal does not end the pass, so that the user learns of every one at once.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -21,8 +21,10 @@ from sketchtune.models.graph import Node, TensorType
 from sketchtune.models.graph_builder import GraphBuilder
 from sketchtune.models.operators import OPERATORS
 from sketchtune.models.operators.registry import Implementation
+from sketchtune.models.shape_values import SHAPE_ELEMENTS
 
 MAX_DEPTH = 32  # of functions and branches within each other; exporters nest modules some ten deep
+MAX_KEY_BYTES = 4096  # of a node whose result is remembered; a larger one holds weights
 _NONE_YET = Implementation(lambda *inputs, **attributes: NotImplemented)  # until a node's implementation is chosen
 
 
@@ -44,21 +46,38 @@ class Walk:
     functions: Mapping[str, onnx.FunctionProto]
     custom: Mapping[str, Implementation]
     seen: set[str] = field(default_factory=set)  # the operators met so far
+    # Layers repeat, and so does their arithmetic on shapes: the values and the types that earlier nodes gave.
+    _values: dict[Hashable, list[str]] = field(default_factory=dict)
+    _types: dict[Hashable, list[TensorType | None]] = field(default_factory=dict)
 
     def translate(self, protos: Iterable[onnx.NodeProto], scope: Scope) -> None:
         for position, proto in enumerate(protos):
             inputs = tuple(scope.names.get(name, "") for name in proto.input)
-            outputs = tuple(name and self.builder.names.fresh(name) for name in proto.output)
-            name = scope.prefix + (proto.name or f"{proto.op_type}_{position}")
-            node = Node(name, operator_of(proto.op_type, proto), inputs, outputs, _NONE_YET)
-            self.seen.add(node.operator)
-            node = replace(node, name=scope.owner.name, operator=scope.owner.operator) if scope.owner else node
-            try:
-                results = self._translate_node(proto, node, scope)
-            except Error as error:
-                where = f"in its definition, {proto.op_type}: " if scope.owner else ""
-                results = self.builder.refuse(node, *(where + str(problem) for problem in error.args))
+            self.seen.add(operator := operator_of(proto.op_type, proto))
+            key = self._value_key(proto, inputs, scope)
+            if (results := self._values.get(key)) is None:
+                outputs = tuple(name and self.builder.names.fresh(name) for name in proto.output)
+                name = scope.prefix + (proto.name or f"{proto.op_type}_{position}")
+                labels = (scope.owner.name, scope.owner.operator) if scope.owner else (name, operator)
+                results = self._translated(proto, Node(*labels, inputs, outputs, _NONE_YET), scope)
+                if key and all(map(self.builder.is_known, results)):
+                    self._values[key] = results
             scope.names.update((name, result) for name, result in zip(proto.output, results) if name)
+
+    def _value_key(self, proto: onnx.NodeProto, inputs: tuple[str, ...], scope: Scope) -> Hashable:
+        """Return what decides a node's outputs if they depend only on constants and sizes, or else None."""
+        if proto.op_type in ("Shape", "Size") and not domain_of(proto) and all(map(self.builder.types.get, inputs)):
+            return _kind(proto, scope), *map(self.builder.types.get, inputs)
+        is_known = all(map(self.builder.is_known, inputs)) and proto.ByteSize() <= MAX_KEY_BYTES
+        has_body = is_known and any(attribute.HasField("g") for attribute in proto.attribute)
+        return (_kind(proto, scope), *inputs) if is_known and not has_body else None
+
+    def _translated(self, proto: onnx.NodeProto, node: Node, scope: Scope) -> list[str]:
+        try:
+            return self._translate_node(proto, node, scope)
+        except Error as error:
+            where = f"in its definition, {proto.op_type}: " if scope.owner else ""
+            return self.builder.refuse(node, *(where + str(problem) for problem in error.args))
 
     def _translate_node(self, proto: onnx.NodeProto, node: Node, scope: Scope) -> list[str]:
         """Translate one node, and return the values that stand for its outputs."""
@@ -79,8 +98,11 @@ class Walk:
             return self._inline_branch(*constants.values(), node=node, scope=scope)
         if schema and typed and not schema.deprecated and operator not in ("If", "Loop", "Scan"):
             # These types stand if the node is refused, and let the nodes after it be checked in full.
-            expected = definitions.infer_types(schema, proto, types, constants)
-            builder.types |= {name: expected[own] for own, name in zip(proto.output, node.outputs) if own in expected}
+            small = {own: array for own, array in constants.items() if array.size <= SHAPE_ELEMENTS}
+            key = _kind(proto, scope), *((types.get(own), own in small and small[own].tobytes()) for own in proto.input)
+            if key not in self._types:
+                self._types[key] = list(map(definitions.infer_types(schema, proto, types, small).get, proto.output))
+            builder.types |= {name: type for name, type in zip(node.outputs, self._types[key]) if type}
 
         for implementation in filter(None, (self.custom.get(operator), OPERATORS.get(operator))):
             if (results := self._add(node, implementation, scope)) is not None:
@@ -169,6 +191,12 @@ class Walk:
         if attribute.ref_attr_name:
             raise Error(f"the attribute {attribute.name!r} refers to another, outside any function")
         return plain(onnx.helper.get_attribute_value(attribute))
+
+
+def _kind(proto: onnx.NodeProto, scope: Scope) -> Hashable:
+    """Return all that a node says but for names."""
+    attributes = (attribute.SerializeToString() for attribute in proto.attribute)
+    return operator_of(proto.op_type, proto), scope.opsets.get(domain_of(proto)), *map(bool, proto.output), *attributes
 
 
 def operator_of(name: str, message: onnx.NodeProto | onnx.FunctionProto) -> str:
