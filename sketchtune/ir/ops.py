@@ -104,7 +104,8 @@ def op(name: str, *operands: Operand) -> Expr:
 
 def bounds_checked(indices: Sequence[Index], shape: Sequence[int]) -> tuple[Index, ...]:
     """Add a bounds check to each loaded index, for an access whose buffer is about to be removed or reshaped."""
-    return tuple(index(op("in_range", i, n)) if MEMORY in i.vars else i for i, n in zip(indices, shape))
+    sizes = (n.size if isinstance(n, Symbolic) else n for n in shape)
+    return tuple(index(op("in_range", i, n)) if MEMORY in i.vars else i for i, n in zip(indices, sizes))
 
 
 def with_checks(value: Expr, indices: Sequence[Index]) -> Expr:

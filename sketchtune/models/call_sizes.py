@@ -6,7 +6,7 @@ a kernel is tuned over the sizes that matter to it.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from math import prod
@@ -15,12 +15,13 @@ from typing import Any, NamedTuple, TypeAlias
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import Digit, Index, Size, Symbolic, Var
-from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import is_fixed, size_of
+from sketchtune.ir.resize import resized
+from sketchtune.ir.rewrite import Rewrite, substitute
+from sketchtune.ir.sizes import is_fixed, size_of, size_variables
 from sketchtune.ir.spelling import Namer, identifier
-from sketchtune.language.value import extent_of
+from sketchtune.language.func import PrimFunc
 from sketchtune.models.dims import Dim, bounds, common_factor, dims_of, is_ranged, sizes_in
-from sketchtune.models.formulas import Formula
+from sketchtune.models.formulas import Call, Formula
 
 Place: TypeAlias = Var | tuple[Buffer, int]  # an axis of a formula, or a dimension of a buffer
 
@@ -28,29 +29,7 @@ Place: TypeAlias = Var | tuple[Buffer, int]  # an axis of a formula, or a dimens
 class Group(NamedTuple):
     formulas: Sequence[Formula]
     buffers: dict[Buffer, Buffer]  # for each buffer of the formulas, the model's buffer with the same memory
-    sizes: dict[Size, Index]  # the value of each of their sizes, in terms of the model's
-
-
-def with_own_sizes(formulas: Sequence[Formula]) -> Group:
-    buffers = {buffer: buffer for formula in formulas for buffer in (*formula.inputs, formula.output)}
-    group = Group(formulas, buffers, {})
-    if not any(map(sizes_in, map(Dim, _indices(group)))):
-        return group
-    names = Namer()
-    return _renamed(_merged(group, names), names)
-
-
-def _indices(group: Group) -> Iterator[Index]:
-    """Yield the extents in a group, and the indices that are not part of another."""
-    yield from (size_of(extent) for buffer in group.buffers for extent in buffer.shape)
-    for formula in group.formulas:
-        yield from (size_of(axis.extent) for axis in formula.reduce_axes)
-        pending = [formula.value, *filter(None, [formula.init])]
-        while pending:
-            if isinstance(expr := pending.pop(), Index):
-                yield expr
-            else:
-                pending += ops.children(expr)
+    products: dict[Size, Index]  # the sizes that the formulas have besides the model's, in terms of those
 
 
 class _Classes:
@@ -134,12 +113,12 @@ class _Substitution(Rewrite):
         return super().index(index)
 
 
-def _merged(group: Group, names: Namer) -> Group:
+def with_merged_dimensions(old_formulas: Sequence[Formula]) -> Group:
     """Merge each ranged dimension with those outside it where that is possible, and give products a size each.
 
     Merging stops at the innermost ranged dimension: fixed ones within it are left as they are at fixed sizes.
     """
-    classes = _Classes(group.formulas)
+    classes = _Classes(old_formulas)
     own: dict[Dim, Size] = {}
     extents: dict[Place, int | None] = {}  # the new extent of a class, or None if it is merged into the next
     for run in classes.runs():
@@ -150,7 +129,7 @@ def _merged(group: Group, names: Namer) -> Group:
             factor = common_factor(extent)
             if len(sizes := sizes_in(extent)) > 1 or sum(is_ranged([_extent(each)]) for each in run) > 1:
                 if (part := extent // factor) not in own:
-                    own[part] = Size(names.fresh(_name("_".join(size.name for size in sizes))), *bounds(part))
+                    own[part] = Size("_".join(size.name for size in sizes), *bounds(part))
                 extent = Dim(own[part].index * factor)
             extents |= dict.fromkeys(run[:-1]) | {run[-1]: Symbolic(extent.expr)}
 
@@ -158,59 +137,45 @@ def _merged(group: Group, names: Namer) -> Group:
         new = {place: extents.get(classes.of(place), extent) for place, extent in zip(places, old)}
         return {place: extent for place, extent in new.items() if extent is not None}
 
-    shapes = {b: kept([(b, dim) for dim in range(len(b.shape))], b.shape) for b in group.buffers}
+    shapes = {
+        b: kept([(b, dim) for dim in range(len(b.shape))], b.shape) for f in old_formulas for b in (*f.inputs, f.output)
+    }
     buffers = {old: replace(old, shape=tuple(shape.values())) for old, shape in shapes.items()}
 
     def merged(load: Load) -> Load:
         return Load(buffers[load.buffer], tuple(load.indices[dim] for _, dim in shapes[load.buffer]))
 
     formulas = []
-    for formula in group.formulas:
+    for formula in old_formulas:
         every = formula.axes + formula.reduce_axes
         axes = {axis: Var(axis.name, extent) for axis, extent in kept(every, [axis.extent for axis in every]).items()}
         rewrite = _Substitution(own, values={old: new.index for old, new in axes.items()}, on_load=merged)
-        formulas.append(_rebuilt(formula, buffers[formula.output], axes, rewrite))
-    values = {size: part.expr for part, size in own.items()}
-    return Group(formulas, {new: group.buffers[old] for old, new in buffers.items()}, values)
+        spatial, reduced = (tuple(axes[a] for a in side if a in axes) for side in (formula.axes, formula.reduce_axes))
+        value, init = rewrite.expr(formula.value), formula.init and rewrite.expr(formula.init)
+        formulas.append(Formula(buffers[formula.output], spatial, value, formula.nodes, reduced, init, formula.attrs))
+    return Group(formulas, {new: old for old, new in buffers.items()}, {size: part.expr for part, size in own.items()})
 
 
-def _renamed(group: Group, names: Namer) -> Group:
-    """Replace each of the model's sizes by one of the group's own: by a quotient of it, if the group needs no more."""
-    indices = set(_indices(group))
-    values: dict[Var, Index] = {}
-    sizes = dict(group.sizes)
-    for size in sizes_in(*map(Dim, indices)):
-        if size not in sizes:
-            name = names.fresh(_name(size.name))
-            quotients = [a for index in indices for a, _ in index.terms if isinstance(a, Digit) and not a.modulus]
-            candidates = [digit for digit in quotients if digit.source.terms == size.index.terms]
-            for digit in sorted(candidates, key=lambda digit: (digit.divisor, digit.source.const)):
-                new, rest = Size(name, digit.lo, digit.hi), Var("rest", digit.divisor)
-                values[size] = new.index * digit.divisor + rest.index - digit.source.const
-                if all(rest not in Rewrite(values).index(index).vars for index in indices):
-                    sizes[new] = Index(0, ((digit, 1),))
-                    break
-            else:
-                new = Size(name, size.lo, size.hi, size.step)
-                values[size], sizes[new] = new.index, size.index
-
-    def resized(extent: int) -> int:
-        return extent_of(Rewrite(values).index(extent.size)) if isinstance(extent, Symbolic) else extent
-
-    buffers = {old: replace(old, shape=tuple(map(resized, old.shape))) for old in group.buffers}
-    formulas = []
-    for formula in group.formulas:
-        axes = {axis: Var(axis.name, resized(axis.extent)) for axis in formula.axes + formula.reduce_axes}
-        rewrite = Rewrite(values | {old: new.index for old, new in axes.items()}, buffers)
-        formulas.append(_rebuilt(formula, buffers[formula.output], axes, rewrite))
-    return Group(formulas, {new: group.buffers[old] for old, new in buffers.items()}, sizes)
+def with_own_sizes(call: Call, products: Mapping[Size, Index]) -> Call:
+    """Give a call's function its own sizes, and the call their values."""
+    func, names = call.func, Namer()
+    values: dict[Size, Index] = {}
+    for size in size_variables(func):
+        name = names.fresh(identifier("_".join(re.findall(r"\w+", size.name))))
+        func, new, value = _replaced(func, size, name)
+        values[new] = substitute(value, dict(products.items()))
+    return replace(call, func=func, sizes=tuple(values[size] for size in size_variables(func)))
 
 
-def _rebuilt(formula: Formula, output: Buffer, axes: dict[Var, Var], rewrite: Rewrite) -> Formula:
-    spatial, reduced = (tuple(axes[a] for a in side if a in axes) for side in (formula.axes, formula.reduce_axes))
-    value, init = rewrite.expr(formula.value), formula.init and rewrite.expr(formula.init)
-    return replace(formula, output=output, axes=spatial, value=value, reduce_axes=reduced, init=init)
-
-
-def _name(hint: str) -> str:
-    return identifier("_".join(re.findall(r"\w+", hint)))
+def _replaced(func: PrimFunc, size: Size, name: str) -> tuple[PrimFunc, Size, Index]:
+    """Replace a size by a new one, which is a quotient of it if the function needs no more. Return its value too."""
+    extents = [size_of(extent) for buffer in func.buffers for extent in buffer.shape]
+    quotients = {atom for extent in extents for atom, _ in extent.terms if isinstance(atom, Digit) and not atom.modulus}
+    own = [digit for digit in quotients if digit.source.terms == size.index.terms]
+    for digit in sorted(own, key=lambda digit: (digit.divisor, digit.source.const)):
+        new, rest = Size(name, digit.lo, digit.hi), Size("rest", 0, digit.divisor - 1)
+        divided = resized(func, {size: new.index * digit.divisor + rest.index - digit.source.const})
+        if rest not in size_variables(divided):
+            return divided, new, Index(0, ((digit, 1),))
+    new = Size(name, size.lo, size.hi, size.step)
+    return resized(func, {size: new.index}), new, size.index

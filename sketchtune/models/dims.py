@@ -26,6 +26,16 @@ class Undecided(Error):
         super().__init__(f"{question} is not the same for all of {ranges_in(*about)}; use a narrower range or a number")
 
 
+class Mismatch(Error):
+    """Shapes that do not fit together, since the sizes in some of these groups are not equal at every call."""
+
+    def __init__(self, message: str, *groups: Sequence[Any]) -> None:
+        self.unequal = [(a, b) for a, *others in groups for b in others if a != b]
+        if is_ranged(sizes := [size for pair in self.unequal for size in pair]):
+            message += f" for all of {ranges_in(*sizes)}; narrow those ranges, give them a step, or give numbers"
+        super().__init__(message)
+
+
 def _arithmetic(name: str, function: Callable[[Index, Index], Index]) -> tuple[Any, Any]:
     """Make an operator and its reflection. Beside anything but a whole number, a `Dim` is a plain expression."""
 

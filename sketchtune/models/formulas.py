@@ -20,7 +20,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import ZERO, Atom, Digit, Index, Opaque, Size, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import size_of, size_variables
+from sketchtune.ir.sizes import size_of
 from sketchtune.ir.spelling import Namer
 from sketchtune.ir.stmt import Attrs, Block, Body, Definition, For, Stmt, Store
 from sketchtune.language.func import PrimFunc
@@ -160,8 +160,7 @@ def as_program(graph: Graph) -> Program:
         else:
             marked = [position for position, name in enumerate(names) if name in graph.constants]
             func = replace(func, name=node.operator.lower(), attrs={LAYOUT_FREE: marked} if marked else {})
-            sizes = tuple(size.index for size in size_variables(func))
-            steps.append(Call(func, inputs, outputs, (node,), clears=True, sizes=sizes))
+            steps.append(Call(func, inputs, outputs, (node,), clears=True))
     constants = {buffers[name]: derived(np.squeeze, constant) for name, constant in graph.constants.items()}
     ends = ({name: buffers[name] for name in side} for side in (graph.inputs, graph.outputs))
     return Program([], next(ends), next(ends), constants).with_steps(steps)  # a node need not read all its inputs

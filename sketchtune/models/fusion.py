@@ -13,8 +13,7 @@ from dataclasses import replace
 
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.sizes import size_variables
-from sketchtune.models.call_sizes import with_own_sizes
+from sketchtune.models.call_sizes import with_merged_dimensions, with_own_sizes
 from sketchtune.models.formulas import Call, Formula, Program, Step, as_call, name_of, nests_of, nodes_of, pattern_of
 
 MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
@@ -27,7 +26,7 @@ def fuse(program: Program) -> Program:
     steps: list[Step] = []
     for step in program.steps:
         if not isinstance(step, Formula):
-            steps.append(step)
+            steps.append(with_own_sizes(step, {}) if isinstance(step, Call) else step)
         elif (group := groups.of[step])[-1] is step:
             pattern, buffers = pattern_of(group, program.constants)
             if pattern not in made:
@@ -39,11 +38,10 @@ def fuse(program: Program) -> Program:
 
 
 def _as_call(group: list[Formula], program: Program) -> Call:
-    own = with_own_sizes(group)
-    constants = [new for new, old in own.buffers.items() if old in program.constants]
-    call = as_call(name_of(group), nests_of(own.formulas), own.formulas[-1].output, nodes_of(group), constants)
-    inputs, sizes = tuple(own.buffers[b] for b in call.inputs), tuple(own.sizes[s] for s in size_variables(call.func))
-    return replace(call, inputs=inputs, outputs=group[-1].outputs, sizes=sizes)
+    formulas, buffers, products = with_merged_dimensions(group)
+    constants = [new for new, old in buffers.items() if old in program.constants]
+    call = as_call(name_of(group), nests_of(formulas), formulas[-1].output, nodes_of(group), constants)
+    return with_own_sizes(replace(call, inputs=tuple(buffers[buffer] for buffer in call.inputs)), products)
 
 
 def _has_reuse(formula: Formula) -> bool:

@@ -75,6 +75,9 @@ def _order_weights(formula: Formula, constants: dict[Buffer, Constant]) -> Formu
 
 
 def _moved(formula: Formula, moved: Moved) -> Formula:
+    if moved.keys().isdisjoint((formula.output, *formula.inputs)):
+        return formula
+
     def in_new_order(load: Load) -> Load:
         if load.buffer not in moved:
             return load

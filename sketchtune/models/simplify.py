@@ -10,8 +10,8 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import is_size
-from sketchtune.models.dims import bounds, dims_of, reshaped_element
+from sketchtune.ir.sizes import is_fixed, is_size
+from sketchtune.models.dims import bounds, dims_of, from_index, reshaped_element
 from sketchtune.models.formulas import Formula, Program, Step, View, nodes_of, substituted
 
 # Expression nodes in a formula. A GELU of a biased sum has 40; a chain that uses each value twice doubles at each link.
@@ -85,7 +85,8 @@ def _loses_check(old: Formula, new: Formula) -> bool:
 
 def _is_within(index: Index, size: Any) -> bool:
     is_an_axis = type(axis := index.atom) is Var and dims_of([axis.extent]) == (size,)
-    return is_an_axis or (index.lo >= 0 and index.hi < bounds(size)[0])
+    last = from_index(index) if is_fixed(index) else index.hi
+    return is_an_axis or (index.lo >= 0 and bounds(size - last)[0] > 0)
 
 
 def _reshape_late(program: Program) -> Program:

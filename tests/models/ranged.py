@@ -44,6 +44,11 @@ def declared_shapes(path):
     return {x.name: [dim.dim_param or dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in inputs}
 
 
+def ranges_of(path, ranges):
+    """Return those of the ranges that the model has a size for."""
+    return {n: ranges[n] for shape in declared_shapes(path).values() for n in shape if n in ranges}
+
+
 def inputs_at(path, sizes):
     rng = np.random.default_rng(0)
     shapes = declared_shapes(path).items()
@@ -62,7 +67,7 @@ def evaluated(model, inputs):
 
 def check(path, ranges, runner=lambda model: lambda inputs: evaluated(model, inputs), **options):
     """Compare a model with onnx's evaluator at both ends of the ranges that it uses, and at some points between."""
-    ranges = {n: ranges[n] for shape in declared_shapes(path).values() for n in shape if n in ranges}
+    ranges = ranges_of(path, ranges)
     run, rng = runner(from_onnx(path, ranges, **options)), random.Random(0)
     for pick in (min, max, rng.choice, rng.choice, rng.choice):
         inputs = inputs_at(path, sizes := {name: pick(values) for name, values in ranges.items()})

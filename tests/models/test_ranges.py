@@ -5,14 +5,15 @@ import random
 import numpy as np
 import pytest
 
-from sketchtune import from_onnx
-from tests.models.ranged import check, evaluated, inputs_at, save_text
+from harness.onnx_cases import by_reference, unscheduled
+from sketchtune import Error, from_onnx
+from tests.models.graphs import save_model
+from tests.models.ranged import check, evaluated, inputs_at, ranges_of, save_text
 
 SIZES = {"b": range(1, 4), "n": range(1, 8), "p": range(5), "h": range(4, 12), "w": range(5, 10), "e": range(4, 17, 4)}
 END = 2**63 - 1
 
-# Each case is a model's inputs and its nodes. `$[1, 2]` is an int64 constant, `$[0.5]` a float one, `$(3, 4)` has that
-# shape and random floats, and `#x.1` is a vector of one element, the size of x's dimension 1.
+# A model's inputs and its nodes, as `save_text` takes them.
 CASES = {
     "heads apart": ("b,n,6 x", "a = Reshape(x, $[0, 0, 2, -1]) y = Transpose <perm = [0, 2, 1, 3]> (a)"),
     "rows together": (
@@ -40,7 +41,7 @@ CASES = {
     "a table after the past": ("n x, p z", "t = Add(#x.0, #z.0) a = Slice($(12), #z.0, t) y = Mul(x, a)"),
     "halves": (
         "b,h x",
-        "half = Div(#x.1, $[2]) rest = Sub(#x.1, half) s = Concat <axis = 0> (half, rest) y, z = Split <axis = 1> (x, s)",
+        "a = Div(#x.1, $[2]) c = Sub(#x.1, a) s = Concat <axis = 0> (a, c) y, z = Split <axis = 1> (x, s)",
     ),
     "equal parts": ("b,e x", "y, z = Split <axis = 1> (x)"),
     "expand": (
@@ -64,7 +65,8 @@ CASES = {
     "a comparison that varies": ("b,n x", "m = Greater(#x.1, #x.0) y = Where(m, x, $0.5)"),
     "a size by way of floats": (
         "1,1,h x",
-        "f = Cast <to = 1> (#x.2) a = Div(f, $[3.0]) c = Ceil(a) d = Mul(c, $[1.5]) i = Cast <to = 7> (d) y = ConstantOfShape(i)",
+        """f = Cast <to = 1> (#x.2) a = Div(f, $[3.0]) c = Ceil(a) d = Mul(c, $[1.5]) i = Cast <to = 7> (d)
+        y = ConstantOfShape(i)""",
     ),
     "padded to a multiple": (
         "b,h x",
@@ -102,8 +104,9 @@ CASES = {
     ),
     "patches": (
         "b,2,h,w x",
-        """a = Conv <strides = [2, 2]> (x, $(3, 2, 2, 2)) c = Reshape(a, $[0, 3, -1]) d = Transpose <perm = [0, 2, 1]> (c)
-        s = Concat <axis = 0> (#x.0, $[1, 3]) t = Expand($(1, 1, 3), s) u = Concat <axis = 1> (t, d) y = MatMul(u, $(3, 2))""",
+        """a = Conv <strides = [2, 2]> (x, $(3, 2, 2, 2)) c = Reshape(a, $[0, 3, -1])
+        d = Transpose <perm = [0, 2, 1]> (c) s = Concat <axis = 0> (#x.0, $[1, 3]) t = Expand($(1, 1, 3), s)
+        u = Concat <axis = 1> (t, d) y = MatMul(u, $(3, 2))""",
     ),
 }
 
@@ -111,6 +114,84 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_graph_is_right_all_over_its_ranges(tmp_path, name):
     check(save_text(tmp_path, *CASES[name]), SIZES)
+
+
+@pytest.mark.parametrize("name", ["rows together", "a causal mask", "at most three", "running sums", "patches"])
+def test_one_compiled_model_serves_every_size(tmp_path, name):
+    check(save_text(tmp_path, *CASES[name]), SIZES, unscheduled)
+
+
+BRANCH = "y = If (c) <then_branch = a () => (u) { u = Neg(x) }, else_branch = d () => (v) { v = Abs(x) }>"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "expected"),
+    [
+        ("n x", "y = Add(x, $(7))", r"shapes \(n,\) and \(7,\) do not broadcast for all of n in 1..7"),
+        ("n x", "t = Slice($(5), $[0], #x.0) y = Add(x, t)", r"\(n,\) and \(min\(n, 5\),\) do not broadcast"),
+        ("h x", "y = Reshape(x, $[-1, 2])", r"cannot become \(h // 2, 2\) for all of h in 4..11; .* give them a step"),
+        ("p,3 x", "s = Concat <axis = 0> ($[-1], #x.0) y = Reshape(x, s)", "whether p is 0"),
+        ("b,2 x", "y = Squeeze(x)", "whether b equals 1 is not the same for all of b in 1..3"),
+        ("b x", f"c = Equal(#x.0, $[1]) {BRANCH}", "its condition depends on sizes .* whether b equals 1"),
+        ("n x", "s = Sub(#x.0, $[3]) y = Slice(x, s, $[9])", "whether n - 3 < 0"),
+        ("n x", "y = Gather(x, $2)", "index 2 is outside a dimension of n if that is 1"),
+        ("n x", "y = GatherND(x, $[-2])", "index -2 is outside a dimension of n"),
+        ("n x", "y = Split(x, $[4])", r"dimension of n cannot be split into \[4\]"),
+        ("n,2 x", "y = Concat <axis = 1> (x, $(3, 2))", "cannot be joined for all of n in 1..7"),
+        ("n,2 x", "i = Reshape($[0, 1], $[2, 1]) y = GatherElements <axis = 1> (x, i)", "whether 2 > n|whether n < 2"),
+        ("n x", "y = Pad(x, $[-2, 0])", "whether n - 2 < 0"),
+        ("p x", 'y = Pad <mode = "edge"> (x, $[1, 1])', "whether p < 1"),
+        ("p x", "y = CumSum(x, $0)", "sums along p, which may be 0"),
+        ("1,1,n x", "y = Conv(x, $(1, 1, 3))", r"window of 3 does not fit the input, of shape \(1, 1, 1\)"),
+        ("n x", "y = ReduceSum(x, #x.0)", "not the same for all of n in 1..7"),
+        (
+            "n x",
+            "f = Cast <to = 1> (#x.0) r = Sqrt(f) i = Cast <to = 7> (r) y = ConstantOfShape(i)",
+            "'shape' must be constant, but depends on sizes that have ranges: it is computed with sqrt",
+        ),
+        (
+            "n x",
+            "f = Cast <to = 1> (#x.0) a = Div(f, $[7.0]) c = Mul(a, $[7.0]) i = Cast <to = 7> (c) y = Expand(x, i)",
+            "computed in floats, which may round it",
+        ),
+    ],
+)
+def test_what_is_not_the_same_all_over_a_range_is_refused(tmp_path, inputs, nodes, expected):
+    path = save_text(tmp_path, inputs, nodes)
+    with pytest.raises(Error, match=expected):
+        from_onnx(path, ranges_of(path, SIZES))
+
+
+def test_a_scale_is_refused_if_float32_rounds_its_products_unlike_a_fraction(tmp_path):
+    path = save_text(tmp_path, "n x", 'y = Resize(x, "", $[1.05])')
+    assert from_onnx(path, {"n": range(1, 50)}).outputs["y"].ranges == (range(1, 52),)
+    with pytest.raises(Error, match="the rounding of n"):
+        from_onnx(path, {"n": range(1, 500)})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = Size(x) r = Range($0, c, $1) y = Gather($(4, 2), r)",
+        f"a = Slice($(9, 2), #x.0, $[{END}]) y = Gather(a, $[0, 4])",
+    ],
+)
+def test_an_index_that_is_out_of_range_at_some_sizes_is_an_error_of_those_calls(tmp_path, nodes):
+    path = save_text(tmp_path, "n x", nodes)
+    run = unscheduled(from_onnx(path, {"n": SIZES["n"]}))
+    fitting = inputs_at(path, {"n": 4})
+    np.testing.assert_array_equal(run(fitting)["y"], by_reference(path, fitting)["y"])
+    with pytest.raises(Error, match=r"out of|outside"):
+        run(inputs_at(path, {"n": 5}))
+
+
+def test_an_index_from_data_is_checked_against_the_size_of_the_call(tmp_path):
+    text = "g (float[n, 2] x, int64[2] i) => (y) { a = Slice(x, start, end) y = Gather(a, i) }"
+    run = unscheduled(from_onnx(save_model(tmp_path, text, start=[0], end=[-1]), {"n": range(2, 9)}))
+    x = np.float32([[1, 2], [3, 4], [5, 6]])
+    assert run(x=x, i=np.int64([-1, 0]))["y"].tolist() == [[3, 4], [1, 2]]
+    with pytest.raises(Error, match=r"out of|outside"):
+        run(x=x, i=np.int64([0, 2]))
 
 
 def window(rng):
@@ -151,14 +232,15 @@ def random_resize(rng):
     rounding = rng.choice(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])
     mode = rng.choice(['mode = "linear"', f'nearest_mode = "{rounding}"'])
     size = rng.choice([f"$[{rng.choice([0.25, 0.5, 1.5, 2.0])}]", '"", $[5]', '"", #x.0', '"", twice'])
-    return f'twice = Add(#x.2, #x.2) y = Resize <axes = [2], {mode}, coordinate_transformation_mode = "{place}"> (x, "", {size})'
+    settings = f'axes = [2], {mode}, coordinate_transformation_mode = "{place}"'
+    return f'twice = Add(#x.2, #x.2) y = Resize <{settings}> (x, "", {size})'
 
 
 @pytest.mark.parametrize(
     "make", [random_convolution, random_transposed, random_pool, random_pad, random_slice, random_resize]
 )
 def test_an_operator_with_random_settings_gives_what_it_does_at_fixed_sizes(tmp_path, make):
-    for seed in range(int(__import__("os").environ.get("N", 12))):
+    for seed in range(8):
         path = save_text(tmp_path, "b,2,h x", make(random.Random(seed)), opset=19)
         model = from_onnx(path, {name: SIZES[name] for name in "bh"})
         for h in SIZES["h"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sketchtune.errors import Error
 from sketchtune.importers.onnx.file import load, opsets
-from sketchtune.importers.onnx.inputs import input_types
+from sketchtune.importers.onnx.inputs import input_types, tied
 from sketchtune.importers.onnx.walk import Scope, Walk, operator_of
 from sketchtune.models.graph import Graph
 from sketchtune.models.graph_builder import GraphBuilder
@@ -19,13 +19,18 @@ def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) 
     # Old exporters list the weights among the inputs.
     inputs = input_types([each for each in model.graph.input if each.name not in weights], shapes)
     outputs = [each.name for each in model.graph.output]
-    builder = GraphBuilder(inputs, outputs)
-    scope = Scope(opsets(model.opset_import), {name: name for name in inputs})
-    scope.names.update((name, builder.add_constant(name, array)) for name, array in weights.items())
-
     functions = {operator_of(function.name, function): function for function in model.functions}
-    walk = Walk(builder, path, functions, custom)
-    walk.translate(model.graph.node, scope)
+    while True:
+        builder = GraphBuilder(inputs, outputs)
+        scope = Scope(opsets(model.opset_import), {name: name for name in inputs})
+        scope.names.update((name, builder.add_constant(name, array)) for name, array in weights.items())
+        walk = Walk(builder, path, functions, custom)
+        walk.translate(model.graph.node, scope)
+        refusals = builder.refusals(filter(None, map(scope.names.get, outputs)))
+        if not refusals or not (narrower := tied(inputs, walk.unequal)):
+            break
+        inputs = narrower  # with one size less, so this ends
+
     for operator in custom:
         if operator not in walk.seen:
             message = f"{path} has no operator {operator!r} for you to implement; it has {', '.join(sorted(walk.seen))}"
@@ -34,8 +39,7 @@ def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) 
         raise Error(f"{both[0]!r} is both an input and an output of {path}; rename the output with an Identity node")
     if missing := [name for name in outputs if name not in scope.names]:
         raise Error(f"no node of {path} gives the output {missing[0]!r}; export the model again, or without it")
-    results = {name: scope.names[name] for name in outputs}
-    if refusals := builder.refusals(results.values()):
+    if refusals:
         advice = "docs/onnx.md lists what is supported; from_onnx(operators=) takes your own implementations"
         raise Error("\n  ".join([f"cannot import {path}:", *refusals]) + f"\n{advice}")
-    return builder.finish(results)
+    return builder.finish({name: scope.names[name] for name in outputs})

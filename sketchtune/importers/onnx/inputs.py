@@ -5,7 +5,8 @@ import operator
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import permutations
 from numbers import Integral
 from typing import Any
 
@@ -13,8 +14,10 @@ import onnx
 
 from sketchtune.errors import Error
 from sketchtune.importers.onnx.dtypes import dtype_of
+from sketchtune.ir.index import Index, Size
+from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.spelling import Namer
-from sketchtune.models.dims import Dim, bounds, ranged, sizes_in
+from sketchtune.models.dims import Dim, bounds, from_index, index_of, ranged, sizes_in
 from sketchtune.models.graph import TensorType
 
 Given = int | range | str  # a text is another size's name, or arithmetic on such names
@@ -47,6 +50,24 @@ def input_types(inputs: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Any]
         raise Error(_how_to_fix(left))
     _require_readable(found)
     return {each.name: TensorType(found[each.name], _dtype(each)) for each in inputs}
+
+
+def tied(types: Mapping[str, TensorType], pairs: Iterable[tuple[Any, Any]]) -> dict[str, TensorType] | None:
+    """Put one ranged size in terms of others, so that one of these pairs becomes equal; or return None.
+
+    A file often does not say that a mask is as long as its tokens. A call in which they differ is then an error.
+    """
+    for pair in pairs:
+        for own, other in sorted(permutations(pair), key=lambda sides: -bounds(sides[0])[1]):  # the wider range goes
+            match index_of(own):
+                case Index(const=offset, terms=[(Size() as size, step)]) if isinstance(other, Dim):
+                    if size not in other.expr.vars and (other - offset) % step == 0:
+                        value = Rewrite({size: index_of((other - offset) // step)}).index
+                        return {
+                            name: TensorType([from_index(value(index_of(n))) for n in kind.dims], kind.dtype)
+                            for name, kind in types.items()
+                        }
+    return None
 
 
 def _is_input(key: str, value: object, declared: Mapping[str, Declared]) -> bool:

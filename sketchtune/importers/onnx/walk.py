@@ -17,6 +17,7 @@ from sketchtune.errors import Error
 from sketchtune.importers.onnx import definitions
 from sketchtune.importers.onnx.dtypes import dtype_of
 from sketchtune.importers.onnx.file import domain_of, opsets, to_array
+from sketchtune.models.dims import Mismatch
 from sketchtune.models.graph import Node, TensorType
 from sketchtune.models.graph_builder import GraphBuilder
 from sketchtune.models.operators import OPERATORS
@@ -46,6 +47,7 @@ class Walk:
     functions: Mapping[str, onnx.FunctionProto]
     custom: Mapping[str, Implementation]
     seen: set[str] = field(default_factory=set)  # the operators met so far
+    unequal: list[tuple[Any, Any]] = field(default_factory=list)  # the sizes that refused nodes need to be equal
     # Layers repeat, and so does their arithmetic on shapes: the values and the types that earlier nodes gave.
     _values: dict[Hashable, list[str]] = field(default_factory=dict)
     _types: dict[Hashable, list[TensorType | None]] = field(default_factory=dict)
@@ -76,6 +78,7 @@ class Walk:
         try:
             return self._translate_node(proto, node, scope)
         except Error as error:
+            self.unequal += error.unequal if isinstance(error, Mismatch) else []
             where = f"in its definition, {proto.op_type}: " if scope.owner else ""
             return self.builder.refuse(node, *(where + str(problem) for problem in error.args))
 

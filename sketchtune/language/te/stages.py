@@ -7,12 +7,14 @@ from typing import Any
 
 from sketchtune.analysis.access import own_accesses
 from sketchtune.errors import Error
-from sketchtune.ir import limits, ops
+from sketchtune.ir import limits, ops, polynomials
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir.index import MEMORY, ZERO, Index, Symbolic, Var
+from sketchtune.ir.resize import resized
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import is_size, size_of, size_variables
 from sketchtune.ir.stmt import Axis, Block, Body, Definition, For, Store
+from sketchtune.ir.tensor_type import TensorType
 from sketchtune.language import functions
 from sketchtune.language.attrs import attributes
 from sketchtune.language.empty import settle_empty_reduction
@@ -176,19 +178,24 @@ def _possible_outputs(func: PrimFunc, written: list[int]) -> list[list[int]]:
 
 def _own_copy(func: PrimFunc, given: Mapping[int, Any]) -> PrimFunc:
     """Specialise `func` to the given tensors' sizes. The copy has new variables, since a graph may use `func` twice."""
-    sizes = {}
+    sizes: dict[str, Index] = {}
     for position, tensor in given.items():
-        for declared, actual in zip(func.buffers[position].shape, getattr(tensor, "shape", ())):
-            if isinstance(var := size_of(declared).atom, Var) and isinstance(actual, int):
-                sizes[var.name] = actual
-    copy = func.specialize(**sizes)
-    if left := size_variables(copy):
+        for declared, actual in zip(
+            func.buffers[position].shape, tensor.buffer.shape if isinstance(tensor, Tensor) else ()
+        ):
+            if isinstance(var := size_of(declared).atom, Var) and actual < Symbolic.BOUND:
+                sizes[var.name] = size_of(actual)
+    spans = {name: polynomials.values_of(size) if size.terms else size.const for name, size in sizes.items()}
+    copy = func.specialize(None, **spans)
+    if left := [size for size in size_variables(copy) if size.name not in sizes]:
         raise Error(f"the inputs do not fix size {left[0].name} of {func.name}; call specialize on it first")
-    return copy
+    ranged: dict[Var, Index] = {size: sizes[size.name] for size in size_variables(copy)}
+    return resized(copy, ranged) if ranged else copy
 
 
 def _matching(tensor: object, param: Buffer, owner: str) -> Buffer:
-    if not isinstance(tensor, Tensor) or (tensor.buffer.shape, tensor.dtype) != (param.shape, param.dtype):
+    wanted = TensorType(param.shape, param.dtype)
+    if not isinstance(tensor, Tensor) or TensorType(tensor.buffer.shape, tensor.dtype) != wanted:
         found = f"{tensor.name}, {tensor.dtype} {tensor.shape}" if isinstance(tensor, Tensor) else describe(tensor)
         raise Error(f"parameter {param.name} of {owner} is {param.dtype} {param.shape}, but it is given {found}")
     return tensor.buffer

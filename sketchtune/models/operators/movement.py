@@ -13,6 +13,7 @@ from sketchtune.language import te
 from sketchtune.language.value import Value, to_index
 from sketchtune.models.dims import (
     Dim,
+    Mismatch,
     Undecided,
     bounds,
     extents_of,
@@ -31,7 +32,6 @@ from sketchtune.models.operators.operands import (
     axis_of,
     broadcast,
     common_shape,
-    mismatch,
     only,
     replaced,
     stage,
@@ -79,9 +79,10 @@ def unsqueeze(x: Operand, /, axes: Ints) -> Any:
 
 
 def reshaped(x: Operand, shape: Sizes) -> Any:
-    if math.prod(shape) != math.prod(x.shape) or any(size < 0 for size in shape):
+    old, new = math.prod(x.shape), math.prod(shape)
+    if old != new or any(size < 0 for size in shape):
         advice = "" if is_ranged((*x.shape, *shape)) else "; the model may be fixed to other input sizes"
-        raise mismatch(f"the shape {x.shape} cannot become {tuple(shape)}{advice}", x.shape, shape)
+        raise Mismatch(f"the shape {x.shape} cannot become {tuple(shape)}{advice}", (old, new))
 
     def element(at: tuple[Any, ...]) -> Any:
         return x[list(map(Value, reshaped_element(list(map(to_index, at)), shape, x.shape)))]
@@ -156,7 +157,7 @@ def split(
 ) -> Any:
     size = x.shape[dim := axis_of(axis, x.ndim)]
     if split and (sum(split) != size or any(part < 0 for part in split)):
-        raise mismatch(f"a dimension of {size} cannot be split into {list(split)}", [size], split)
+        raise Mismatch(f"a dimension of {size} cannot be split into {list(split)}", (size, sum(split)))
     ends = [0, *accumulate(split or [-(-size // outputs)] * outputs)]
     return tuple(_sliced(x, {dim: _span(size, start, end, 1)}) for start, end in pairwise(ends))
 
@@ -171,8 +172,8 @@ def _sliced(x: Operand, spans: Mapping[int, _Span]) -> Any:
 @operator("Concat")
 def concat(*inputs: Operand, axis: int) -> Any:
     dim = axis_of(axis, inputs[0].ndim)
-    if len(others := {replaced(x.shape, dim) for x in inputs}) > 1:
-        raise mismatch(f"the shapes {' and '.join(str(x.shape) for x in inputs)} cannot be joined", *others)
+    if len(others := dict.fromkeys(replaced(x.shape, dim) for x in inputs)) > 1:
+        raise Mismatch(f"the shapes {' and '.join(str(x.shape) for x in inputs)} cannot be joined", *zip(*others))
     parts = [x for x in inputs if x.shape[dim] != 0] or inputs[:1]
     starts = [0, *accumulate(x.shape[dim] for x in parts)]
 
@@ -200,7 +201,7 @@ def pad(
     for dim, first, last in zip(dims, pads[: len(dims)], pads[len(dims) :], strict=True):
         before[dim], after[dim] = first, last
     if mode == "constant":
-        return padded(x, before, after, 0 if value in ([], ()) else only(value))
+        return padded(x, before, after, only(value) if np.size(np.array(value, object)) else 0)
 
     def source(i: Any, size: Any, first: Any, last: Any) -> Any:
         if is_ranged([size]) and first == last == 0:
@@ -247,8 +248,11 @@ def _picked(x: Operand, at: Sequence[Any], chosen: Mapping[int, Any]) -> Any:
     """Return `x[at]` with indices from data in the `chosen` dimensions. A negative index counts from the end."""
     indices = list(at)
     for dim, index in chosen.items():
-        index = Value(to_index(index))
-        indices[dim] = te.Select(index < 0, index + x.shape[dim], index)
+        index = Value(place := to_index(index))
+        least, _ = bounds(size := x.shape[dim])
+        if isinstance(size, Dim) and not place.terms and not -least <= place.const < least:  # no kernel would check it
+            raise Error(f"the index {place} is outside a dimension of {size} if that is {least}; raise its range")
+        indices[dim] = te.Select(index < 0, index + size, index)
     if isinstance(x, InlineTensor):  # a single number, which has no buffer to be out of
         return Value(
             ops.with_checks(x[indices].expr, ops.bounds_checked(list(map(to_index, indices)), extents_of(x.shape)))
@@ -275,7 +279,8 @@ def gather_elements(x: Operand, indices: Operand, /, *, axis: int = 0) -> Any:
 def gather_nd(x: Operand, indices: Operand, /, *, batch_dims: int = 0) -> Any:
     *outer, depth = indices.shape
     if indices.shape[:batch_dims] != x.shape[:batch_dims]:
-        raise mismatch(f"the shapes {x.shape} and {indices.shape} do not have the same batch", x.shape, indices.shape)
+        pairs = zip(x.shape[:batch_dims], indices.shape)
+        raise Mismatch(f"the shapes {x.shape} and {indices.shape} do not have the same batch", *pairs)
 
     def element(at: tuple[Any, ...]) -> Any:
         chosen = {batch_dims + dim: indices[*at[: len(outer)], dim] for dim in range(depth)}

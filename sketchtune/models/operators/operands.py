@@ -11,7 +11,7 @@ import numpy as np
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
-from sketchtune.models.dims import dims_of, is_ranged, ranges_in
+from sketchtune.models.dims import Mismatch, dims_of
 
 Ints: TypeAlias = Sequence[int]
 Sizes: TypeAlias = Sequence[Any]  # ints and `Dim`s
@@ -59,14 +59,7 @@ def stage(name: str, shape: Iterable[Any], element: Element) -> Any:
 
 def only(setting: Any) -> Any:
     """Return the number in a setting that is a number, or a list of one."""
-    return only(setting[0]) if isinstance(setting, list | tuple) else setting
-
-
-def mismatch(message: str, *shapes: Sizes) -> Error:
-    """Return the error for shapes that do not fit together. With ranges, they may well fit at some of the sizes."""
-    sizes = [size for shape in shapes for size in shape]
-    advice = f" for all of {ranges_in(*sizes)}; narrow those ranges, give them a step, or say how they are related"
-    return Error(message + advice * is_ranged(sizes))
+    return np.array(setting, object).item()
 
 
 def broadcast(x: Operand, at: Sequence[Any]) -> Any:
@@ -79,14 +72,14 @@ def common_shape(*shapes: Sizes) -> tuple[Any, ...]:
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     found = [list(dict.fromkeys(size for size in column if size != 1)) or [1] for column in columns]
     if any(len(sizes) > 1 for sizes in found):
-        raise mismatch(f"the shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast", *found)
+        raise Mismatch(f"the shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast", *found)
     return tuple(size for (size,) in reversed(found))
 
 
 def broadcast_to(x: Operand, shape: Sizes) -> InlineTensor:
     """Return `x` broadcast to exactly this shape."""
     if common_shape(x.shape, shape) != tuple(shape):
-        raise mismatch(f"the shape {x.shape} does not broadcast to {tuple(shape)}", x.shape, shape)
+        raise Error(f"the shape {x.shape} does not broadcast to {tuple(shape)}")
     return InlineTensor(tuple(shape), x.dtype, lambda at: broadcast(x, at))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from sketchtune.ir import dtypes
 from sketchtune.language import te
 from sketchtune.language.te.reducers import wrapping_sum
+from sketchtune.models.dims import Mismatch
 from sketchtune.models.operators.operands import (
     InlineTensor,
     Operand,
@@ -14,7 +15,6 @@ from sketchtune.models.operators.operands import (
     broadcast_to,
     common_shape,
     in_float32,
-    mismatch,
     stage,
 )
 from sketchtune.models.operators.registry import operator
@@ -25,8 +25,8 @@ from sketchtune.models.operators.registry import operator
 def matmul(a: Operand, b: Operand, /) -> Any:
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()  # a vector has neither
-    if a.shape[-1] != b.shape[-1 - len(columns)]:
-        raise mismatch(f"the shapes {a.shape} and {b.shape} cannot be multiplied", a.shape, b.shape)
+    if len(set(terms := (a.shape[-1], b.shape[-1 - len(columns)]))) > 1:
+        raise Mismatch(f"the shapes {a.shape} and {b.shape} cannot be multiplied", terms)
     k = te.reduce_axis((0, a.shape[-1]), "k")
 
     def element(at: tuple[Any, ...]) -> Any:
