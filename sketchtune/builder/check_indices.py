@@ -68,7 +68,8 @@ def check_indices(func: PrimFunc, target: Target) -> PrimFunc:
     checks: list[IndexCheck] = list(func.attrs.get(CHECKS, ()))
 
     def named(buffers: Sequence[Buffer]) -> tuple[Named, ...]:
-        return tuple(func.buffers.index(buffer) if buffer in func.buffers else buffer.name for buffer in buffers)
+        own = func.buffers[: len(func.original.buffers)]  # lowering appends parameters that no caller has a name for
+        return tuple(own.index(buffer) if buffer in own else buffer.name for buffer in buffers)
 
     def checked(
         index: Index, extent: Index, buffers: Sequence[Buffer], sources: Sequence[Buffer], *kind: bool

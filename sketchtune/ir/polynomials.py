@@ -79,10 +79,14 @@ def _term(factors: Iterable[Atom], coefficient: int) -> Index:
     return reduce(lambda a, b: ops.index(ops.op("mul", a, b)), parts, Index(1)) * coefficient
 
 
-@lru_cache(maxsize=4096)
 def product(a: Index, b: Index) -> Index:
     if not a.terms or not b.terms:
         return b * a.const if b.terms else a * b.const
+    return _expanded(a, b)
+
+
+@lru_cache(maxsize=4096)
+def _expanded(a: Index, b: Index) -> Index:
     terms = [_term(x + y, c * d) for x, c in _polynomial(a).items() for y, d in _polynomial(b).items()]
     return linear(sum(term.const for term in terms), (pair for term in terms for pair in term.terms))
 

@@ -143,7 +143,7 @@ BRANCH = "y = If (c) <then_branch = a () => (u) { u = Neg(x) }, else_branch = d 
         ("p x", 'y = Pad <mode = "edge"> (x, $[1, 1])', "whether p < 1"),
         ("p x", "y = CumSum(x, $0)", "sums along p, which may be 0"),
         ("1,1,n x", "y = Conv(x, $(1, 1, 3))", r"window of 3 does not fit the input, of shape \(1, 1, 1\)"),
-        ("n x", "y = ReduceSum(x, #x.0)", "not the same for all of n in 1..7"),
+        ("n x", "y = ReduceSum(x, #x.0)", "there is no axis n"),
         (
             "n x",
             "f = Cast <to = 1> (#x.0) r = Sqrt(f) i = Cast <to = 7> (r) y = ConstantOfShape(i)",
