@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from sketchtune.analysis.access import facts_of
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Expr, Load, Op
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Var
+from sketchtune.ir.sizes import in_steps, real_shape
 
 # The limits of `cuTensorMapEncodeTiled`, whose coordinates are 32-bit.
 BOX_ALIGNMENT, MAX_BOX, MAX_RANK, MAX_EXTENT = 16, 256, 5, 2**31 - 1
@@ -34,15 +35,22 @@ def boxed(value: Expr, row: Var, column: Var) -> Load | None:
     *strides, last = buffer.strides or (buffer.shape[-1], 1)
     if column in start.vars or start % grain != ZERO or last != 1 or any(step % grain or step < 1 for step in strides):
         return None
+    if not has_aligned_rows(buffer) or any(size.lo < 1 for size in buffer.sizes or ()):  # No map is of an empty array.
+        return None
     rank = sum(extent > 1 or not index.vars.isdisjoint((row, column)) for index, extent in zip(indices, buffer.shape))
     if rank > MAX_RANK or max(buffer.shape) > MAX_EXTENT:
         return None
     return source if at_edges(source, conditions) and not any(MEMORY in index.vars for index in indices) else None
 
 
+def has_aligned_rows(buffer: Buffer) -> bool:
+    """Whether a call's sizes keep the length of a row a multiple of 16 bytes, if they change it at all."""
+    length = in_steps(real_shape(buffer)[-1])
+    return not length.terms or length * buffer.itemsize % BOX_ALIGNMENT == ZERO
+
+
 def at_edges(element: Load, conditions: Iterable[Expr]) -> bool:
     """Whether the conditions say no more than that the element is inside its buffer."""
-    edges = {
-        edge for index, extent in zip(element.indices, element.buffer.shape) for edge in (index, extent - 1 - index)
-    }
+    sides = zip(element.indices, element.buffer.shape, real_shape(element.buffer))
+    edges = {edge for index, extent, size in sides for edge in (index, extent - 1 - index, size - 1 - index)}
     return all(complete and set(facts) <= edges for facts, complete in map(facts_of, conditions))

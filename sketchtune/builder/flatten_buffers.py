@@ -26,6 +26,13 @@ def strides_of(buffer: Buffer) -> tuple[int, ...]:
     return buffer.strides or tuple(prod(buffer.shape[axis + 1 :]) for axis in range(len(buffer.shape)))
 
 
+def real_strides(buffer: Buffer) -> list[Index]:
+    """Return the strides at the sizes of a call."""
+    if not (sizes := buffer.sizes):
+        return list(map(Index, strides_of(buffer)))
+    return [product_of(sizes[dim + 1 :]) for dim in range(len(sizes))]
+
+
 def span_of(buffer: Buffer) -> int:
     """Count the elements from a buffer's first to its last, with the gaps that strides leave."""
     last = sum((extent - 1) * stride for extent, stride in zip(buffer.shape, strides_of(buffer)))
@@ -38,9 +45,7 @@ def flatten_buffers(func: PrimFunc, target: Target) -> PrimFunc:
         sizes = old.sizes if old in func.buffers else None
         # Passes load from anywhere within a buffer's shape. Of a padded one, no element is sure to exist.
         new = flat[old] = Buffer(old.name, (0 if sizes else span_of(old),), old.dtype, old.scope)
-        real = (
-            [product_of(sizes[dim + 1 :]) for dim in range(len(sizes))] if sizes else list(map(Index, strides_of(old)))
-        )
+        real = real_strides(old) if sizes else list(map(Index, strides_of(old)))
         hidden |= {new: found} if (found := [stride for stride in real if stride.terms]) else {}
         strides[new] = [STAND_IN ** (len(found) - dim) if each.terms else each.const for dim, each in enumerate(real)]
 

@@ -271,6 +271,9 @@ class Symbolic(int):
     def __repr__(self) -> str:
         return repr(self.size)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbolic, (self.size,)
+
 
 class Padded(Var):
     """A loop or an axis whose extent is the upper end of a size. In a call, only its first `size` values are real."""

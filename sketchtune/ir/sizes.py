@@ -48,6 +48,12 @@ def value_at(index: Index, values: Mapping[Size, int]) -> int:
     return substitute(index, {size: Index(value) for size, value in values.items()}).const
 
 
+def in_steps(index: Index) -> Index:
+    """The same value, with each size spelt as a multiple of its range's step plus a constant."""
+    sizes = [var for var in index.vars if isinstance(var, Size)]
+    return substitute(index, {size: size.index // size.step * size.step + size.lo % size.step for size in sizes})
+
+
 def _expressions(stmt: Stmt) -> Sequence[Expr]:
     """The expressions of a statement itself, symbolic sizes included."""
     match stmt:
@@ -126,6 +132,10 @@ def usual(extent: int) -> int:
     if not isinstance(extent, Symbolic) or extent == Symbolic.BOUND:
         return extent
     return value_at(extent.size, {size: size.usual for size in _sizes_in(extent.size)})
+
+
+def extent_of(size: Index) -> int:
+    return Symbolic(size) if size.terms else size.const
 
 
 def size_of(extent: int) -> Index:

@@ -20,7 +20,16 @@ from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner.cpu import GUARD_BYTES, SCRATCH, Guard
-from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, digest, require_device, wake_device
+from sketchtune.runtime.cuda.device import (
+    Program,
+    Statuses,
+    Stopwatch,
+    allocate,
+    by_value,
+    digest,
+    require_device,
+    wake_device,
+)
 from sketchtune.target import Target
 from sketchtune.target.cuda import cupy, current_device
 from sketchtune.verify.check import Check
@@ -182,10 +191,11 @@ class GpuKernel:
         """The time of one call, as the mean of about so many in a row."""
         calls = min(1 << calls.bit_length() - 1, MOST_CALLS)  # few different graphs are then recorded
         if (key := (id(arrays := check.arrays), calls)) not in self._watches:
-            values = [a if buffer.scalar else self._device.pointer(a) for buffer, a in zip(self._func.buffers, arrays)]
-            self._watches[key] = Stopwatch(
-                partial(self._program.launch, [*values, self._workspace.pointer, self._status]), calls
-            )
+            values: list[Any] = [
+                a if buffer.scalar else self._device.pointer(a) for buffer, a in zip(self._func.buffers, arrays)
+            ]
+            values += [*by_value(check.sizes), self._workspace.pointer, self._status]
+            self._watches[key] = Stopwatch(partial(self._program.launch, values), calls)
         return max(self._watches[key].seconds(), 1e-9) / calls
 
     def mistake(self) -> str | None:

@@ -37,14 +37,15 @@ from sketchtune.target import Target
 MAX_SWEEPS = 4  # over the statements; a recurrence settles in two, unless each step needs more than the last
 
 
-def skip_unread(func: PrimFunc, target: Target) -> PrimFunc:
+def skip_unread(func: PrimFunc, target: Target, whole: Collection[Buffer] = ()) -> PrimFunc:
+    """Guard the stores to intermediates, except to those that must stay `whole`."""
     needed = _needed(func.root.body)
 
     def visit(stmt: Stmt, tile: tuple[Var, ...] = (), innermost: For | None = None) -> Body | None:
         if isinstance(stmt, For):
             inner = (*tile, stmt.var) if stmt.kind in STRAIGHT_LINE else ()
             return map_bodies(stmt, lambda body: map_outermost(body, partial(visit, tile=inner, innermost=stmt)))
-        if isinstance(stmt, Store):
+        if isinstance(stmt, Store) and stmt.buffer not in whole:
             facts = [
                 _in_vectors(fact, stmt, innermost, target) if _is_a_tail(fact) else _for_some(tile, fact)
                 for fact in needed.get(stmt, ())

@@ -1,14 +1,20 @@
 """A program as CUDA C and the way to launch it: plain data, which can go to another process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from operator import le
 
 from sketchtune.builder.check_indices import CHECKS, IndexCheck
 from sketchtune.builder.cuda import nvrtc
-from sketchtune.builder.cuda.emit import Launch, emit
+from sketchtune.builder.cuda.emit import emit
+from sketchtune.builder.cuda.launches import Launch
 from sketchtune.builder.cuda.lower import PASSES
 from sketchtune.builder.passes import run_passes
 from sketchtune.errors import Error
+from sketchtune.ir.index import Size
+from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.variants import variants_of
 from sketchtune.target import Target
 
 # The most that a thread may spill. A few values stay in L1, but at half its registers that traffic outweighs the work.
@@ -19,11 +25,18 @@ HEAVY_SPILL_BYTES = 512
 class CudaCompiled:
     target: Target
     source: str = field(repr=False)
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch, ...]  # of all variants, the smallest variant's first
     workspace_bytes: int
     alignments: tuple[int, ...]  # in bytes, that each parameter's address must have
     checks: tuple[IndexCheck, ...] = ()  # by the number that a kernel leaves in the status, less 1
+    sizes: tuple[Size, ...] = ()  # that each call gives a value
     kept_cubin: nvrtc.Cubin | None = field(default=None, repr=False)
+
+    def launches_at(self, values: Sequence[int]) -> list[Launch]:
+        """What a call at these sizes launches: the kernels that have work, of the first variant that holds them."""
+        ends = next((each.ends for each in self.launches if all(map(le, values, each.ends))), None)
+        found = (each.at(dict(zip(self.sizes, values, strict=True))) for each in self.launches if each.ends == ends)
+        return [launch for launch in found if launch.blocks]
 
     @property
     def arch(self) -> str:
@@ -55,6 +68,9 @@ class CudaCompiled:
 
 
 def compile_cuda(func: PrimFunc, target: Target) -> CudaCompiled:
-    lowered = run_passes(func, target, PASSES)
-    scalars = {flat for flat, buffer in zip(lowered.buffers, func.buffers) if buffer.scalar}
-    return CudaCompiled(target, *emit(lowered, scalars, target), lowered.attrs[CHECKS])
+    lowered, checks = [], ()
+    for variant in variants_of(func):
+        own = run_passes(replace(variant.func, attrs={**variant.func.attrs, CHECKS: checks}), target, PASSES)
+        lowered.append(variant._replace(func=own))
+        checks = own.attrs[CHECKS]
+    return CudaCompiled(target, *emit(lowered, func, target), checks, tuple(size_variables(func.original)))

@@ -1,14 +1,24 @@
 """Write a lowered program as CUDA C that needs no headers, and say how to launch it."""
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sketchtune.analysis.boxes import BOX_ALIGNMENT
 from sketchtune.builder.check_indices import STATUS
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.expressions import INT_LIMIT, TYPES, Expressions, identifier, index_type
-from sketchtune.builder.cuda.kernels import SHARED_ALIGNMENT, allocated, kernels_of, span_bytes, used, written
+from sketchtune.builder.cuda.kernels import (
+    SHARED_ALIGNMENT,
+    allocated,
+    end_of_trips,
+    first_trip,
+    kernels_of,
+    span_bytes,
+    used,
+    written,
+)
+from sketchtune.builder.cuda.launches import WORKSPACE_ALIGNMENT, Launch, TensorMap
+from sketchtune.builder.cuda.live_blocks import GRID
 from sketchtune.builder.cuda.plan_shared import OFFSETS, packed_bytes
 from sketchtune.builder.cuda.prelude import MmaSignature, with_prelude
 from sketchtune.builder.cuda.threads import THREAD
@@ -17,66 +27,64 @@ from sketchtune.builder.workspace import pack
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
-from sketchtune.ir.index import ZERO, Index, Var
-from sketchtune.ir.sizes import all_expressions
+from sketchtune.ir.index import Index, Size, Var
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import all_expressions, extent_of, is_size, size_variables
 from sketchtune.ir.stmt import Block, Body, Evaluate, For, If, Stmt, Store
 from sketchtune.ir.trips import trips_of, usual_trips
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.variants import Variant
 from sketchtune.target import Target
 
 MAX_LOCAL_BYTES = 512 * 1024  # for a thread, on every compute capability
-WORKSPACE_ALIGNMENT = 256  # as cudaMalloc gives
 
 _MOVES = ptx.LOAD_VECTOR, ptx.STORE_VECTOR, ptx.COPY_ASYNC
 
-
-class TensorMap(NamedTuple):
-    """An array as TMA is told of it, and the box that one copy takes. Dimensions are innermost first."""
-
-    place: tuple[int, int]  # a position and an offset, as in `Launch.arguments`
-    itemsize: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes, of all dimensions but the first
-    box: tuple[int, ...]
-    swizzle: int  # 32, 64 or 128: the bytes in a row of the box
+Places = dict[Buffer | Size, tuple[int, int]]  # as in `Launch.arguments`
 
 
-class Launch(NamedTuple):
-    """One kernel of a program. Its grid and its blocks have the x axis only."""
-
-    name: str
-    blocks: int
-    threads: int
-    shared_bytes: int
-    dynamic_bytes: int  # of those, what the launch has to ask for
-    # For each argument, a position and an offset in bytes. After the parameters come the workspace and the status.
-    arguments: tuple[tuple[int, int], ...]
-    maps: tuple[TensorMap, ...] = ()  # passed by value, after the arguments
+class Emitted(NamedTuple):
+    source: str
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+    alignments: tuple[int, ...]  # in bytes, that each parameter's address must have
 
 
-def emit(func: PrimFunc, scalars: set[Buffer], target: Target) -> tuple[str, tuple[Launch, ...], int, tuple[int, ...]]:
-    """The source, its launches, the bytes of its workspace, and the alignment in bytes that each parameter needs."""
-    workspace, kernels = kernels_of(func)
-    offsets = pack(workspace, tuple(kernels), WORKSPACE_ALIGNMENT)
-    places = {buffer: (position, 0) for position, buffer in enumerate(func.buffers)}
-    places |= {buffer: (len(func.buffers), offset) for buffer, offset in offsets.items()}
-    places[STATUS] = len(func.buffers) + 1, 0
-    texts, launches = [], []
-    for number, kernel in enumerate(kernels):
-        touched, size = used(kernel.body), packed_bytes(kernel.attrs[OFFSETS])
-        has_checks = any(isinstance(expr, Op) and expr.name == ops.CHECK for expr in all_expressions(kernel.body))
-        arguments = [buffer for buffer in places if buffer in touched or (buffer is STATUS and has_checks)]
-        shape = kernel.extent, kernel.attrs[THREAD].extent, size, size * (size > target.limits.static_shared_bytes)
-        maps = {expr: _tensor_map(expr, places) for expr in ptx.calls(kernel.body, ptx.TENSOR_MAP)}
-        name, passed = f"{identifier(func.name)}_kernel{number}", tuple(map(places.__getitem__, arguments))
-        launches.append(Launch(name, *shape, passed, tuple(maps.values())))
-        texts.append(_KernelWriter(scalars, list(maps)).text(kernel, launches[-1], arguments))
-    alignments = {buffer: buffer.itemsize for buffer in func.buffers}
-    for buffer, alignment in _wide_accesses(tuple(kernels)):
-        if buffer in alignments:
-            alignments[buffer] = max(alignments[buffer], alignment)
-    source = with_prelude("\n".join(texts), map(_product, ptx.calls(tuple(kernels), ptx.MMA, ptx.WGMMA)))
-    return source, tuple(launches), packed_bytes(offsets), tuple(alignments.values())
+def emit(variants: Sequence[Variant], whole: PrimFunc, target: Target) -> Emitted:
+    """Write the lowered variants of the program `whole` as one source."""
+    count, sizes = len(whole.buffers), size_variables(whole.original)
+    texts, launches, products, workspace_bytes = list[str](), list[Launch](), list[MmaSignature](), 0
+    alignments = [buffer.itemsize for buffer in whole.buffers]
+    for func, ends, positions in variants:
+        workspace, kernels = kernels_of(func)
+        offsets = pack(workspace, tuple(kernels), WORKSPACE_ALIGNMENT)
+        places: Places = {buffer: (position, 0) for position, buffer in enumerate(func.buffers)}
+        places |= {size: (count + position, 0) for size, position in positions.items()}
+        places |= {buffer: (count + len(sizes), offset) for buffer, offset in offsets.items()}
+        places[STATUS] = count + len(sizes) + 1, 0
+        scalars = {flat for flat, buffer in zip(func.buffers, whole.buffers) if buffer.scalar}
+        in_call = Rewrite({size: sizes[position].index for size, position in positions.items()})
+        for kernel in kernels:
+            arguments, size = _arguments(kernel, places), packed_bytes(kernel.attrs[OFFSETS])
+            blocks = extent_of(in_call.index(kernel.attrs[GRID].count)) if GRID in kernel.attrs else kernel.extent
+            shape = blocks, kernel.attrs[THREAD].extent, size, size * (size > target.limits.static_shared_bytes)
+            maps = {expr: _tensor_map(expr, places, in_call) for expr in ptx.calls(kernel.body, ptx.TENSOR_MAP)}
+            name, passed = f"{identifier(whole.name)}_kernel{len(launches)}", tuple(map(places.__getitem__, arguments))
+            launches.append(Launch(name, *shape, passed, tuple(maps.values()), ends))
+            texts.append(_KernelWriter(scalars, list(maps)).text(kernel, launches[-1], arguments))
+        for buffer, alignment in _wide_accesses(tuple(kernels)):
+            if (position := places.get(buffer, (count,))[0]) < count:
+                alignments[position] = max(alignments[position], alignment)
+        products += map(_product, ptx.calls(tuple(kernels), ptx.MMA, ptx.WGMMA))
+        workspace_bytes = max(workspace_bytes, packed_bytes(offsets))
+    return Emitted(with_prelude("\n".join(texts), products), tuple(launches), workspace_bytes, tuple(alignments))
+
+
+def _arguments(kernel: For, places: Places) -> list[Buffer | Size]:
+    """What a kernel is passed. Each takes all the sizes."""
+    has_checks = any(isinstance(expr, Op) and expr.name == ops.CHECK for expr in all_expressions(kernel.body))
+    needed = used(kernel.body) | ({STATUS} if has_checks else set())
+    return [each for each in places if isinstance(each, Size) or each in needed]
 
 
 def _product(expr: Extern) -> MmaSignature:
@@ -84,12 +92,13 @@ def _product(expr: Extern) -> MmaSignature:
     return MmaSignature(c, a, b, columns.const if isinstance(columns := expr.args[0], Index) else None)
 
 
-def _tensor_map(expr: Extern, places: dict[Buffer, tuple[int, int]]) -> TensorMap:
-    first, numbers = expr.args[0], [arg.const for arg in expr.args if isinstance(arg, Index)]
+def _tensor_map(expr: Extern, places: Places, in_call: Rewrite) -> TensorMap:
+    first, numbers = expr.args[0], [in_call.index(arg) for arg in expr.args if isinstance(arg, Index)]
     assert isinstance(first, Load)
     rank, size = len(numbers) // 3, dtypes.itemsize(first.dtype)
-    shape, strides, box = (tuple(numbers[start : start + rank]) for start in range(0, len(numbers), rank))
-    return TensorMap(places[first.buffer], size, shape, tuple(size * step for step in strides[1:]), box, box[0] * size)
+    parts = numbers[:rank], [stride * size for stride in numbers[rank + 1 : 2 * rank]], numbers[2 * rank :]
+    shape, strides, box = (tuple(map(extent_of, part)) for part in parts)
+    return TensorMap(places[first.buffer], size, shape, strides, box, box[0] * size)
 
 
 def _wide_accesses(body: Body) -> Iterator[tuple[Buffer, int]]:
@@ -108,16 +117,12 @@ def _changed(body: Body) -> set[Buffer]:
     return written(body) | {target.buffer for target in targets if isinstance(target, Load)}
 
 
-def _extreme(name: str, *indices: Index) -> Index:
-    return reduce(lambda a, b: ops.index(ops.op(name, a, b)), indices)
-
-
 def _has_own_trips(loop: For) -> bool:
     """Whether a loop should stop short of its extent. For a mere tail it keeps that, so that NVRTC can unroll it."""
     trips = trips_of(loop)
-    return (
-        trips.is_loaded or usual_trips(loop) < loop.extent or (trips.before != ops.TRUE and loop.extent > MAX_UNROLLED)
-    )
+    is_sized = any(is_size(var) for stop in trips.stops for var in stop.vars)
+    is_long = trips.before != ops.TRUE and loop.extent > MAX_UNROLLED
+    return trips.is_loaded or is_sized or is_long or usual_trips(loop) < loop.extent
 
 
 class _KernelWriter(Expressions):
@@ -125,7 +130,7 @@ class _KernelWriter(Expressions):
         super().__init__(scalars)
         self.maps = {expr: f"map{number}" for number, expr in enumerate(maps)}
 
-    def text(self, kernel: For, launch: Launch, arguments: list[Buffer]) -> str:
+    def text(self, kernel: For, launch: Launch, arguments: list[Buffer | Size]) -> str:
         local = list(dict.fromkeys(allocated(kernel.body)))
         if (size := sum(map(span_bytes, local))) > MAX_LOCAL_BYTES:
             raise Error(
@@ -133,18 +138,13 @@ class _KernelWriter(Expressions):
                 f'limit is {MAX_LOCAL_BYTES:,}; compute it at an inner loop, or give it the scope "global"'
             )
         changed = _changed(kernel.body)
-        parameters = [
-            f"{TYPES[b.dtype]} {self.name(b)}" if b in self.scalars else self.declaration(b, b in changed)
-            for b in arguments
-            if b is not STATUS
-        ]
-        parameters += ["int* status"] * (STATUS in arguments)
+        parameters = [self.parameter(each, each in changed) for each in arguments]
         parameters += [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]
         self.lines = [
-            f"// {launch.blocks} blocks of {launch.threads} threads",
+            f"// {'up to ' * (GRID in kernel.attrs)}{kernel.extent} blocks of {launch.threads} threads",
             f'extern "C" __global__ void __launch_bounds__({launch.threads}) {launch.name}(',
             "    " + ",\n    ".join(parameters) + ") {",
-            f"  const int {self.name(kernel.var)} = blockIdx.x, {self.name(kernel.attrs[THREAD])} = threadIdx.x;",
+            *self.places(kernel, [size for size in arguments if isinstance(size, Size)]),
         ]
         alignment = kernel.attrs.get(SHARED_ALIGNMENT, 16)
         if launch.dynamic_bytes:
@@ -156,6 +156,23 @@ class _KernelWriter(Expressions):
         head, self.lines = self.lines, []
         self.body(kernel.body, "  ")
         return "\n".join([*head, *(f"  {table}" for table in self.tables), *self.lines, "}\n"])
+
+    def parameter(self, given: Buffer | Size, changed: bool) -> str:
+        if isinstance(given, Size):
+            return f"long long {self.name(given)}given"
+        if given is STATUS:
+            return "int* status"
+        return f"{TYPES[given.dtype]} {self.name(given)}" if given in self.scalars else self.declaration(given, changed)
+
+    def places(self, kernel: For, sizes: list[Size]) -> Iterator[str]:
+        """Yield the lines that define the sizes, the block and the thread, and that end a block without work."""
+        yield from (f"  const {index_type(size.hi)} {self.name(size)} = {self.name(size)}given;" for size in sizes)
+        grid = kernel.attrs.get(GRID)
+        launched = grid.launched if grid else kernel.var
+        yield f"  const int {self.name(launched)} = blockIdx.x, {self.name(kernel.attrs[THREAD])} = threadIdx.x;"
+        if grid and launched is not kernel.var:
+            yield f"  const int {self.name(kernel.var)} = {self.bare(grid.block)};"
+            yield f"  if (!{self.expr(grid.guard)}) return;"
 
     def declaration(self, buffer: Buffer, changed: bool = False) -> str:
         kind = buffer.scope.capitalize() if buffer.scope != "global" else "Output" if changed else "Input"
@@ -201,13 +218,11 @@ class _KernelWriter(Expressions):
 
     def counted(self, loop: For, indent: str) -> None:
         """Write a loop that takes only its own trips."""
-        before, starts, stops, condition, body = trips_of(loop)
+        before, _, _, condition, body = trips_of(loop)
         if before != ops.TRUE:
             self.lines.append(f"{indent}if ({self.bare(before)})")
         var, end = self.name(loop.var), self.name(Var(f"{loop.var.name}_end", loop.extent))
-        # Both ends are clamped, so that they fit the variable's type.
-        start = _extreme("min", Index(loop.extent), _extreme("max", ZERO, *starts))
-        stop = _extreme("max", ZERO, _extreme("min", Index(loop.extent), *stops))
+        start, stop = first_trip(loop), end_of_trips(loop)  # Both are clamped, so they fit the variable's type.
         test = f"{var} < {end}" + f" && {self.expr(condition)}" * (condition != ops.TRUE)
         head = (
             f"for ({index_type(loop.extent)} {var} = {self.bare(start)}, {end} = {self.bare(stop)}; {test}; ++{var}) "

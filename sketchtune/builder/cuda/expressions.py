@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from itertools import product
 from math import isfinite, isnan, prod
 
 from sketchtune.builder.cuda import ptx
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
-from sketchtune.ir.index import MEMORY, Atom, Digit, Index, Var, ravel
+from sketchtune.ir.index import MEMORY, Atom, Digit, Index, Size, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
 
 TYPES = {
@@ -49,10 +50,10 @@ def identifier(name: str) -> str:
 class Expressions:
     """Spells the expressions of one kernel. Each result is an operand as it stands: it needs no more brackets."""
 
-    def __init__(self, scalars: set[Buffer]) -> None:
+    def __init__(self, scalars: set[Buffer], names: Mapping[Size, str] | None = None) -> None:
         self.scalars = scalars  # passed by value
         self.tables: list[str] = []  # the declarations of the constant tables that the expressions so far read
-        self._names: dict[Var | Buffer, str] = {}
+        self._names = dict[Var | Buffer, str]((names or {}).items())
         self._taken: Counter[str] = Counter()
 
     def name(self, named: Var | Buffer) -> str:
@@ -130,6 +131,8 @@ class Expressions:
             match atom.expr:
                 case Op("bitxor", (Index() as a, Index() as b)) if index_type(a.lo, a.hi, b.lo, b.hi) == "int":
                     return f"({self._index(a)} ^ {self._index(b)})"
+                case Op("floordiv" | "floormod" as name, (Index() as a, Index() as b)) if a.lo >= 0 < b.lo:
+                    return f"({self._index(a)} {'/' if name == 'floordiv' else '%'} {self._index(b)})"
             text = self.expr(atom.expr)
         else:
             text = self._index(atom.source)

@@ -1,5 +1,7 @@
 """What the CUDA passes share: a program as a list of kernels, and questions about the statements in one."""
 
+from functools import reduce
+
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer, conflicting
 from sketchtune.builder.cuda import ptx
@@ -7,9 +9,10 @@ from sketchtune.builder.flatten_buffers import span_of
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Load
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Block, Body, For, Store, walk
+from sketchtune.ir.trips import trips_of
 from sketchtune.language.func import PrimFunc
 
 SHARED_ALIGNMENT = "shared_alignment"  # an attribute of a kernel whose shared buffers need more than a vector's
@@ -33,6 +36,19 @@ def count_of(loop: For, key: str, least: int) -> int:
     if type(count) is not int or count < least:
         raise Error(f"{key} of loop {loop.var} is {count!r}; give a whole number, {least} or more")
     return count
+
+
+def first_trip(loop: For) -> Index:
+    """The iteration at which a loop's guard lets it start. It is within the loop's extent, or at that."""
+    return _extreme("min", Index(loop.extent), _extreme("max", ZERO, *trips_of(loop).starts))
+
+
+def end_of_trips(loop: For) -> Index:
+    return _extreme("max", ZERO, _extreme("min", Index(loop.extent), *trips_of(loop).stops))
+
+
+def _extreme(name: str, *indices: Index) -> Index:
+    return reduce(lambda a, b: ops.index(ops.op(name, a, b)), indices)
 
 
 def span_bytes(buffer: Buffer) -> int:

@@ -16,15 +16,16 @@ from sketchtune.analysis.image import injective_in
 from sketchtune.analysis.launch import PIPELINE_STAGES, TMA_LOADS, bound_to
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, phase
-from sketchtune.builder.cuda.kernels import allocated, count_of, loaded, used, written
+from sketchtune.builder.cuda.kernels import allocated, count_of, first_trip, loaded, used, written
 from sketchtune.builder.cuda.place_buffers import moving, with_copies
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.ir import ops
-from sketchtune.ir.edits import branch, scope
+from sketchtune.ir.edits import branch, guarded, scope
 from sketchtune.ir.expr import Buffer
-from sketchtune.ir.index import Index, Var
+from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, For, Stmt, substatements
+from sketchtune.ir.trips import trips_of
 from sketchtune.target import Target
 from sketchtune.target.cuda import CP_ASYNC_FEATURE
 
@@ -54,8 +55,12 @@ def _asks_for_pipeline(stmt: Stmt) -> bool:
 
 def _pipelined(loop: For, thread: Var, asynchronous: bool) -> Body:
     stages = min(count_of(loop, PIPELINE_STAGES, 1), loop.extent)
-    match loop.body:
-        case (Block(definition),) if stages > 1:
+    guard, body = guarded(loop.body)
+    trips = trips_of(loop)
+    # The trips must be one run that is known ahead: a fetch tests the guard of the trip that it is for.
+    is_one_run = not guard or (trips.body == body and trips.condition == ops.TRUE and not trips.is_loaded)
+    match body:
+        case (Block(definition),) if stages > 1 and is_one_run:
             fetches = _fetches(definition.body, definition.allocs)
         case _:
             return (loop,)
@@ -69,18 +74,17 @@ def _pipelined(loop: For, thread: Var, asynchronous: bool) -> Body:
         return Rewrite({loop.var: iteration, slot: iteration % stages}).body(moving(ring).body(body))
 
     def fetch(iteration: Index) -> Body:
-        copies = branch(
-            [ops.op("lt", iteration, loop.extent)],
-            at(iteration, flat_map(fetches, substatements)),
-        )
+        copies = at(iteration, branch(guard, flat_map(fetches, substatements)))
+        copies = branch([ops.op("lt", iteration, loop.extent)], copies)
         return (*copies, ptx.call(ptx.COMMIT_COPIES)) if asynchronous else copies
 
-    start = phase(thread, (For(early, fetch(early.index), "unroll"),), **{ASYNCHRONOUS: asynchronous})
+    first = first_trip(loop) if guard else ZERO
+    start = phase(thread, (For(early, fetch(first + early.index), "unroll"),), **{ASYNCHRONOUS: asynchronous})
     ahead = phase(thread, fetch(loop.var.index + stages - 1), **{ASYNCHRONOUS: asynchronous, AHEAD: True})
     wait = (ptx.call(ptx.WAIT_FOR_COPIES, Index(stages - 2)),) if asynchronous else ()
     rest = at(loop.var.index, tuple(stmt for stmt in definition.body if stmt not in fetches))
     body = (*wait, ptx.call(ptx.BARRIER), *ahead, *scope((b for b in definition.allocs if b not in ring), rest))
-    return scope((new for new, _ in ring.values()), (*start, replace(loop, body=body)))
+    return scope((new for new, _ in ring.values()), (*start, replace(loop, body=branch(guard, body))))
 
 
 def _fetches(body: Body, allocs: tuple[Buffer, ...]) -> Body:

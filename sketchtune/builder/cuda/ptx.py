@@ -5,11 +5,12 @@ Most name a function of prelude.cuh that wraps one PTX instruction. Arguments of
 
 from collections.abc import Mapping
 
-from sketchtune.builder.flatten_buffers import strides_of
+from sketchtune.builder.flatten_buffers import real_strides
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import real_shape
 from sketchtune.ir.stmt import Body, Evaluate, Stmt, Store, walk
 
 BARRIER, SYNC_WARP = "__syncthreads", "sync_warp"
@@ -48,6 +49,6 @@ def tma_operands(buffer: Buffer, element: Load, sides: Mapping[Var, int], corner
     view = element.buffer
     box = [next((size for var, size in sides.items() if var in index.vars), 1) for index in element.indices]
     dims = [dim for dim in reversed(range(len(box))) if view.shape[dim] * box[dim] > 1]
-    facts = (Index(numbers[dim]) for numbers in (view.shape, strides_of(view), box) for dim in dims)
+    facts = (sizes[dim] for sizes in (real_shape(view), real_strides(view), [*map(Index, box)]) for dim in dims)
     tensor_map = Extern(TENSOR_MAP, (Load(buffer, (ZERO,) * len(buffer.shape)), *facts), "int32")
     return [tensor_map, *(ops.cast(corner.index(element.indices[dim]), "int32") for dim in dims)]

@@ -22,7 +22,8 @@ from sketchtune.analysis.stores import NestedStore, nested_stores
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import kernel_pass, phase
 from sketchtune.builder.cuda.fragments import LINES
-from sketchtune.builder.cuda.kernels import allocated, count_of, span_bytes, used, written
+from sketchtune.builder.cuda.kernels import allocated, count_of, end_of_trips, first_trip, span_bytes, used, written
+from sketchtune.builder.cuda.live_blocks import GRID, Grid, clamped
 from sketchtune.builder.cuda.place_buffers import moving, with_copies
 from sketchtune.builder.cuda.swizzle_tiles import swizzled
 from sketchtune.builder.cuda.threads import THREAD
@@ -31,13 +32,15 @@ from sketchtune.builder.cuda.wgmma_fences import accumulator_of
 from sketchtune.builder.flatten_buffers import span_of
 from sketchtune.builder.tree import loops_in, map_loops
 from sketchtune.errors import Error
-from sketchtune.ir import ops
-from sketchtune.ir.edits import branch, scope
+from sketchtune.ir import ops, polynomials
+from sketchtune.ir.edits import branch, guarded, scope
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions import WARP
-from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.rewrite import Rewrite, substitute
+from sketchtune.ir.sizes import is_fixed
 from sketchtune.ir.stmt import Block, Body, For, If
+from sketchtune.ir.trips import pinned, trips_of
 from sketchtune.target import Target
 
 SPARE_REGISTERS = 40  # that a thread takes beside its sums
@@ -59,7 +62,11 @@ class _WarpSpecialised:
                 self.before, self.after = outer.body[:at], outer.body[at + 1 :]
             case _:
                 raise self.refusal("it must stand directly in its kernel's thread loops, beside the sums' init")
-        match loop.body:
+        self.guard, body = guarded(loop.body)
+        self.trips = end_of_trips(loop)
+        if self.guard and not (trips_of(loop).body == body and is_fixed(self.trips) and first_trip(loop) == ZERO):
+            raise self.refusal("it must take as many trips for each tile")
+        match body:
             case (Block(inner),) if len(inner.body) > 4 and (sums := accumulator_of(inner.body[-3])):
                 self.tiles, self.first_sum = inner.allocs, sums
                 self.fetches, self.products = list(nested_stores(inner.body[:-4])), inner.body[-4:-1]
@@ -93,12 +100,19 @@ class _WarpSpecialised:
         resident = launch.resident_blocks(thread.extent, registers, shared, target)
         block = Var("block", min(tiles, target.cores * max(resident, 1)))
         turn = Var("turn", -(-tiles // block.extent))
-        tile, first = turn.index * block.extent + block.index, turn.index * self.loop.extent
+        tile, first = turn.index * block.extent + block.index, polynomials.product(turn.index, self.trips)
+        attrs = {**self.old.attrs, THREAD: thread, TMA_LOADS: multipliers}
+        if grid := attrs.get(GRID):
+            attrs[GRID] = Grid(clamped(grid.count, 0, block.extent), block, block.index, ops.TRUE)
 
         def each_tile(body: Body) -> Body:
-            body = Rewrite({self.old.var: tile, self.thread: thread.index % multipliers}).body(body)
+            body = Rewrite({self.thread: thread.index % multipliers}).body(body)
             body = map_loops(body, lambda loop: (replace(loop, var=thread) if loop.thread else loop,))
-            return (For(turn, branch([ops.op("lt", tile, tiles)], body)),)
+            if not grid:
+                return (For(turn, branch([ops.op("lt", tile, tiles)], Rewrite({self.old.var: tile}).body(body))),)
+            # The grid's guard is not tested: every tile must take its turn at the mbarriers.
+            live = pinned(self.old.var, clamped(substitute(grid.block, {grid.launched: tile}), 0, tiles - 1), body)
+            return (For(turn, branch([ops.op("lt", tile, grid.count)], (live,))),)
 
         full, empty = self.mbarriers_of(self.slot.index)
         inits = (
@@ -109,14 +123,15 @@ class _WarpSpecialised:
         fetching = branch([ops.op("eq", thread.index, multipliers)], each_tile(self.fetching(first)))
         roles = If(ops.op("lt", thread.index, multipliers), each_tile(self.multiplying(first)), fetching)
         body = scope((*rings, self.mbarriers), (*start, ptx.call(ptx.BARRIER), roles))
-        return replace(self.old, var=block, body=body, attrs={**self.old.attrs, THREAD: thread, TMA_LOADS: multipliers})
+        return replace(self.old, var=block, body=body, attrs=attrs)
 
     def mbarriers_of(self, step: Index) -> tuple[Load, Load]:
         """The mbarriers that say that this step's slot is full, and that it is empty."""
         return Load(self.mbarriers, (ZERO, step % self.stages)), Load(self.mbarriers, (Index(1), step % self.stages))
 
     def in_slot(self, step: Index, body: Body) -> Body:
-        return (For(self.loop.var, Rewrite({self.slot: step % self.stages}).body(moving(self.ring).body(body))),)
+        body = Rewrite({self.slot: step % self.stages}).body(moving(self.ring).body(body))
+        return (For(self.loop.var, branch(self.guard, body)),)
 
     def fetching(self, first: Index) -> Body:
         step = first + self.loop.var.index
@@ -136,7 +151,7 @@ class _WarpSpecialised:
         wait = ptx.call(ptx.MBARRIER_WAIT, self.mbarriers_of(step)[0], ops.cast(step // self.stages % 2, "int32"))
         earlier = release(step + self.stages - 1, 1, ops.op("gt", self.loop.var.index, 0))
         loop = self.in_slot(step, (wait, *self.products, *earlier))
-        return scope(self.sums, (*self.before, *loop, *release(first + self.loop.extent - 1, 0), *self.after))
+        return scope(self.sums, (*self.before, *loop, *release(first + self.trips - 1, 0), *self.after))
 
     def copies(self, site: NestedStore, full: Load) -> Body:
         """The TMA loads that fill a tile: one for each panel, or several where a panel is taller than a box can be."""

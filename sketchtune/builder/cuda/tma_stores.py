@@ -122,7 +122,7 @@ def _views(element: Load) -> Iterator[Load]:
     """An element as it is, and with its leading dimensions merged into rows, as a convolution's pixels can be."""
     yield element
     buffer = element.buffer
-    if len(buffer.shape) > 2 and strides_of(buffer) == strides_of(replace(buffer, strides=None)):
+    if len(buffer.shape) > 2 and not buffer.sizes and strides_of(buffer) == strides_of(replace(buffer, strides=None)):
         matrix = replace(buffer, shape=(prod(buffer.shape[:-1]), buffer.shape[-1]), strides=None)
         yield Load(matrix, (ravel(element.indices[:-1], buffer.shape[:-1]), element.indices[-1]))
 

@@ -99,7 +99,7 @@ class _Vector:
         target, width = self._start(Load(store.buffer, store.indices)), Index(self.lane.extent)
         if self.asynchronous and target and isinstance(value, Load) and (source := self._start(value)):
             size = self.lane.extent * dtypes.itemsize(value.dtype)
-            if source.buffer.scope == "global" and source.buffer.shape[0] > 1 and size >= LEAST_ASYNCHRONOUS_BYTES:
+            if source.buffer.scope == "global" and source.buffer.shape != (1,) and size >= LEAST_ASYNCHRONOUS_BYTES:
                 self.joined += 2
                 return (ptx.call(ptx.COPY_ASYNC, width, target, source),)
         if self.lane.extent == 1:

@@ -15,7 +15,7 @@ from sketchtune.runtime.arguments import bind, check_form, exporter, returned
 from sketchtune.runtime.bound import Bound
 from sketchtune.runtime.caller import Caller
 from sketchtune.runtime.cuda.borrowed import hold
-from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate
+from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, by_value
 from sketchtune.runtime.cuda.emulator import emulate
 from sketchtune.runtime.parameter import Parameter, overlap_error
 from sketchtune.target.cuda import cupy, current_device
@@ -60,7 +60,8 @@ class DeviceCaller(Caller):
             arrays |= {parameter.position: array for parameter, array in zip(self.parameters, usable)}
             written = [param.role != "input" for param in self.func.params]
             scalars = [buffer.scalar for buffer in self.func.buffers]
-            self.require_in_range(emulate(self.compiled, [arrays[at] for at in sorted(arrays)], written, scalars))
+            ordered = [arrays[at] for at in sorted(arrays)]
+            self.require_in_range(emulate(self.compiled, ordered, written, scalars, self.sizes))
         return returned(self.params, given)
 
     def _new_status(self) -> Statuses | None:
@@ -97,7 +98,12 @@ class DeviceCaller(Caller):
         workspace = allocate(self.compiled.workspace_bytes, f"the workspace of {self.func.name}")
         copies = [(a, used) for p, a, used in zip(self._on_device, arrays, usable) if p.is_written and used is not a]
         borrowed = [a for p, a, arg in zip(self._on_device, arrays, given) if not p.is_scalar and a is not arg]
-        arguments = [*(values[at] for at in sorted(values)), workspace, status and status.pointer(0)]
+        arguments = [
+            *(values[at] for at in sorted(values)),
+            *by_value(self.sizes),
+            workspace,
+            status and status.pointer(0),
+        ]
         return partial(program.launch, arguments), given, copies, borrowed
 
 

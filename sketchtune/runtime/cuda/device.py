@@ -1,7 +1,7 @@
 """A program on the current CUDA device, and a clock for it. A process that has used these must not fork."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from sketchtune.target import Target
 from sketchtune.target.cuda import cupy, current_device
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of the driver's CUfunction_attribute
+KEPT_SIZES = 1024  # for which a program remembers its grids; working them out takes longer than a launch
 
 # About 0.2 ms, in which Python has ample time to queue two events and a graph behind it.
 DELAY_CYCLES = 300_000
@@ -84,8 +85,10 @@ class Program:
     def __init__(self, code: CudaCompiled) -> None:
         require_device(code.target)
         module = _module(code.object_code)
-        self._launches = [(module.get_function(launch.name), launch) for launch in code.launches]
-        for function, launch in self._launches:
+        self._functions = {launch.name: module.get_function(launch.name) for launch in code.launches}
+        self._sizes = slice(len(code.alignments), len(code.alignments) + len(code.sizes))
+        self._launches_at = lru_cache(KEPT_SIZES)(code.launches_at)
+        for function, launch in zip(self._functions.values(), code.launches):
             if launch.dynamic_bytes:
                 cupy().cuda.driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.dynamic_bytes)
 
@@ -93,12 +96,17 @@ class Program:
         """Queue the kernels on the current stream.
 
         `values` has a `MemoryPointer`, or for a scalar a NumPy array, for each parameter. After those come the
-        workspace and, if the program checks indices, the status.
+        sizes, as NumPy arrays of int64, the workspace and, if the program checks indices, the status.
         """
-        for function, launch in self._launches:
+        for launch in self._launches_at(tuple(map(int, values[self._sizes]))):
             arguments = [values[slot] + offset if offset else values[slot] for slot, offset in launch.arguments]
             arguments += [encode(each, values[each.place[0]].ptr + each.place[1]) for each in launch.maps]
-            function((launch.blocks,), (launch.threads,), arguments, launch.dynamic_bytes)
+            self._functions[launch.name]((launch.blocks,), (launch.threads,), arguments, launch.dynamic_bytes)
+
+
+def by_value(sizes: Sequence[int]) -> list[Any]:
+    """A call's sizes as a program takes them."""
+    return [np.array(size, np.int64) for size in sizes]
 
 
 def capture_graph(steps: Sequence[Callable[[], object]]) -> Any:

@@ -22,6 +22,7 @@ FUNCTION(log2) FUNCTION(log10) FUNCTION(floor) FUNCTION(ceil) FUNCTION(rint) FUN
 double pow(double, double) noexcept, fmod(double, double) noexcept, copysign(double, double) noexcept;
 double ldexp(double, int) noexcept;
 float powf(float, float) noexcept;
+long long atoll(const char*) noexcept;
 int dprintf(int, const char*, ...);
 }
 #undef FUNCTION
@@ -182,6 +183,10 @@ struct Argument {
     if (size * (long long)sizeof(T) > bytes) FAIL(0, "is out of bounds: an argument is smaller than its buffer");
     return (T*)start;
   }
+  // A buffer whose size depends on the call is declared with 0 elements, and has those of its argument.
+  template <class T> Span<T> span(long long size, Memory memory) const {
+    return {pointer<T>(size), size ? size : bytes / (long long)sizeof(T), memory};
+  }
   template <class T> T scalar() const { return *pointer<T>(1); }
   operator int*() const { return pointer<int>(1); }  // the status, which any thread may write
 };
@@ -267,8 +272,13 @@ inline void launch(void (*entry)(), int blocks, int count, long long shared) {
   for (int block = blocks - 1; block >= 0; --block) blockIdx.x = block, run_block(count);
 }
 
-// All arguments lie in the file that is the standard input.
-inline void begin(Word bytes) {
+char** command_line;
+inline long long given(int position) { return atoll(command_line[position + 1]); }
+
+// All arguments lie in the file that is the standard input. Its size follows the other numbers on the command line.
+inline void begin(char** words, int numbers) {
+  command_line = words;
+  Word bytes = given(numbers);
   global_start = map(bytes, 0);
   global_shadow = (Shadow*)map(bytes / GRANULE * sizeof(Shadow));
   shared_window = map(SHARED_WINDOW);
@@ -280,11 +290,11 @@ inline char* declare_shared(int alignment) { return shared_start = shared_window
 }  // namespace emulator
 
 template <class T, long long count> struct Input : emulator::Span<T> {
-  Input(emulator::Argument argument) : emulator::Span<T>{argument.pointer<T>(count), count, emulator::CONSTANT} {}
+  Input(emulator::Argument argument) : emulator::Span<T>(argument.span<T>(count, emulator::CONSTANT)) {}
 };
 
 template <class T, long long count> struct Output : emulator::Span<T> {
-  Output(emulator::Argument argument) : emulator::Span<T>{argument.pointer<T>(count), count, emulator::GLOBAL} {}
+  Output(emulator::Argument argument) : emulator::Span<T>(argument.span<T>(count, emulator::GLOBAL)) {}
 };
 
 template <class T, long long count> struct Shared : emulator::Span<T> {

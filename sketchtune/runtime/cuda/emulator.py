@@ -19,8 +19,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from sketchtune.builder.check_indices import STATUS_BYTES
 from sketchtune.builder.cuda.compiled import CudaCompiled
-from sketchtune.builder.cuda.emit import WORKSPACE_ALIGNMENT, Launch, TensorMap
 from sketchtune.builder.cuda.expressions import TYPES
+from sketchtune.builder.cuda.launches import WORKSPACE_ALIGNMENT, Launch, TensorMap
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
@@ -40,42 +40,66 @@ HEADERS = {
 SHARED_DECLARATION = re.compile(r"(?:extern )?__shared__ __align__\((\d+)\) unsigned char shared\[\d*\];")
 
 
-def emulate(code: CudaCompiled, arrays: Sequence[Array], written: Sequence[bool], scalars: Sequence[bool]) -> int:
-    """Run a program on one array for each parameter, in its declared layout, and return its status."""
+def emulate(
+    code: CudaCompiled,
+    arrays: Sequence[Array],
+    written: Sequence[bool],
+    scalars: Sequence[bool],
+    values: Sequence[int] = (),
+) -> int:
+    """Run a program on one array for each parameter, in its declared layout, and return its status.
+
+    `values` are those of the program's sizes.
+    """
+    arrays = [*arrays, *(np.array(value, np.int64) for value in values)]
+    scalars, alignments = [*scalars, *[True] * len(values)], (*code.alignments, *[8] * len(values))
     sizes = [*(end - start for start, end in map(byte_bounds, arrays)), code.workspace_bytes, STATUS_BYTES]
     starts, end = [], 0
-    for size, alignment in zip(sizes, (*code.alignments, WORKSPACE_ALIGNMENT, STATUS_BYTES)):
+    for size, alignment in zip(sizes, (*alignments, WORKSPACE_ALIGNMENT, STATUS_BYTES)):
         # Each is aligned as the program asks and no better, so that asking for too little shows.
         starts.append(end + -end % WORKSPACE_ALIGNMENT + alignment)
         end = starts[-1] + size
 
+    numbers: list[int] = []  # They come from the command line, so that one build serves all sizes.
+
+    def given(*own: int) -> str:
+        numbers.extend(own)
+        return ", ".join(f"emulator::given({at})" for at in range(len(numbers) - len(own), len(numbers)))
+
     def argument(position: int, offset: int) -> str:
-        text = f"emulator::Argument{{emulator::global_start + {starts[position] + offset}, {sizes[position] - offset}}}"
+        place = given(starts[position] + offset, sizes[position] - offset)
+        text = f"emulator::Argument{{emulator::global_start + {place}}}"
         is_scalar = position < len(arrays) and scalars[position]
         return f"{text}.scalar<{TYPES[arrays[position].dtype.name]}>()" if is_scalar else text
 
     def call(launch: Launch) -> str:
         arguments = [argument(*place) for place in launch.arguments]
-        arguments += [_encode(tensor, argument(*tensor.place), starts[tensor.place[0]]) for tensor in launch.maps]
+        for tensor in launch.maps:
+            _require_encodable(tensor, starts[tensor.place[0]])
+            lists = (f"{{{given(*part)}}}" for part in (tensor.shape, (tensor.itemsize, *tensor.strides), tensor.box))
+            arguments.append(f"TensorMap{{{argument(*tensor.place)}, {len(tensor.shape)}, {', '.join(lists)}}}")
         kernel = f"[] {{ {launch.name}({', '.join(arguments)}); }}"
-        return f"emulator::launch({kernel}, {launch.blocks}, {launch.threads}, {launch.shared_bytes});"
+        return f"emulator::launch({kernel}, {given(launch.blocks)}, {launch.threads}, {launch.shared_bytes});"
 
-    program = _compile(code.source, f"int main() {{ emulator::begin({end}); {' '.join(map(call, code.launches))} }}")
+    calls = " ".join(map(call, code.launches_at(values)))
+    program = _compile(
+        code.source, f"int main(int, char** words) {{ emulator::begin(words, {len(numbers)}); {calls} }}"
+    )
     with tempfile.TemporaryDirectory() as folder:
         memory = np.memmap(Path(folder, "memory"), np.uint8, "w+", shape=end + 1)
         memory[starts[-2] : starts[-1]] = POISON
         views = [np.ndarray(a.shape, a.dtype, memory, start, a.strides) for a, start in zip(arrays, starts)]
         for view, array in zip(views, arrays):
             view[...] = array
-        _run(program, Path(folder), code.source)
+        _run(program, [*numbers, end], Path(folder), code.source)
         for view, array, is_written in zip(views, arrays, written):
             if is_written:
                 array[...] = view
         return int(memory[starts[-1] : end].view(np.int32)[0])
 
 
-def _encode(tensor: TensorMap, argument: str, start: int) -> str:
-    """Spell a tensor map for emulator_tma.h. Raises if the driver's cuTensorMapEncodeTiled would refuse it."""
+def _require_encodable(tensor: TensorMap, start: int) -> None:
+    """Raise if the driver's cuTensorMapEncodeTiled would refuse a tensor map."""
     (_, offset), itemsize, shape, strides, box, swizzle = tensor
     rules = {
         "1 to 5 dimensions, in its shape, strides and box alike": len(shape) == len(strides) + 1 == len(box) <= 5,
@@ -88,8 +112,6 @@ def _encode(tensor: TensorMap, argument: str, start: int) -> str:
     for rule, holds in rules.items():
         if not holds:
             raise Error(f"in the emulator, a tensor map needs {rule}\n  {tensor}")
-    lists = ["{" + ", ".join(map(str, numbers)) + "}" for numbers in (shape, (itemsize, *strides), box)]
-    return f"TensorMap{{{argument}, {len(shape)}, {', '.join(lists)}}}"
 
 
 @lru_cache(maxsize=16)
@@ -114,11 +136,12 @@ def _compile(source: str, main: str) -> bytes:
         return program.read_bytes()
 
 
-def _run(program: bytes, folder: Path, source: str) -> None:
+def _run(program: bytes, numbers: Sequence[int], folder: Path, source: str) -> None:
     (path := folder / "kernel").write_bytes(program)
     path.chmod(0o700)
     with open(folder / "memory", "r+b") as memory:
-        result = subprocess.run([path], stdin=memory, cwd=folder, capture_output=True, text=True, errors="replace")
+        command = [str(path), *map(str, numbers)]
+        result = subprocess.run(command, stdin=memory, cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode == FAULT:
         line, _, fault = result.stderr.strip().partition(": ")
         where = f"\n  line {line}: {source.splitlines()[int(line) - 1].strip()}" if int(line) else ""

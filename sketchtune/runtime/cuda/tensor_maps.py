@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sketchtune.builder.cuda.emit import TensorMap
+from sketchtune.builder.cuda.launches import TensorMap
 from sketchtune.errors import Error
 from sketchtune.ir.dtypes import Array
 from sketchtune.target.cuda import cupy

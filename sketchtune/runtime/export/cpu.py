@@ -16,7 +16,7 @@ from sketchtune.target import Target
 from sketchtune.target.abi import ALIGNMENT, PREPARE, RUN
 
 EXPORTED = "sketchtune_exported"  # the C function's name until the module is linked
-UNSUPPORTED, NO_MEMORY, OUT_OF_RANGE = 1, 2, 3
+UNSUPPORTED, NO_MEMORY, OUT_OF_RANGE, BAD_SIZE = 1, 2, 3, 4
 _DECLARED = "external global i8"
 
 
@@ -39,6 +39,8 @@ def header(interface: Interface, compiled: CpuCompiled) -> str:
     paragraphs = manual(compiled.target, _workspace_bytes(interface, compiled), bool(compiled.checks))
     if compiled.packed_bytes and interface.bound.packed is None:
         paragraphs.append("Each call packs the constant weights anew. A kernel that is bound before export does not.")
+    if interface.sizes:
+        paragraphs.append(f"With nothing written, it returns {BAD_SIZE} if a size is outside its range.")
     alignments = [parameter.dtype.itemsize for parameter in interface.parameters]
     return interface.header(paragraphs, alignments, [f"{interface.prototype()};"])
 
@@ -57,6 +59,18 @@ def wrapper(parameters: Sequence[str], opening: Sequence[str], calls: Sequence[s
         variable=THREADS_VARIABLE,
         variable_bytes=len(THREADS_VARIABLE) + 1,
     )
+
+
+def range_tests(ranges: Sequence[range]) -> list[str]:
+    """Return lines that leave a function with `BAD_SIZE` unless each `%size<n>` is in its range."""
+    lines, result = [], "true"
+    for n, values in enumerate(ranges):
+        lo, hi = sorted((values[0], values[-1]))
+        lines += [f"%past{n} = sub i64 %size{n}, {lo}", f"%within{n} = icmp ule i64 %past{n}, {hi - lo}"]
+        lines += [f"%rest{n} = urem i64 %past{n}, {abs(values.step)}", f"%even{n} = icmp eq i64 %rest{n}, 0"]
+        lines += [f"%fits{n} = and i1 %within{n}, %even{n}", f"%all{n} = and i1 %fits{n}, {result}"]
+        result = f"%all{n}"
+    return [*lines, f"br i1 {result}, label %sized, label %bad_size", f"bad_size:\n  ret i32 {BAD_SIZE}\nsized:"]
 
 
 def linked(source: str, kernels: Sequence[Any], functions: Mapping[str, str], target: Target) -> str:
@@ -104,13 +118,17 @@ def _workspace_bytes(interface: Interface, compiled: CpuCompiled) -> int:
 
 def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
     bound = interface.bound
-    steps = [f"%args = alloca [{len(interface.parameters)} x ptr]"]
+    count, sizes = len(interface.parameters), [f"i64 %size{n}" for n in range(len(interface.sizes))]
+    steps = [f"%args = alloca [{count + len(sizes)} x ptr]"]
     for parameter in interface.parameters:
         n = parameter.position
         address = f"@bound.{n}" if n in bound.memory else f"%kept{n}" if parameter.is_scalar else f"%given{n}"
         if parameter.is_scalar and n not in bound.memory:
             steps += [f"{address} = alloca i64", f"store {_type(parameter)} %given{n}, ptr {address}"]
         steps += [f"%slot{n} = getelementptr ptr, ptr %args, i64 {n}", f"store ptr {address}, ptr %slot{n}"]
+    for n, size in enumerate(sizes, count):
+        steps += [f"%slot{n} = getelementptr ptr, ptr %args, i64 {n}", f"store {size}, ptr %slot{n}"]
+    steps += range_tests([size.values for size in interface.sizes])
     if bound.packed is None:
         arguments = "(ptr %args, ptr %memory, ptr %past_packed)"
         calls = [f"%past_packed = getelementptr i8, ptr %memory, i64 {compiled.packed_bytes}"]
@@ -118,7 +136,7 @@ def _wrapper(interface: Interface, compiled: CpuCompiled) -> str:
         calls += ["%status = or i32 %prepared, %ran"]
     else:
         calls = [f"%status = call i32 @{RUN}(ptr %args, ptr @bound.packed, ptr %memory)"]
-    parameters = [f"{_type(parameter)} %given{parameter.position}" for parameter in interface.passed]
+    parameters = [f"{_type(parameter)} %given{parameter.position}" for parameter in interface.passed] + sizes
     declarations = [f"{name} = {_DECLARED}\n" for name in _constants(interface)]
     declarations += [f"declare i32 @{entry}(ptr, ptr, ptr)\n" for entry in (PREPARE, RUN)]
     return wrapper(parameters, steps, calls, _workspace_bytes(interface, compiled)) + "".join(declarations)

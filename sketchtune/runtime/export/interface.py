@@ -10,7 +10,10 @@ from collections.abc import Iterable, Sequence
 
 from sketchtune.builder.cuda.expressions import identifier
 from sketchtune.errors import Error
-from sketchtune.ir import dtypes
+from sketchtune.ir import dtypes, polynomials
+from sketchtune.ir.index import Size
+from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import real_shape, size_variables
 from sketchtune.ir.spelling import Namer
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.bound import Bound
@@ -42,18 +45,31 @@ class Interface:
         self.bound = bound
         self.parameters = [Parameter(func, position) for position in range(len(func.params))]
         self.passed = [parameter for parameter in self.parameters if parameter.position not in bound.memory]
-        self.names = dict(zip((p.position for p in self.passed), c_names(p.name for p in self.passed)))
+        sizes = size_variables(func.original)
+        names = c_names([*(parameter.name for parameter in self.passed), *(size.name for size in sizes)])
+        self.names = dict(zip((parameter.position for parameter in self.passed), names))
+        self.sizes = dict(zip(sizes, names[len(self.passed) :]))  # They follow the parameters.
+        renamed = Rewrite({size: Size(name, size.lo, size.hi).index for size, name in self.sizes.items()})
+        self._shapes = [", ".join(map(polynomials.spelt, renamed.indices(real_shape(b)))) for b in func.buffers]
 
     def prototype(self, suffix: str = "", *extra: str) -> str:
-        declarations = [*map(self._declaration, self.passed), *extra]
+        declarations = [*map(self._declaration, self.passed), *(f"int64_t {n}" for n in self.sizes.values()), *extra]
         return f"int {self.name}{suffix}({', '.join(declarations) or 'void'})"
 
     def header(self, paragraphs: Sequence[str], alignments: Sequence[int], declarations: Sequence[str]) -> str:
         """Write the C header. Its comment lists the parameters with their `alignments`, and then the `paragraphs`."""
-        rows = [f"{self.names[p.position]}: {_described(p, alignments[p.position])}" for p in self.passed]
+        rows = [f"{self.names[p.position]}: {self._described(p, alignments[p.position])}" for p in self.passed]
+        rows += [f"{name}: a size, {described_range(size.values)}" for size, name in self.sizes.items()]
         layout = "Arrays are row-major and dense unless strides are given. One that is written must overlap no other."
         layout += " Elements of an output that the program does not write keep their values."
         return header_text(self.name, rows, (layout, *paragraphs), declarations)
+
+    def _described(self, parameter: Parameter, alignment: int) -> str:
+        if parameter.is_scalar:
+            return f"{parameter.dtype}"
+        role = "updated in place" if parameter.role == "inplace" else parameter.role
+        strides = f", strides of {list(parameter.strides)} bytes" if parameter.declares_strides else ""
+        return f"{role}, {parameter.dtype}[{self._shapes[parameter.position]}]{strides}, aligned to {alignment} bytes"
 
     def _declaration(self, parameter: Parameter) -> str:
         element, name = C_TYPES[parameter.dtype.name], self.names[parameter.position]
@@ -85,12 +101,9 @@ def header_text(name: str, rows: Sequence[str], paragraphs: Sequence[str], decla
     return "\n\n".join(parts)
 
 
-def _described(parameter: Parameter, alignment: int) -> str:
-    if parameter.is_scalar:
-        return f"{parameter.dtype}"
-    role = "updated in place" if parameter.role == "inplace" else parameter.role
-    strides = f", strides of {list(parameter.strides)} bytes" if parameter.declares_strides else ""
-    return f"{role}, {parameter.dtype}{list(parameter.shape)}{strides}, aligned to {alignment} bytes"
+def described_range(values: range) -> str:
+    lo, hi = sorted((values[0], values[-1]))
+    return f"{lo} to {hi}" + f" in steps of {abs(values.step)}" * (abs(values.step) > 1)
 
 
 def check_name(name: object) -> None:

@@ -11,7 +11,7 @@ from sketchtune.ir import polynomials
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.sizes import size_of
 from sketchtune.runtime.export import cpu
-from sketchtune.runtime.export.interface import C_TYPES, c_names, check_name, header_text
+from sketchtune.runtime.export.interface import C_TYPES, c_names, check_name, described_range, header_text
 from sketchtune.runtime.model.building import built_again
 from sketchtune.runtime.model.bytecode import OPCODES, Bytecode
 from sketchtune.runtime.model.plan import InputSize, Parts, Plan
@@ -20,7 +20,6 @@ from sketchtune.runtime.native import template
 from sketchtune.target import Target
 from sketchtune.target.abi import ALIGNMENT, PREPARE, RUN
 
-BAD_SIZE = 4
 MOST_WEIGHT_BYTES = 2000 << 20  # Code reaches past them to its own data by offsets of 32 bits.
 _SHAPES = "sketchtune_shapes"  # the second C function's name until the module is linked
 
@@ -50,7 +49,7 @@ class ModelExport:
         types = Shapes(plan, [_spelt(size, name) for size, name in zip(plan.sizes, sizes)])
         inputs, outputs = types.inputs, types.outputs
         rows = [
-            f"{name}: dimension {size.axis} of {arrays[size.input]}, {_described(size.extents)}"
+            f"{name}: dimension {size.axis} of {arrays[size.input]}, {described_range(size.extents)}"
             for size, name in zip(plan.sizes, sizes)
         ]
         parameters = [f"int64_t {name}" for name in sizes]
@@ -67,8 +66,8 @@ class ModelExport:
             declarations.append(f"int {self._name}_shapes({', '.join([*parameters[: len(sizes)], *shapes])});")
             paragraphs.append(
                 f"{self._name}_shapes writes the extents of each output for these sizes, and returns 0. With nothing "
-                f"written, both functions return {BAD_SIZE} if a size is outside its range. A call touches only the "
-                "part of the workspace that its sizes need."
+                f"written, both functions return {cpu.BAD_SIZE} if a size is outside its range. A call touches only "
+                "the part of the workspace that its sizes need."
             )
         return header_text(self._name, rows, paragraphs, declarations)
 
@@ -89,11 +88,7 @@ class ModelExport:
         sizes = [f"i64 %size{n}" for n in range(len(plan.sizes))]
         ports = [*bytecode.inputs, *bytecode.outputs]
         measure = [f"call void @measure({', '.join(['ptr %memory', *sizes])})"]
-        in_range = [
-            f"%in_range0 = call i1 @in_ranges({', '.join(sizes)})",
-            "br i1 %in_range0, label %sized, label %bad_size",
-            f"bad_size:\n  ret i32 {BAD_SIZE}\nsized:",
-        ]
+        in_range = cpu.range_tests([size.extents for size in plan.sizes])
         calls = list(measure)
         for register, offset in (bytecode.activations, self._activations), (bytecode.scratch, self._scratch):
             calls += [f"%part{register} = getelementptr i8, ptr %memory, i64 {offset}"]
@@ -110,7 +105,6 @@ class ModelExport:
             lines += _store(value, bytecode.inputs[size.input].given[size.axis])
         lines += ["call i64 @execute(ptr @measuring, ptr %memory)", "ret void"]
         source += _function("internal void @measure", ["ptr %memory", *sizes], lines)
-        source += _function("internal i1 @in_ranges", sizes, _range_tests(plan.sizes))
         if sizes:
             lines = [f"%memory = alloca [{len(bytecode.registers)} x i64]", *in_range, *measure]
             for n, port in enumerate(bytecode.outputs):
@@ -146,22 +140,6 @@ def _spelt(size: InputSize, extent: str) -> str:
     """Spell a size in terms of the parameter that it is read from."""
     shifted = f"({extent} - {size.shift})" if size.shift else extent
     return shifted if size.scale == 1 else f"({shifted} // {size.scale})"
-
-
-def _described(extents: range) -> str:
-    lo, hi = sorted((extents[0], extents[-1]))
-    return f"{lo} to {hi}" + f" in steps of {abs(extents.step)}" * (abs(extents.step) > 1)
-
-
-def _range_tests(sizes: Sequence[InputSize]) -> list[str]:
-    lines, result = [], "true"
-    for n, size in enumerate(sizes):
-        lo, hi = sorted((size.extents[0], size.extents[-1]))
-        lines += [f"%past{n} = sub i64 %size{n}, {lo}", f"%within{n} = icmp ule i64 %past{n}, {hi - lo}"]
-        lines += [f"%rest{n} = urem i64 %past{n}, {abs(size.extents.step)}", f"%even{n} = icmp eq i64 %rest{n}, 0"]
-        lines += [f"%fits{n} = and i1 %within{n}, %even{n}", f"%all{n} = and i1 %fits{n}, {result}"]
-        result = f"%all{n}"
-    return [*lines, f"ret i1 {result}"]
 
 
 def _written(weights: Sequence[Array], file: BinaryIO) -> list[int]:

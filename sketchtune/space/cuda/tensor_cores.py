@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sketchtune.analysis import launch, stage
 from sketchtune.analysis.access import reads, writes
-from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, without_padding
+from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, has_aligned_rows, without_padding
 from sketchtune.analysis.launch import PIPELINE_STAGES, STORE_SLOTS, TMA_LOADS
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Load
@@ -123,7 +123,7 @@ def _source(copy: Definition, depth_at: int) -> OperandLayout:
     lanes = BOX_ALIGNMENT // size
     vector, lane = Var("vector", along.extent // lanes), Var("lane", lanes)
     start = substitute(offsets[0], {along: vector.index * lanes + lane.index}) - lane.index
-    in_vectors = lane not in start.vars and start % lanes == ZERO
+    in_vectors = lane not in start.vars and start % lanes == ZERO and has_aligned_rows(load.buffer)
     return OperandLayout(along is depth, in_vectors, bool(boxed(store.value, across, along)))
 
 
@@ -132,6 +132,7 @@ def _plans(fit: Fit, sources: list[OperandLayout], result: Definition, target: T
     output, size = writes(result)[0], dtypes.itemsize(writes(result)[0].dtype)
     in_rows = (stage.element(result) or ())[-1:] == (result.axes[-1].var.index,)
     staged = "sm_90a" in target.features and in_rows and output.shape[-1] * size % BOX_ALIGNMENT == 0
+    staged = staged and has_aligned_rows(output)
     plain = TensorPlan(fit, by_tma=False, packed=neither, gathered=slow, staged=staged, result_bytes=size)
     plans = [plain, plain._replace(packed=slow, gathered=neither)] if any(slow) else [plain]
     if fit.pattern.a.scope == "shared" and len(fit.axes["b"]) + 2 <= MAX_RANK:  # the rank even if packed

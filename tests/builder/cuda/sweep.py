@@ -46,6 +46,7 @@ ROUND = {
     "POOL": {**_IMAGE, "c": 32},
     "STENCIL": {"h": 32, "w": 64},
 }
+FEATURES = "__syncthreads", "shuffle_down", "load_vector", "copy_async"
 NAMES = list(SMALL)
 
 
@@ -64,31 +65,31 @@ def candidate(number, target=TARGETS[1]):
 
 
 def check(number):
-    """Raises if the candidate is wrong. Returns what it was, and its source."""
+    """Raises if the candidate is wrong. Returns what it was, and which of `FEATURES` its source has."""
     name, sizes, what, sch = candidate(number)
     inputs, expected = example(name, number, **sizes)
     for target in TARGETS:
         assert compile_func(sch.func, target).cubin.registers > 0
     kernel = sketchtune.build(sch, TARGETS[0])
     np.testing.assert_allclose(kernel.emulate(*inputs), expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
-    return what, kernel.source
+    return what, [word for word in FEATURES if word in kernel.source]
 
 
-def main(count, first=0, step=1):
+def run_sweep(check, count, first=0, step=1):
+    """Check numbered candidates, and count those that have each feature. Returns whether any failed."""
     counts = Counter()
     for number in range(first, first + count * step, step):
         try:
-            what, source = check(number)
+            what, features = check(number)
         except (AssertionError, sketchtune.Error) as error:
             print(f"{number} FAILED: {error}", flush=True)
             counts["failed"] += 1
             continue
-        print(f"{number} ok: {what}", flush=True)
-        counts["right"] += 1
-        counts.update(word for word in ("__syncthreads", "shuffle_down", "load_vector", "copy_async") if word in source)
+        print(f"{number} ok: {what}, with {', '.join(features) or 'nothing special'}", flush=True)
+        counts.update(["right", *features])
     print(", ".join(f"{name} {times}" for name, times in counts.items()))
     return counts["failed"] > 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(run_sweep(check, *map(int, sys.argv[1:])))

@@ -8,7 +8,6 @@ numbers, on which sums are exact; those of 8 bits span their type.
 
 import re
 import sys
-from collections import Counter
 from functools import cache
 from random import Random
 
@@ -19,6 +18,7 @@ from harness.formulas import FORMULAS
 from sketchtune import Target, workloads
 from sketchtune.builder import compile_func
 from tests.builder.cuda.schedules import whole_numbers
+from tests.builder.cuda.sweep import run_sweep
 
 TARGETS = [Target("cuda", arch="sm_90", cores=2), Target("cuda", arch="sm_80", cores=2)]  # so that blocks take turns
 DTYPES = ["float16", "bfloat16", "int8", "float16", "uint8"]
@@ -71,20 +71,5 @@ def check(number):
     return what, [feature for feature in FEATURES if feature in ptx]
 
 
-def main(count, first=0, step=1):
-    counts = Counter()
-    for number in range(first, first + count * step, step):
-        try:
-            what, features = check(number)
-        except (AssertionError, sketchtune.Error) as error:
-            print(f"{number} FAILED: {error}", flush=True)
-            counts["failed"] += 1
-            continue
-        print(f"{number} ok: {what}, with {', '.join(features)}", flush=True)
-        counts.update(["right", *features])
-    print(", ".join(f"{name} {times}" for name, times in counts.items()))
-    return counts["failed"] > 0
-
-
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(run_sweep(check, *map(int, sys.argv[1:])))

@@ -8,8 +8,8 @@ import pytest
 
 from sketchtune import Target
 from sketchtune.builder.cuda.compiled import CudaCompiled
-from sketchtune.builder.cuda.emit import Launch
 from sketchtune.builder.cuda.expressions import TYPES
+from sketchtune.builder.cuda.launches import Launch
 from sketchtune.builder.cuda.prelude import MmaSignature, with_prelude
 from sketchtune.runtime.cuda.device import Program
 from sketchtune.runtime.cuda.emulator import emulate

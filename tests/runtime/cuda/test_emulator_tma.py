@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sketchtune import Error
-from sketchtune.builder.cuda.emit import TensorMap
+from sketchtune.builder.cuda.launches import TensorMap
 from tests.runtime.cuda.handwritten import DEVICES, run, whole_numbers
 
 # c = a @ b.T in tiles of 64 by 8. One thread fetches steps of 64 terms into two slots, and a warpgroup multiplies.

@@ -15,8 +15,8 @@ from cuda.bindings import driver
 
 from sketchtune import Error
 from sketchtune.builder.cuda.compiled import CudaCompiled
-from sketchtune.builder.cuda.emit import Launch
 from sketchtune.builder.cuda.expressions import TYPES
+from sketchtune.builder.cuda.launches import Launch
 from sketchtune.ir import dtypes
 from sketchtune.runtime.cuda import emulator
 
@@ -192,7 +192,9 @@ class Function:
 
 
 def _behind(pointer, kind, count):
-    return np.ndarray(int(count), DTYPES[kind], pointer.memory, pointer.offset)
+    """An array of a size that only the call knows is declared with 0 elements. It gets the rest of its allocation."""
+    count = int(count) or (len(pointer.memory) - pointer.offset) // np.dtype(DTYPES[kind]).itemsize
+    return np.ndarray(count, DTYPES[kind], pointer.memory, pointer.offset)
 
 
 class Stream:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sketchtune.builder.cuda.emit import TensorMap
+from sketchtune.builder.cuda.launches import TensorMap
 
 CUresult = Enum("CUresult", ["CUDA_SUCCESS", "CUDA_ERROR_INVALID_VALUE"])
 CUtensorMapDataType = SimpleNamespace(**{f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * n}": n for n in (1, 2, 4, 8)})
