@@ -8,11 +8,12 @@ from collections.abc import Mapping
 
 from sketchtune.analysis import stage
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.expr import Expr, Load, Op
+from sketchtune.ir.expr import Const, Expr, Load, Op
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.function import Function
-from sketchtune.ir.index import ZERO, Var
+from sketchtune.ir.index import MEMORY, ZERO, Var
 from sketchtune.ir.instructions import Operand, Pattern
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import For, Store
 
 _LETTERS = {(True, True, True): "b", (True, False, True): "m", (False, True, True): "n", (True, True, False): "k"}
@@ -23,7 +24,16 @@ def factors(store: Store | None) -> tuple[Expr, Expr] | None:
     match store and stage.reducer(store):
         case "add", Op("mul", (a, b)):
             return _narrowest(a), _narrowest(b)
+        case "add", Op("if_then_else", (mask, Op("mul", (a, b)), Const(0))) if _is_a_tail(mask, a, b):
+            a, b = _narrowest(a), _narrowest(b)
+            return ops.op("if_then_else", mask, a, 0), ops.op("if_then_else", mask, b, 0)
     return None
+
+
+def _is_a_tail(mask: Expr, a: Expr, b: Expr) -> bool:
+    """Whether a mask is the end of a size, along axes that both factors have. Each of them can then take it."""
+    used = ops.variables(mask)
+    return any(map(is_size, used)) and all(map(is_size, used - (ops.variables(a) & ops.variables(b) - {MEMORY})))
 
 
 def _narrowest(factor: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
+from math import gcd, prod
 
 from sketchtune.errors import Error
 from sketchtune.ir import limits, ops
@@ -116,7 +117,10 @@ def is_fixed(index: Index) -> bool:
 
 
 def product_of(factors: Iterable[Index]) -> Index:
-    return reduce(lambda a, b: ops.index(ops.op("mul", a, b)), factors, Index(1))
+    """Multiply, and keep constant factors outside, where they show what the product is a multiple of."""
+    scales = [(factor, gcd(factor.const, *(c for _, c in factor.terms)) or 1) for factor in factors]
+    rests = (factor // scale for factor, scale in scales)
+    return reduce(lambda a, b: ops.index(ops.op("mul", a, b)), rests, Index(1)) * prod(scale for _, scale in scales)
 
 
 def usual_sizes(func: Function) -> tuple[int, ...]:

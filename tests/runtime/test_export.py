@@ -183,3 +183,24 @@ def test_nvcc_compiles_two_cuda_kernels_with_their_headers_as_one_file(tmp_path)
     run("nvcc", "-arch=sm_90", "-Werror=all-warnings", "-c", "both.cu", cwd=tmp_path)
     run("cc", *STRICT, "-fsyntax-only", "maximum.h", cwd=tmp_path)
     assert b"product_on_stream" in (tmp_path / "both.o").read_bytes()
+
+
+RANGED = r"""
+#include "twice.h"
+int main(void) {
+  float a[12] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, b[13] = {0};
+  if (twice(a, b, 0, 2) != 4 || twice(a, b, 9, 2) != 4 || twice(a, b, 1, 3) != 4 || b[0] != 0) return 1;
+  if (twice(a, b, 1, 2) || b[1] != 4 || b[2] != 0) return 2;
+  return twice(a, b, 3, 4) || b[11] != 24 || b[12] != 0;
+}
+"""
+
+
+def test_sizes_with_ranges_are_further_parameters_and_are_checked(tmp_path):
+    a = te.placeholder((te.var("m"), te.var("n")), name="A")
+    func = te.create_prim_func([a, te.compute(a.shape, lambda i, j: a[i, j] * 2, name="B")])
+    _, header = sketchtune.build(func.specialize(m=range(1, 9), n=range(2, 9, 2))).export(tmp_path / "twice.o")
+    assert "A_: input, float32[m_, n_]" in header.read_text() and "2 to 8 in steps of 2" in header.read_text()
+    (tmp_path / "main.c").write_text(RANGED)
+    run("cc", *STRICT, "main.c", "twice.o", "-lm", "-pthread", "-o", "main", cwd=tmp_path)
+    run("./main", cwd=tmp_path)

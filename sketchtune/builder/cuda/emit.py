@@ -66,7 +66,7 @@ def emit(variants: Sequence[Variant], whole: PrimFunc, target: Target) -> Emitte
         in_call = Rewrite({size: sizes[position].index for size, position in positions.items()})
         for kernel in kernels:
             arguments, size = _arguments(kernel, places), packed_bytes(kernel.attrs[OFFSETS])
-            blocks = extent_of(in_call.index(kernel.attrs[GRID].count)) if GRID in kernel.attrs else kernel.extent
+            blocks = extent_of(in_call.index(kernel.attrs[GRID].blocks)) if GRID in kernel.attrs else kernel.extent
             shape = blocks, kernel.attrs[THREAD].extent, size, size * (size > target.limits.static_shared_bytes)
             maps = {expr: _tensor_map(expr, places, in_call) for expr in ptx.calls(kernel.body, ptx.TENSOR_MAP)}
             name, passed = f"{identifier(whole.name)}_kernel{len(launches)}", tuple(map(places.__getitem__, arguments))

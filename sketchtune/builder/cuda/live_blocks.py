@@ -29,7 +29,7 @@ GRID = "grid"  # an attribute of a kernel whose sizes have ranges
 class Grid(NamedTuple):
     """The blocks that a call launches."""
 
-    count: Index  # of the call's sizes
+    blocks: Index  # how many, in terms of the call's sizes
     launched: Var  # `blockIdx.x`
     block: Index  # the iteration of the kernel's loop that it stands for
     guard: Expr  # on that iteration: a block has no work where it fails
@@ -71,7 +71,7 @@ def at_best(fact: Index, inner: set[Var]) -> Index:
 
 def stop_of(loop: For, fact: Index) -> Index | None:
     """Return the iteration from which on a fact fails, if it fails for good."""
-    return next(iter(trips_of(For(loop.var, (If(condition_of(fact), loop.body),))).stops), None)
+    return next(iter(trips_of(For(loop.var, (If(condition_of(fact), ()),))).stops), None)
 
 
 def _facts_of_all_results(kernel: For) -> list[Index]:
@@ -91,14 +91,13 @@ def _facts_of_all_results(kernel: For) -> list[Index]:
 
 def _digits(kernel: For, fact: Index) -> list[_LiveDigit]:
     """The digits of the block's number that a fact limits, each where the others are at their best."""
-    if stop := stop_of(kernel, fact):
-        return [_LiveDigit(1, kernel.extent, stop)]
-    moving = moved_by([kernel.var], fact)
-    return [
+    moving, stop = moved_by([kernel.var], fact), stop_of(kernel, fact)
+    digits = [
         _LiveDigit(atom.divisor, atom.hi + 1, (fact - moving + moving.hi) // -step + 1)
         for atom, step in moving.terms
         if isinstance(atom, Digit) and atom.source == kernel.var.index and step < 0
     ]
+    return [_LiveDigit(1, kernel.extent, stop)] if stop and not digits else digits
 
 
 def _by_place(digit: _LiveDigit) -> tuple[int, int]:

@@ -103,7 +103,7 @@ class _WarpSpecialised:
         tile, first = turn.index * block.extent + block.index, polynomials.product(turn.index, self.trips)
         attrs = {**self.old.attrs, THREAD: thread, TMA_LOADS: multipliers}
         if grid := attrs.get(GRID):
-            attrs[GRID] = Grid(clamped(grid.count, 0, block.extent), block, block.index, ops.TRUE)
+            attrs[GRID] = Grid(clamped(grid.blocks, 0, block.extent), block, block.index, ops.TRUE)
 
         def each_tile(body: Body) -> Body:
             body = Rewrite({self.thread: thread.index % multipliers}).body(body)
@@ -112,7 +112,7 @@ class _WarpSpecialised:
                 return (For(turn, branch([ops.op("lt", tile, tiles)], Rewrite({self.old.var: tile}).body(body))),)
             # The grid's guard is not tested: every tile must take its turn at the mbarriers.
             live = pinned(self.old.var, clamped(substitute(grid.block, {grid.launched: tile}), 0, tiles - 1), body)
-            return (For(turn, branch([ops.op("lt", tile, grid.count)], (live,))),)
+            return (For(turn, branch([ops.op("lt", tile, grid.blocks)], (live,))),)
 
         full, empty = self.mbarriers_of(self.slot.index)
         inits = (

@@ -24,7 +24,7 @@ CASES = [
     ("GMM", {"m": range(1, 301), "n": 128, "k": 128, "dtype": "float16"}),
     ("GMM", {"m": range(101), "n": 64, "k": 48}),
     ("SFM", {"m": range(1, 21), "n": range(1, 601)}),
-    ("GMM", {"m": range(1, 151), "n": range(8, 201, 8), "k": range(8, 301, 8), "dtype": "float16"}),
+    ("GMM", {"m": range(1, 301), "n": range(8, 265, 8), "k": range(8, 401, 8), "dtype": "float16"}),
     ("GMM", {"m": 40, "n": range(1, 71), "k": range(1, 201)}),
     ("LNORM", {"m": range(1, 41), "n": 256}),
     ("GMM", {"batch": range(1, 4), "m": 70, "n": range(1, 101), "k": range(1, 150), "dtype": "int8"}),

@@ -59,6 +59,25 @@ def row_reduction(rows, columns, lanes, *, together=1, axes="yx", reducer=te.sum
     return sch
 
 
+def doubling(rows, columns):
+    a = te.placeholder((te.var("m"), te.var("n")), name="A")
+    return te.create_prim_func([a, te.compute(a.shape, lambda i, j: a[i, j] * 2, name="B")]).specialize(
+        m=rows, n=columns
+    )
+
+
+def in_tiles(func, threads=8):
+    """Blocks of 4 rows, in which each thread has 4 columns."""
+    sch = Schedule(func)
+    i, j = sch.get_loops("B")
+    (i0, i1), (j0, j1, j2) = sch.split(i, [None, 4]), sch.split(j, [None, threads, 4])
+    sch.reorder(i0, j0, i1, j1, j2)
+    sch.bind(sch.fuse(i0, j0), "blockIdx.x")
+    sch.bind(j1, "threadIdx.x")
+    sch.vectorize(j2)
+    return sch
+
+
 def on_device(kernel, *arrays):
     import cupy
 

@@ -16,7 +16,7 @@ from sketchtune.runner.gpu import require_gpu
 from sketchtune.runner.local import LocalRunner
 from sketchtune.target.cuda import CUDA_ARCHS, cupy
 from sketchtune.verify.check import Check
-from tests.builder.cuda.schedules import build, matmul, on_device, whole_numbers
+from tests.builder.cuda.schedules import build, doubling, in_tiles, matmul, on_device, whole_numbers
 from tests.runtime.cuda.kernels import by_tma
 from tests.tensors import IS_COPIED, READ_ONLY, Negated, Tensor, Unversioned
 
@@ -237,3 +237,12 @@ def main(A: T.Buffer(5, "float32"), I: T.Buffer(4, "int32"), B: T.Buffer(4, "flo
     with pytest.raises(Error, match="an index into A is out of bounds"):
         on_device(pick, table, np.array([0, 1, 5, 2], "int32"))
     assert_array_equal(on_device(pick, table, np.array([4, 0, 1, 2], "int32")), [14, 10, 11, 12])
+
+
+def test_a_kernel_with_ranges_is_called_and_checked_at_several_sizes(tmp_path):
+    sch = in_tiles(doubling(range(10), range(4, 41, 4)))
+    kernel = build(sch, Target("cuda"))
+    for shape in (9, 40), (0, 4), (3, 12):
+        a = np.random.default_rng(0).random(shape, np.float32)
+        assert_array_equal(on_device(kernel, a), a * 2)
+    assert sketchtune.measure(sch, target="cuda", database=tmp_path / "ranges.db").error is None
