@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sketchtune.errors import ParseError as ParseError
     from sketchtune.errors import ScheduleError as ScheduleError
     from sketchtune.importers.onnx import from_onnx as from_onnx
+    from sketchtune.importers.torch import from_torch as from_torch
     from sketchtune.language import T as T
     from sketchtune.language import te as te
     from sketchtune.language.func import PrimFunc as PrimFunc
@@ -46,6 +47,7 @@ _NAMES = {
     "database": ("Database",),
     "errors": ("Error", "ParseError", "ScheduleError"),
     "importers.onnx": ("from_onnx",),
+    "importers.torch": ("from_torch",),
     "language.func": ("PrimFunc", "parse"),
     "runtime.kernel": ("Kernel",),
     "runtime.model.compiled": ("load",),

@@ -1,0 +1,126 @@
+"""Running the samples of PyTorch's own operator tests, its OpInfos, through `torch.compile` and beside eager mode."""
+
+import logging
+import re
+import warnings
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import sketchtune
+from sketchtune.builder import VERSION
+from sketchtune.database.record import Trial
+from sketchtune.importers.torch.aten import TRANSLATIONS
+from sketchtune.importers.torch.backend import compile_graph
+from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
+
+# As a share of a result's largest finite magnitude. A half float is rounded at other steps than in eager mode.
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Unscheduled(sketchtune.Database):
+    """Has a record of the empty schedule for every program, which costs far less than choosing one."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    def in_order_of_merit(self, func, target):
+        return self.add(func, target, [Trial(sketchtune.Trace(), 1.0, codegen=VERSION)])
+
+
+def compiled(function, database=None, **settings):
+    """Compile with guessed kernels, or with those of a database. A part that cannot be compiled is an error."""
+    options = {"database": database, "strict": database is not None}
+    return torch.compile(function, backend=compile_graph, options=options, **settings)
+
+
+@contextmanager
+def recorded_plans():
+    """Collect the plan of each graph that is compiled. It is an error if the backend warns that it has given up."""
+    plans, complaints, log = [], [], logging.getLogger("sketchtune.importers.torch")
+
+    class Collector(logging.Handler):
+        def emit(self, record):
+            plans.extend([record.plan] if hasattr(record, "plan") else [])
+            complaints.extend([record.getMessage()] if record.levelno >= logging.WARNING else [])
+
+    level, collector = log.level, Collector()
+    log.setLevel(logging.INFO)
+    log.addHandler(collector)
+    try:
+        yield plans
+    finally:
+        log.removeHandler(collector)
+        log.setLevel(level)
+    assert not complaints, complaints[0]
+
+
+def assert_agree(found, expected, tolerance=None):
+    """Compare two nests of tensors in dtype, shape and values."""
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        limits = {}
+        if isinstance(theirs, torch.Tensor) and theirs.dtype in TOLERANCES and theirs.numel():
+            share, largest = tolerance or TOLERANCES[theirs.dtype], theirs.detach().nan_to_num(0, 0, 0).abs().max()
+            limits = {"rtol": share, "atol": share * max(float(largest), 0.1)}
+        torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
+
+
+def op_infos():
+    """Return PyTorch's OpInfos by name, but for those whose results are arbitrary."""
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.full_name: info for info in op_db if not info.has_nondeterministic_output and "empty" not in info.name}
+
+
+def samples_of(info, dtype, with_gradients=False):
+    if not info.supports_dtype(dtype, "cpu"):
+        return []
+    trains = with_gradients and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    torch.manual_seed(0)
+    return list(info.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False))
+
+
+def is_claimed(info, sample):
+    """Whether eager mode runs a sample with operators that the importer has, apart from allocations and updates."""
+    used = set()
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            used.add(operator)
+            return operator(*args, **kwargs or {})
+
+    with Recorder(), warnings.catch_warnings(action="ignore"):
+        info.op(sample.input, *sample.args, **sample.kwargs)
+    others = used - TRANSLATIONS.keys() - DECOMPOSITIONS.keys()
+    updates = {each for each in others if each._schema.is_mutable and torch.Tag.nondeterministic_seeded not in each.tags}
+    return bool(used) and all(re.search("empty|lift_fresh|native_batch_norm", str(each)) for each in others - updates)
+
+
+def check(info, sample, database=None):
+    """Run a sample both ways, with its gradients if it needs them, and return the plans. It raises if they differ."""
+
+    def call(*args, **kwargs):
+        return info.op(*args, **kwargs)
+
+    def outcome(function):
+        def copy(x):
+            return x.detach().requires_grad_(x.requires_grad)
+
+        args, kwargs = tree_map_only(torch.Tensor, copy, ((sample.input, *sample.args), sample.kwargs))
+        torch.manual_seed(0)
+        results = function(*args, **kwargs)
+        ends, leaves = (
+            [x for x in tree_leaves(side) if isinstance(x, torch.Tensor) and x.requires_grad]
+            for side in (results, (args, kwargs))
+        )
+        slopes = [torch.linspace(-1, 2, end.numel()).view(end.shape).to(end.dtype) for end in ends]
+        return results, torch.autograd.grad(ends, leaves, slopes, materialize_grads=True) if ends and leaves else ()
+
+    torch.compiler.reset()
+    with warnings.catch_warnings(action="ignore"), recorded_plans() as plans:
+        expected = outcome(info.op)
+        assert_agree(outcome(compiled(call, database, dynamic=False)), expected)
+    return plans

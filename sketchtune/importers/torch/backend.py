@@ -1,0 +1,43 @@
+"""The backend of `torch.compile`. AOTAutograd gives it graphs of ATen's operators that update nothing in place."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import MutationType
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+from sketchtune.errors import Error
+from sketchtune.importers.torch.compiled_graph import CompiledGraph
+from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
+from sketchtune.importers.torch.options import Options
+
+
+def compile_graph(
+    module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    if mode:
+        raise Error(f"mode={mode!r} is Inductor's; to tune, give a budget, as in options={{'time_limit': 600}}")
+    checked = Options(options or {})
+    return aot_autograd(
+        inference_compiler=partial(_forward, checked, False),
+        fw_compiler=partial(_forward, checked, True),
+        bw_compiler=lambda backward, _: CompiledGraph(backward, [], checked).boxed(),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=DECOMPOSITIONS,
+    )(module, examples)
+
+
+def _forward(options: Options, is_training: bool, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """Compile a forward graph. Its weights are the parameters and buffers that it neither updates nor trains."""
+    known: Any = torch._guards.TracingContext.get().fw_metadata
+    inputs = {at: known.input_info[at] for at in known.static_input_indices}
+    weights = [
+        at
+        for at, info in inputs.items()
+        if info.mutation_type is MutationType.NOT_MUTATED and not (is_training and info.requires_grad)
+    ]
+    return CompiledGraph(module, weights, options).boxed()

@@ -1,0 +1,91 @@
+"""The steps from a module to one graph, through `torch.export`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from sketchtune.errors import Error
+from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
+from sketchtune.importers.torch.folding import Folder
+from sketchtune.importers.torch.partition import constants_of, part_for
+from sketchtune.importers.torch.sizes import Ranges
+from sketchtune.importers.torch.translate import Ports, Translator, example, is_operator, why_refused
+from sketchtune.ir.spelling import Namer
+from sketchtune.models.graph import Graph
+
+
+def convert(module: Any, args: Any, dynamic_shapes: Any) -> Graph:
+    program = _exported(module, args, dynamic_shapes)
+    signature, graph = program.graph_signature, program.graph
+    if updated := [spec.target for spec in signature.output_specs if spec.kind is not OutputKind.USER_OUTPUT]:
+        raise Error(
+            f"the module updates {updated[0]!r} in place, and a model cannot; call .eval(), or use torch.compile"
+        )
+    placeholders, state = graph.find_nodes(op="placeholder"), program.state_dict | program.constants
+    weights = {
+        node: state[spec.target]
+        for node, spec in zip(placeholders, signature.input_specs)
+        if spec.kind is not InputKind.USER_INPUT
+    }
+    given = [node for node in placeholders if node not in weights and isinstance(example(node), torch.Tensor)]
+    inputs: Ports = {node.name: (node, range(example(node).ndim)) for node in given}
+    outputs = _outputs(program, names := Namer(inputs))
+
+    sizes, constants = Ranges(given).sizes, constants_of(graph, weights)
+    members = {node for node in graph.nodes if node.op == "call_function" and node not in constants}
+    nodes = part_for(graph, [node for node, _ in outputs.values()], members, constants).nodes
+    refused = defaultdict[str, list[str]](list)
+    for node in filter(is_operator, nodes):
+        if reason := why_refused(node, sizes):
+            refused[f"{node.target}: {reason}"].append(repr(node.name))
+    if refused:
+        lines = (f"\n  {problem} ({', '.join(where)})" for problem, where in refused.items())
+        advice = 'torch.compile(module, backend="sketchtune") leaves such operators to PyTorch'
+        raise Error(f"cannot import {type(module).__name__}:{''.join(lines)}\n{advice}")
+
+    folder = Folder(program.graph_module, weights)
+    translator = Translator(inputs, outputs, sizes, lambda node: folder.elements(node).copy(), names)
+    for node in nodes:
+        translator.add(node)
+    return translator.finish()
+
+
+def _exported(module: Any, args: Any, dynamic_shapes: Any) -> Any:
+    if not isinstance(module, torch.nn.Module):
+        raise Error(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
+    if not isinstance(args, Sequence | Mapping):
+        raise Error(f"args must be a tuple of example inputs or a dict of them by name, not a {type(args).__name__}")
+    positional, named = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
+    table = torch.export.default_decompositions().materialize()
+    composite = {
+        op: parts
+        for op, parts in table.items()
+        if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    }
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
+            return program.run_decompositions(composite | DECOMPOSITIONS)
+    except Exception as error:
+        raise Error(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+
+
+def _outputs(program: Any, names: Namer) -> Ports:
+    """Name the tensors that a module returns by their keys or fields, or else `output`, `output_1` and so on."""
+    (results,) = program.graph.output_node().args
+    ports = {}
+    for path, at in pytree.tree_leaves_with_path(
+        pytree.tree_unflatten(range(len(results)), program.call_spec.out_spec)
+    ):
+        if isinstance(node := results[at], Node) and isinstance(example(node), torch.Tensor):
+            words = (getattr(step, "key", None) or getattr(step, "name", None) for step in path)
+            ports[names.fresh(".".join(map(str, filter(None, words))) or "output")] = node, range(example(node).ndim)
+    if not ports:
+        raise Error("the module returns no tensor")
+    return ports

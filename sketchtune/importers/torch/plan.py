@@ -1,0 +1,138 @@
+"""An ATen graph, for one state of its weights, as a function that calls our parts and PyTorch's operators in turn."""
+
+import logging
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from sketchtune.errors import Error
+from sketchtune.importers.torch.folding import Folder
+from sketchtune.importers.torch.options import Options
+from sketchtune.importers.torch.partition import Part, constants_of, is_view, partition
+from sketchtune.importers.torch.sizes import Sizes
+from sketchtune.importers.torch.tensors import as_tensor, borrowed, inverse, is_dense, memory_order
+from sketchtune.importers.torch.translate import Ports, Translator, example, is_operator, why_refused
+from sketchtune.ir.spelling import Namer
+from sketchtune.models.graph import Graph
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Callable[..., Any]  # takes the graph's arguments
+    parts: Sequence["CompiledPart"]
+    operators: int  # that compute on the graph's inputs; views, and those that were folded, do not count
+    left: Counter[tuple[str, str]]  # of those, the ones that PyTorch runs, by operator and reason
+
+
+class CompiledPart:
+    """A part as a function of tensors. Each passes in the order of its memory, so only one with gaps is copied."""
+
+    def __init__(self, model: Any, inputs: Ports, outputs: Ports) -> None:
+        self.model = model
+        self._inputs = [(name, order) for name, (_, order) in inputs.items()]
+        self._outputs = [inverse(order) for _, order in outputs.values()]
+
+    def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        dense = {name: x.permute(order).resolve_neg().contiguous() for (name, order), x in zip(self._inputs, tensors)}
+        results = self.model({name: borrowed(x) for name, x in dense.items()})
+        return [as_tensor(array.transpose(order)) for array, order in zip(results.values(), self._outputs)]
+
+
+def make_plan(
+    module: fx.GraphModule, weights: Mapping[fx.Node, torch.Tensor], sizes: Sizes, options: Options, tunes: bool
+) -> Plan:
+    constants, folder = constants_of(module.graph, weights), Folder(module, weights)
+    reasons = {
+        node: why_refused(node, sizes) for node in module.graph.nodes if is_operator(node) and node not in constants
+    }
+    while True:
+        steps = partition(module.graph, constants, {node for node, reason in reasons.items() if not reason})
+        parts = [step for step in steps if isinstance(step, Part)]
+        # What PyTorch does next may depend on where each element lies, and our results have no gaps.
+        refused = {
+            _source(node): "its result has gaps"
+            for part in parts
+            for node in part.outputs
+            if not is_dense(example(node))
+        }
+        compiled = {} if refused else _compiled(parts, sizes, folder, options, tunes, refused)
+        if not refused:
+            break
+        reasons |= refused
+        tunes = tunes and not compiled
+    computing = [node for node in reasons if not is_view(node) and not _allocates(node)]
+    by_pytorch = set(steps)
+    left = Counter((str(node.target), reasons[node] or "") for node in computing if node in by_pytorch)
+    plan = Plan(_stitched(module, steps, compiled), list(compiled.values()), len(computing), left)
+    _report(plan)
+    return plan
+
+
+def _source(node: fx.Node) -> fx.Node:
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def _allocates(node: fx.Node) -> bool:
+    return "empty" in str(node.target)
+
+
+def _compiled(
+    parts: Sequence[Part], sizes: Sizes, folder: Folder, options: Options, tunes: bool, refused: dict[fx.Node, str]
+) -> dict[Part, CompiledPart]:
+    """Compile the parts. The nodes of one that fails are added to `refused`."""
+    names, compiled = Namer(), {}
+    translated = {part: _translated(part, sizes, folder, names) for part in parts}
+    if tunes:
+        options.tune([graph for graph, *_ in translated.values()])
+    for part, (graph, inputs, outputs) in translated.items():
+        try:
+            compiled[part] = CompiledPart(options.compile(graph), inputs, outputs)
+        except Error as error:
+            if options.is_strict:
+                raise
+            _log.warning("a part of the graph is left to PyTorch, as it could not be compiled: %s", error)
+            refused |= dict.fromkeys(filter(is_operator, part.nodes), "its part could not be compiled")
+    return compiled
+
+
+def _translated(part: Part, sizes: Sizes, folder: Folder, names: Namer) -> tuple[Graph, Ports, Ports]:
+    inputs, outputs = (
+        {names.fresh(node.name): (node, memory_order(example(node))) for node in nodes}
+        for nodes in (part.inputs, part.outputs)
+    )
+    translator = Translator(inputs, outputs, sizes, folder.elements, names)
+    for node in part.nodes:
+        translator.add(node)
+    return translator.finish(), inputs, outputs
+
+
+def _stitched(module: fx.GraphModule, steps: Sequence[fx.Node | Part], compiled: Mapping[Part, CompiledPart]) -> Any:
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for step in steps:
+        if isinstance(step, Part):
+            call = graph.call_function(_as_function(compiled[step]), tuple(copies[node] for node in step.inputs))
+            copies |= {node: graph.call_function(operator.getitem, (call, at)) for at, node in enumerate(step.outputs)}
+        else:
+            copies[step] = graph.node_copy(step, copies.__getitem__)
+    return fx.GraphModule(module, graph).forward
+
+
+def _as_function(part: CompiledPart) -> Callable[..., Any]:
+    def sketchtune_part(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return part.run(*tensors)
+
+    return sketchtune_part
+
+
+def _report(plan: Plan) -> None:
+    ours = plan.operators - plan.left.total()
+    _log.info("%d of %d operators run in %d parts", ours, plan.operators, len(plan.parts), extra={"plan": plan})
+    for (name, reason), count in plan.left.items():
+        _log.info("PyTorch runs %s (%d of them): %s", name, count, reason)

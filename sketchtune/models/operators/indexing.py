@@ -1,0 +1,61 @@
+"""Operators that read or replace elements as PyTorch's subscripts do. ONNX has no name for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sketchtune.ir import ops
+from sketchtune.language import te
+from sketchtune.language.value import Value, to_index
+from sketchtune.models.operators.operands import InlineTensor, Ints, Operand, broadcast, common_shape, replaced, stage
+
+
+def indexed(x: Operand, /, *indices: Operand, dims: Ints, wraps: bool) -> Any:
+    """Subscript some dimensions with tensors that broadcast together, as NumPy does.
+
+    A negative index counts from the end if `wraps` is set, and is otherwise out of range.
+    """
+    chosen = common_shape(*(index.shape for index in indices))
+    rest = [dim for dim in range(x.ndim) if dim not in dims]
+    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0  # where the chosen dimensions go
+    sizes = [x.shape[dim] for dim in rest]
+
+    def element(at: tuple[Any, ...]) -> Any:
+        stop = first + len(chosen)
+        places = dict(zip(rest, at[:first] + at[stop:]))
+        for dim, index in zip(dims, indices):
+            place = Value(to_index(broadcast(index, at[first:stop])))
+            places[dim] = te.Select(place < 0, place + x.shape[dim], place) if wraps else place
+        return _checked(x, [places[dim] for dim in range(x.ndim)])
+
+    return stage("gather", (*sizes[:first], *chosen, *sizes[first:]), element)
+
+
+def taken_along(x: Operand, indices: Operand, /, *, axis: int) -> Any:
+    """Pick elements along one axis, as `GatherElements` does, but take a negative index to be out of range."""
+    return stage("gather", indices.shape, lambda at: _checked(x, replaced(at, axis, indices[at])))
+
+
+def _checked(x: Operand, at: Sequence[Any]) -> Any:
+    if isinstance(x, InlineTensor):  # a single number, which has no buffer to be out of
+        return Value(ops.with_checks(x[at].expr, ops.bounds_checked(list(map(to_index, at)), x.shape)))
+    return x[at]
+
+
+def strided(x: Operand, /, *, shape: Ints, starts: Ints, steps: Sequence[Ints]) -> Any:
+    """Return an affine view: the index into dimension `d` of `x` is `starts[d]` plus the indices times `steps[d]`."""
+
+    def element(at: tuple[Any, ...]) -> Any:
+        return x[[sum((i * step for i, step in zip(at, row)), start) for start, row in zip(starts, steps)]]
+
+    return stage("strided", shape, element)
+
+
+def with_slice(x: Operand, part: Operand, /, *, axis: int, start: int, step: int) -> Any:
+    """Return `x` with `part` in the place of its elements from `start` along one axis."""
+
+    def element(at: tuple[Any, ...]) -> Any:
+        offset = at[axis] - start
+        is_inside = te.all(offset >= 0, offset < part.shape[axis] * step, offset % step == 0)
+        return te.if_then_else(is_inside, part[replaced(at, axis, offset // step)], x[at])
+
+    return stage("with_slice", x.shape, element)
