@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from sketchtune.errors import Error
 from sketchtune.importers.torch.options import Options
 from sketchtune.importers.torch.plan import make_plan
-from sketchtune.importers.torch.sizes import Ranges
+from sketchtune.importers.torch.sizes import Sizes, Symbols
 from sketchtune.importers.torch.weights import Snapshot, stamp
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class CompiledGraph:
         """`weights` are the positions of the arguments that may be packed."""
         self._module, self._weights, self._options = module, weights, options
         self._placeholders = module.graph.find_nodes(op="placeholder")
-        self._ranges = Ranges(self._placeholders)
+        self._symbols, self._sizes = Symbols(module.graph), Sizes({})
         self._steady, self._changes = list(weights), Counter[int]()
         self._plans: dict[tuple[int, ...], _Packed] = {}  # by the addresses of the steady weights
         self._resting: dict[int, object] = {}  # the stamps that the other weights had some calls ago
@@ -54,9 +54,9 @@ class CompiledGraph:
 
         def call(args: list[Any]) -> Any:
             with self._lock:
-                run = self._plan_for(args)
+                sizes, run = self._sizes_of(args), self._plan_for(args)
             try:
-                return run(*args)
+                return run(sizes, *args)
             except Error as error:
                 cause = str(error)
             # The graph changes nothing, so PyTorch can run it again, and raise its own exception for a bad index.
@@ -67,10 +67,18 @@ class CompiledGraph:
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
+    def _sizes_of(self, args: Sequence[Any]) -> list[int]:
+        """Return the values of the symbols that have ranges, after widening those if need be."""
+        values = self._symbols.values(args)
+        if (sizes := self._symbols.covering(values, self._sizes if self._calls else None)) is not self._sizes:
+            for symbol, covered in sizes.ranges.items():
+                _log.info("the size %s has the range %d..%d", symbol, covered[0], covered[-1])
+            self._sizes, self._tuned = sizes, set()
+            self._plans.clear()
+        return [values[symbol] for symbol in sizes.ranges]
+
     def _plan_for(self, args: Sequence[Any]) -> Callable[..., Any]:
         self._calls += 1
-        if self._ranges.widen_for(args):
-            self._plans.clear()
         if self._calls % REST == 0 and len(self._steady) < len(self._weights):
             self._take_back_rested(args)
         weights = [args[at] for at in self._steady]
@@ -87,8 +95,8 @@ class CompiledGraph:
             if freed := packed.snapshot.freed():
                 self._drop(addresses, freed)
         self._pack_only([at for at in self._steady if self._changes[at] < CHANGES and stamp(args[at])])
-        frozen, kind = {self._placeholders[at]: args[at] for at in self._steady}, (*self._steady, self._ranges.key)
-        run = make_plan(self._module, frozen, self._ranges.sizes, self._options, kind not in self._tuned).run
+        frozen, kind = {self._placeholders[at]: args[at] for at in self._steady}, tuple(self._steady)
+        run = make_plan(self._module, frozen, self._sizes, self._options, kind not in self._tuned).run
         self._tuned.add(kind)
         weights = list(frozen.values())
         self._plans[tuple(map(torch.Tensor.const_data_ptr, weights))] = _Packed(run, self._steady, weights)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -14,7 +15,7 @@ from sketchtune.errors import Error
 from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
 from sketchtune.importers.torch.folding import Folder
 from sketchtune.importers.torch.partition import constants_of, part_for
-from sketchtune.importers.torch.sizes import Ranges
+from sketchtune.importers.torch.sizes import Sizes, as_range, element_counts, ranges_for
 from sketchtune.importers.torch.translate import Ports, Translator, example, is_operator, why_refused
 from sketchtune.ir.spelling import Namer
 from sketchtune.models.graph import Graph
@@ -37,7 +38,7 @@ def convert(module: Any, args: Any, dynamic_shapes: Any) -> Graph:
     inputs: Ports = {node.name: (node, range(example(node).ndim)) for node in given}
     outputs = _outputs(program, names := Namer(inputs))
 
-    sizes, constants = Ranges(given).sizes, constants_of(graph, weights)
+    sizes, constants = _sizes(program, given), constants_of(graph, weights)
     members = {node for node in graph.nodes if node.op == "call_function" and node not in constants}
     nodes = part_for(graph, [node for node, _ in outputs.values()], members, constants).nodes
     refused = defaultdict[str, list[str]](list)
@@ -50,7 +51,7 @@ def convert(module: Any, args: Any, dynamic_shapes: Any) -> Graph:
         raise Error(f"cannot import {type(module).__name__}:{''.join(lines)}\n{advice}")
 
     folder = Folder(program.graph_module, weights)
-    translator = Translator(inputs, outputs, sizes, lambda node: folder.elements(node).copy(), names)
+    translator = Translator(inputs, outputs, sizes, lambda node: np.copy(folder.elements(node)), names)
     for node in nodes:
         translator.add(node)
     return translator.finish()
@@ -74,6 +75,20 @@ def _exported(module: Any, args: Any, dynamic_shapes: Any) -> Any:
             return program.run_decompositions(composite | DECOMPOSITIONS)
     except Exception as error:
         raise Error(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+
+
+def _sizes(program: Any, inputs: Sequence[Node]) -> Sizes:
+    """Give each dynamic size the range that the user gave it, or if that has no upper end, one around the example's."""
+    names, values = dict[Any, str](), dict[Any, int]()
+    for node in inputs:
+        for dim, size in enumerate(example(node).shape):
+            for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
+                names.setdefault(symbol, f"{node.name}_dim{dim}")
+                values[symbol] = int(size.node.shape_env.backed_var_to_val[symbol])
+    bounds = {symbol: program.range_constraints[symbol] for symbol in values}
+    given = {symbol: int(each.upper) for symbol, each in bounds.items() if each.upper.is_Integer}
+    allowed = {symbol: as_range(each, 1) for symbol, each in bounds.items()}
+    return Sizes(ranges_for(values, allowed, element_counts(program.graph), given), names)
 
 
 def _outputs(program: Any, names: Namer) -> Ports:

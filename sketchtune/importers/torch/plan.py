@@ -5,8 +5,9 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -18,30 +19,39 @@ from sketchtune.importers.torch.sizes import Sizes
 from sketchtune.importers.torch.tensors import as_tensor, borrowed, inverse, is_dense, memory_order
 from sketchtune.importers.torch.translate import Ports, Translator, example, is_operator, why_refused
 from sketchtune.ir.spelling import Namer
-from sketchtune.models.graph import Graph
+from sketchtune.models.graph import Graph, TensorType
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Plan:
-    run: Callable[..., Any]  # takes the graph's arguments
+    run: Callable[..., Any]  # takes a list of the values of the symbols that have ranges, and then the graph's arguments
     parts: Sequence["CompiledPart"]
     operators: int  # that compute on the graph's inputs; views, and those that were folded, do not count
     left: Counter[tuple[str, str]]  # of those, the ones that PyTorch runs, by operator and reason
 
 
+class _Translated(NamedTuple):
+    graph: Graph
+    inputs: Ports
+    outputs: Ports
+    rulers: Sequence[str]  # an empty input for each symbol, whose length says its value: no tensor need have that size
+
+
 class CompiledPart:
     """A part as a function of tensors. Each passes in the order of its memory, so only one with gaps is copied."""
 
-    def __init__(self, model: Any, inputs: Ports, outputs: Ports) -> None:
-        self.model = model
-        self._inputs = [(name, order) for name, (_, order) in inputs.items()]
-        self._outputs = [inverse(order) for _, order in outputs.values()]
+    def __init__(self, model: Any, translated: _Translated) -> None:
+        self.model, self._rulers = model, translated.rulers
+        self._inputs = [(name, order) for name, (_, order) in translated.inputs.items()]
+        self._outputs = [inverse(order) for _, order in translated.outputs.values()]
 
-    def run(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        dense = {name: x.permute(order).resolve_neg().contiguous() for (name, order), x in zip(self._inputs, tensors)}
-        results = self.model({name: borrowed(x) for name, x in dense.items()})
+    def run(self, sizes: Sequence[int], *tensors: torch.Tensor) -> list[torch.Tensor]:
+        arrays = {name: np.empty((size, 0), bool) for name, size in zip(self._rulers, sizes)}
+        for (name, order), tensor in zip(self._inputs, tensors):
+            arrays[name] = borrowed(tensor.permute(order).resolve_neg().contiguous(), keeps_alive=True)
+        results = self.model(arrays)
         return [as_tensor(array.transpose(order)) for array, order in zip(results.values(), self._outputs)]
 
 
@@ -90,10 +100,10 @@ def _compiled(
     names, compiled = Namer(), {}
     translated = {part: _translated(part, sizes, folder, names) for part in parts}
     if tunes:
-        options.tune([graph for graph, *_ in translated.values()])
-    for part, (graph, inputs, outputs) in translated.items():
+        options.tune([each.graph for each in translated.values()])
+    for part, each in translated.items():
         try:
-            compiled[part] = CompiledPart(options.compile(graph), inputs, outputs)
+            compiled[part] = CompiledPart(options.compile(each.graph), each)
         except Error as error:
             if options.is_strict:
                 raise
@@ -102,22 +112,24 @@ def _compiled(
     return compiled
 
 
-def _translated(part: Part, sizes: Sizes, folder: Folder, names: Namer) -> tuple[Graph, Ports, Ports]:
+def _translated(part: Part, sizes: Sizes, folder: Folder, names: Namer) -> _Translated:
     inputs, outputs = (
         {names.fresh(node.name): (node, memory_order(example(node))) for node in nodes}
         for nodes in (part.inputs, part.outputs)
     )
-    translator = Translator(inputs, outputs, sizes, folder.elements, names)
+    rulers = {names.fresh(str(symbol)): TensorType((size, 0), "bool") for symbol, size in sizes.dims.items()}
+    translator = Translator(inputs, outputs, sizes, folder.elements, names, rulers)
     for node in part.nodes:
         translator.add(node)
-    return translator.finish(), inputs, outputs
+    return _Translated(translator.finish(), inputs, outputs, list(rulers))
 
 
 def _stitched(module: fx.GraphModule, steps: Sequence[fx.Node | Part], compiled: Mapping[Part, CompiledPart]) -> Any:
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    sizes = graph.placeholder("sizes")
     for step in steps:
         if isinstance(step, Part):
-            call = graph.call_function(_as_function(compiled[step]), tuple(copies[node] for node in step.inputs))
+            call = graph.call_function(_as_function(compiled[step]), (sizes, *(copies[node] for node in step.inputs)))
             copies |= {node: graph.call_function(operator.getitem, (call, at)) for at, node in enumerate(step.outputs)}
         else:
             copies[step] = graph.node_copy(step, copies.__getitem__)
@@ -125,8 +137,8 @@ def _stitched(module: fx.GraphModule, steps: Sequence[fx.Node | Part], compiled:
 
 
 def _as_function(part: CompiledPart) -> Callable[..., Any]:
-    def sketchtune_part(*tensors: torch.Tensor) -> list[torch.Tensor]:
-        return part.run(*tensors)
+    def sketchtune_part(*arguments: Any) -> list[torch.Tensor]:
+        return part.run(*arguments)
 
     return sketchtune_part
 

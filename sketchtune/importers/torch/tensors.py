@@ -68,4 +68,4 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 def hint(size: int | torch.SymInt) -> int:
     """Return the value that a size had when its graph was traced, without making the graph depend on that value."""
-    return size if isinstance(size, int) else int(size.node.hint)
+    return size if isinstance(size, int) else int(size.node.hint if size.node.has_hint() else 2)

@@ -8,7 +8,8 @@ import numpy as np
 
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
-from sketchtune.models.graph import Node, TensorType
+from sketchtune.models.dims import Dim
+from sketchtune.models.graph import Node
 from sketchtune.models.graph_builder import GraphBuilder
 from sketchtune.models.operators import OPERATORS
 from sketchtune.models.operators.registry import Implementation
@@ -55,13 +56,14 @@ class Emitter:
         return [self.term(name) for name in results or ()]
 
     def term(self, name: str) -> Term:
-        kind: TensorType = self.builder.types[name]
-        return Term(name, kind.shape, kind.dtype)
+        return Term(name, self.builder.types[name].dims, self.builder.types[name].dtype)
 
     def cast(self, x: Any, dtype: str) -> Term:
         """Convert a term or a number."""
         if isinstance(x, Term):
             return x if x.dtype == dtype else self("Cast", x, to=dtype)
+        if isinstance(x, Dim):
+            return self.cast(self.term(self.builder.add_sizes("size", x)), dtype)
         if not isinstance(x, bool | int | float):
             raise Error(f"it is given a {type(x).__name__}")
         if dtype in dtypes.INTEGERS and not dtypes.limits(dtype)[0] <= x <= dtypes.limits(dtype)[1]:

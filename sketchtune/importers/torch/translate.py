@@ -58,12 +58,12 @@ class Translator:
     """Builds a graph from nodes in order. An operand is an earlier node, an input, or a constant."""
 
     def __init__(
-        self, inputs: Ports, outputs: Ports, sizes: Sizes, constant: Callable[[Node], Array], names: Namer
+        self, inputs: Ports, outputs: Ports, sizes: Sizes, constant: Callable[[Node], Array], names: Namer, others: Mapping[str, TensorType] | None = None
     ) -> None:
-        """`names` gives the values theirs, so that graphs that share it can be put side by side."""
+        """`names` names the values, so graphs that share it can be put side by side. No node reads the `others`."""
         self._sizes, self._outputs, self._constant = sizes, outputs, constant
         types = {name: self._type(example(node), order) for name, (node, order) in inputs.items()}
-        self._builder = GraphBuilder(types, outputs)
+        self._builder = GraphBuilder(types | dict(others or {}), outputs)
         self._builder.names = names
         self._terms: dict[Node, Any] = {}
         self._by_expression: dict[str, Any] = {}
@@ -95,12 +95,12 @@ class Translator:
         is_several = not isinstance(example(node), torch.Tensor)
         types = [None if x is None else self._type(x) for x in (example(node) if is_several else [example(node)])]
         g = Emitter(self._builder, node.name, node.target.overloadpacket.__name__.strip("_"))  # type: ignore[union-attr]
-        g = replace(g, shape=types[0].shape, dtype=types[0].dtype) if types[0] else g
+        g = replace(g, shape=types[0].dims, dtype=types[0].dtype) if types[0] else g
         returned = TRANSLATIONS[node.target](g, *args, **kwargs)
         terms = dict(enumerate(returned if is_several else [returned]))
         for position in [user.args[1] for user in node.users] if is_several else [0]:
             term, kind = terms.get(position), types[position]  # type: ignore[arg-type, index]
-            if term is None or kind is None or term.shape != kind.shape:
+            if term is None or kind is None or term.shape != kind.dims:
                 raise Error(f"its result {position} is not supported with these arguments")
         converted = {at: g.cast(term, kind.dtype) for at, term in terms.items() if (kind := types[at])}
         return converted if is_several else converted[0]
@@ -109,7 +109,7 @@ class Translator:
         if not isinstance(value := example(node), torch.Tensor):
             return self._sizes.of(value)
         if not is_read:
-            return Term("", (kind := self._type(value)).shape, kind.dtype)
+            return Term("", (kind := self._type(value)).dims, kind.dtype)
         if node not in self._terms:
             name = self._builder.add_constant(node.name, self._constant(node))
             self._terms[node] = Emitter(self._builder, node.name, "constant").term(name)

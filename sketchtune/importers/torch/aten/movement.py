@@ -11,6 +11,7 @@ from sketchtune.errors import Error
 from sketchtune.importers.torch.aten.registry import axis, translates
 from sketchtune.importers.torch.terms import Emitter, Term
 from sketchtune.ir import dtypes
+from sketchtune.models.dims import maximum
 from sketchtune.models.operators.indexing import indexed, strided, taken_along, with_slice
 from sketchtune.models.operators.operands import replaced
 
@@ -52,7 +53,7 @@ translates("ones ones_like new_ones")(lambda g, *like, **form: full(g, None, 1))
 
 @translates("arange.start arange.start_step")
 def arange(g: Emitter, start: Any, end: Any, step: Any = 1, **form: Any) -> Term:
-    counts = g.term(g.builder.add_constant("counts", np.arange(g.shape[0])))
+    counts = g("Range", start=0, limit=g.shape[0], delta=1)
     return g("Add", g("Mul", g.cast(counts, "float64" if dtypes.is_float(g.dtype) else "int64"), step), start)
 
 
@@ -97,7 +98,7 @@ def _along(g: Emitter, x: Term, dim: int, start: Any, count: Any, step: int) -> 
 
 
 def _from_start(index: Any, size: Any) -> Any:
-    return 0 if index is None else max(index + size, 0) if index < 0 else index
+    return 0 if index is None else maximum(index + size, 0) if index < 0 else index
 
 
 @translates("flip")
