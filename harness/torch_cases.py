@@ -95,7 +95,9 @@ def is_claimed(info, sample):
     with Recorder(), warnings.catch_warnings(action="ignore"):
         info.op(sample.input, *sample.args, **sample.kwargs)
     others = used - TRANSLATIONS.keys() - DECOMPOSITIONS.keys()
-    updates = {each for each in others if each._schema.is_mutable and torch.Tag.nondeterministic_seeded not in each.tags}
+    updates = {
+        each for each in others if each._schema.is_mutable and torch.Tag.nondeterministic_seeded not in each.tags
+    }
     return bool(used) and all(re.search("empty|lift_fresh|native_batch_norm", str(each)) for each in others - updates)
 
 

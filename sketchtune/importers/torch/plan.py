@@ -26,7 +26,9 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
-    run: Callable[..., Any]  # takes a list of the values of the symbols that have ranges, and then the graph's arguments
+    run: Callable[
+        ..., Any
+    ]  # takes a list of the values of the symbols that have ranges, and then the graph's arguments
     parts: Sequence["CompiledPart"]
     operators: int  # that compute on the graph's inputs; views, and those that were folded, do not count
     left: Counter[tuple[str, str]]  # of those, the ones that PyTorch runs, by operator and reason

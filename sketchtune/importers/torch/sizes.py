@@ -98,7 +98,9 @@ def as_range(bounds: Any, least: int, step: int = 1) -> range:
 def element_counts(graph: Graph) -> set[Any]:
     """Return the symbolic numbers of elements that a graph's tensors have."""
     tensors = (x for node in graph.nodes for x in tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
-    shapes = {tuple(n.node.expr if isinstance(n, torch.SymInt) else n for n in x.shape) for x in tensors if not x.is_nested}
+    shapes = {
+        tuple(n.node.expr if isinstance(n, torch.SymInt) else n for n in x.shape) for x in tensors if not x.is_nested
+    }
     return {count for shape in shapes if not isinstance(count := math.prod(shape), int)}
 
 

@@ -58,7 +58,13 @@ class Translator:
     """Builds a graph from nodes in order. An operand is an earlier node, an input, or a constant."""
 
     def __init__(
-        self, inputs: Ports, outputs: Ports, sizes: Sizes, constant: Callable[[Node], Array], names: Namer, others: Mapping[str, TensorType] | None = None
+        self,
+        inputs: Ports,
+        outputs: Ports,
+        sizes: Sizes,
+        constant: Callable[[Node], Array],
+        names: Namer,
+        others: Mapping[str, TensorType] | None = None,
     ) -> None:
         """`names` names the values, so graphs that share it can be put side by side. No node reads the `others`."""
         self._sizes, self._outputs, self._constant = sizes, outputs, constant

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import sketchtune
+from harness.torch_cases import assert_agree
+from sketchtune.models.model import Model
+from tests.importers.torch.nets import WORDS, Transformer, conv_net
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+def as_tensors(outputs):
+    return [torch.from_numpy(array) for array in outputs.values()]
+
+
+def test_a_module_becomes_a_model_with_a_copy_of_its_weights(database):
+    net, x = conv_net().eval(), torch.randn(2, 3, 12, 12).contiguous(memory_format=torch.channels_last)
+    model, expected = sketchtune.from_torch(net, (x,)), net(x)
+    for weight in net.parameters():
+        weight.zero_()
+    assert type(model) is Model
+    assert {name: kind.shape for name, kind in (model.inputs | model.outputs).items()} == {
+        "input": (2, 3, 12, 12),
+        "output": (2, 5),
+    }
+    assert_agree(as_tensors(model.compile(database=database)(input=x)), [expected])
+
+
+def test_dynamic_shapes_become_ranges(database):
+    net, shapes = Transformer().eval(), {"ids": {0: Dim("batch", max=4), 1: Dim.DYNAMIC}}
+    model = sketchtune.from_torch(net, {"ids": torch.randint(WORDS, (2, 9))}, dynamic_shapes=shapes)
+    run = model.compile(database=database)
+    for shape in (1, 2), (4, 33), (2, 512):
+        ids = torch.randint(WORDS, shape)
+        assert_agree(as_tensors(run(ids=ids)), [net(ids)])
+    with pytest.raises(sketchtune.Error, match=r"ids_dim0.*1.*4"):
+        run(ids=np.zeros((5, 9), np.int64))
+
+
+def test_outputs_are_named_by_their_keys(database):
+    class Net(nn.Module):
+        def forward(self, x, factor, *, y):
+            return {"sum": x * factor + y, "both": (x, torch.ones(2)), "none": None}
+
+    x, y = torch.randn(2, 2)
+    model = sketchtune.from_torch(Net(), {"x": x, "factor": 3, "y": y})
+    outputs = model.compile(database=database)(x=x, y=y)
+    assert list(outputs) == ["sum", "both", "both_1"]
+    assert_agree(as_tensors(outputs), [x * 3 + y, x, torch.ones(2)])
+
+
+class Sorting(nn.Module):
+    def forward(self, x):
+        return x.sort().values.atan()
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+@pytest.mark.parametrize(
+    ("module", "args", "message"),
+    [
+        (Sorting(), (torch.ones(3),), r"(?s)aten.sort.default: it has no translation \('sort'\).*aten.atan.*compile"),
+        (nn.BatchNorm1d(3), (torch.ones(2, 3),), r"updates .* in place.*\.eval\(\)"),
+        (Branching(), (torch.ones(3),), "torch.export cannot trace Branching"),
+        (torch.exp, (torch.ones(3),), "takes a torch.nn.Module"),
+        (nn.ReLU(), torch.ones(3), "args must be a tuple"),
+    ],
+)
+def test_what_cannot_be_a_model_is_refused_with_its_cause(module, args, message):
+    with pytest.raises(sketchtune.Error, match=message):
+        sketchtune.from_torch(module, args)

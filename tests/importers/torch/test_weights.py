@@ -1,0 +1,131 @@
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from harness.torch_cases import assert_agree
+from sketchtune.importers.torch.compiled_graph import REST
+
+pytestmark = pytest.mark.usefixtures("inference")
+X = torch.linspace(-1, 1, 2 * 3 * 6 * 6).view(2, 3, 6, 6)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.gain = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Parameter(torch.rand(()))
+        self.eval()
+
+    def forward(self, x):
+        return self.norm(self.conv(x)) * self.gain
+
+
+def step(net):
+    for weight in net.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(net.parameters(), lr=0.1, fused=True).step()
+
+
+CHANGES = {
+    "an optimiser's step": step,
+    "load_state_dict": lambda net: net.load_state_dict(Net().state_dict()),
+    "load_state_dict that assigns": lambda net: net.load_state_dict(Net().state_dict(), assign=True),
+    "a new parameter": lambda net: setattr(net.conv, "weight", nn.Parameter(torch.randn(4, 3, 3, 3))),
+    "a write through .data": lambda net: net.conv.weight.data[1, 2].add_(1),
+    "a new .data": lambda net: setattr(net.conv.weight, "data", torch.randn(4, 3, 3, 3)),
+    "a write through NumPy": lambda net: net.conv.weight.detach().numpy().__imul__(2),
+    "a write through DLPack": lambda net: np.from_dlpack(net.conv.weight.detach()).__imul__(2),
+    "a buffer": lambda net: net.norm.running_mean.add_(1),
+    "a single number": lambda net: net.gain.data.add_(1),
+}
+
+
+def packs(plan):
+    """Whether a plan holds all its weights, so that its part takes only the image."""
+    return len(plan.parts[0].model.inputs) == 1
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_weight_that_changes_is_never_served_stale(compile, plans, change):
+    run = compile(net := Net())
+    before = run(X)
+    CHANGES[change](net)
+    assert not torch.allclose(before, net(X))
+    assert_agree(run(X), net(X))
+    assert list(map(packs, plans)) == [True, True]
+
+
+def test_weights_are_packed_once_however_often_they_are_read(compile, plans):
+    run = compile(net := Net())
+    for _ in range(3):
+        assert_agree(run(X), net(X))
+        net.state_dict()["conv.weight"].sum()
+    assert len(plans) == 1
+
+
+def test_a_change_is_seen_by_every_graph_that_holds_the_weight(compile):
+    run = compile(net := Net(), dynamic=False)
+    for _ in range(2):
+        assert_agree([run(X), run(X[:1])], [net(X), net(X[:1])])
+        net.conv.weight.data.mul_(2)
+
+
+def test_instances_that_share_a_graph_keep_their_own_weights(compile, plans):
+    run, nets = compile(lambda net, x: net(x)), [Net(), Net()]
+    for net in nets * 2:
+        assert_agree(run(net, X), net(X))
+    assert len(plans) == 2
+
+
+def test_a_weight_that_keeps_changing_is_read_in_place_until_it_rests(compile, plans):
+    run = compile(net := Net())
+    for _ in range(8):
+        assert_agree(run(X), net(X))
+        net.conv.weight.data.mul_(1.1)
+    assert list(map(packs, plans)) == [True, True, False]
+    for _ in range(2 * REST):
+        assert_agree(run(X), net(X))
+    assert list(map(packs, plans)) == [True, True, False, True]
+
+
+@pytest.mark.parametrize("owner", ["numpy", "torch"])
+def test_a_weight_that_numpy_can_write_is_read_in_place(compile, owner):
+    net = Net()
+    array = net.conv.weight.detach().numpy()
+    if owner == "numpy":
+        net.conv.weight = nn.Parameter(torch.from_numpy(array := array.copy()))
+    run = compile(net)
+    for _ in range(3):
+        assert_agree(run(X), net(X))
+        array *= 2
+
+
+def test_weights_that_are_mapped_from_a_checkpoint_are_packed_and_watched(compile, plans, tmp_path):
+    torch.save(Net().state_dict(), tmp_path / "net.pt")
+    (net := Net()).load_state_dict(torch.load(tmp_path / "net.pt", mmap=True), assign=True)
+    run = compile(net)
+    for _ in range(2):
+        assert_agree(run(X), net(X))
+        net.conv.weight.data.mul_(2)
+    assert list(map(packs, plans)) == [True, True]
+
+
+def test_packed_weights_are_freed_with_their_module(compile, plans):
+    run, net = compile(lambda net, x: net(x)), Net()
+    run(net, X)
+    packed, original = weakref.ref(plans.pop().parts[0].model), weakref.ref(net.conv.weight.untyped_storage())
+    del net
+    gc.collect()
+    gc.collect()
+    assert (packed(), original()) == (None, None)
+
+
+def test_modules_that_are_made_in_inference_mode_are_watched_too(compile):
+    with torch.inference_mode():
+        run = compile(net := Net())
+        for _ in range(2):
+            assert_agree(run(X), net(X))
+            net.conv.bias.add_(1)
