@@ -68,11 +68,12 @@ def assert_agree(found, expected, tolerance=None):
 
 
 def op_infos():
-    """Return PyTorch's OpInfos by name, but for those whose results are arbitrary."""
+    """Return PyTorch's OpInfos by name, but for those whose results are arbitrary or that need a GPU."""
     with warnings.catch_warnings(action="ignore"):
         from torch.testing._internal.common_methods_invocations import op_db
 
-    return {info.full_name: info for info in op_db if not info.has_nondeterministic_output and "empty" not in info.name}
+    usable = (info for info in op_db if not info.has_nondeterministic_output)
+    return {info.full_name: info for info in usable if not re.search("empty|jiterator", info.name)}
 
 
 def samples_of(info, dtype, with_gradients=False):
@@ -80,7 +81,8 @@ def samples_of(info, dtype, with_gradients=False):
         return []
     trains = with_gradients and info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
-    return list(info.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False))
+    with warnings.catch_warnings(action="ignore"):
+        return list(info.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False))
 
 
 def is_claimed(info, sample):
@@ -107,9 +109,9 @@ def check(info, sample, database=None):
     def call(*args, **kwargs):
         return info.op(*args, **kwargs)
 
-    def outcome(function):
+    def outcome(function, is_precise=False):
         def copy(x):
-            return x.detach().requires_grad_(x.requires_grad)
+            return (x.double() if is_precise and x.is_floating_point() else x).detach().requires_grad_(x.requires_grad)
 
         args, kwargs = tree_map_only(torch.Tensor, copy, ((sample.input, *sample.args), sample.kwargs))
         torch.manual_seed(0)
@@ -123,6 +125,10 @@ def check(info, sample, database=None):
 
     torch.compiler.reset()
     with warnings.catch_warnings(action="ignore"), recorded_plans() as plans:
-        expected = outcome(info.op)
-        assert_agree(outcome(compiled(call, database, dynamic=False)), expected)
+        expected, found = outcome(info.op), outcome(compiled(call, database, dynamic=False))
+        try:
+            assert_agree(found, expected)
+        except AssertionError:  # It may be eager mode that has rounded more.
+            precise = zip(tree_leaves(outcome(info.op, is_precise=True)), tree_leaves(expected))
+            assert_agree(found, [x.to(like.dtype) if torch.is_tensor(x) else x for x, like in precise])
     return plans

@@ -39,6 +39,7 @@ class Emitter:
     operator: str
     shape: tuple[Any, ...] = ()  # of the node's first result, as PyTorch infers it
     dtype: str = "float32"  # likewise
+    source: Any = None  # the fake tensor of its first operand, for the one operator whose meaning depends on strides
 
     def __call__(self, operator: str | Callable[..., Any], *inputs: Any, **settings: Any) -> Term:
         return self.several(1, operator, *inputs, **settings)[0]

@@ -102,6 +102,7 @@ class Translator:
         types = [None if x is None else self._type(x) for x in (example(node) if is_several else [example(node)])]
         g = Emitter(self._builder, node.name, node.target.overloadpacket.__name__.strip("_"))  # type: ignore[union-attr]
         g = replace(g, shape=types[0].dims, dtype=types[0].dtype) if types[0] else g
+        g = replace(g, source=next(map(example, node.all_input_nodes), None))
         returned = TRANSLATIONS[node.target](g, *args, **kwargs)
         terms = dict(enumerate(returned if is_several else [returned]))
         for position in [user.args[1] for user in node.users] if is_several else [0]:

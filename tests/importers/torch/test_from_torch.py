@@ -36,7 +36,7 @@ def test_dynamic_shapes_become_ranges(database):
     for shape in (1, 2), (4, 33), (2, 512):
         ids = torch.randint(WORDS, shape)
         assert_agree(as_tensors(run(ids=ids)), [net(ids)])
-    with pytest.raises(sketchtune.Error, match=r"ids_dim0.*1.*4"):
+    with pytest.raises(sketchtune.Error, match=r"ids_dim0 in range\(1, 5\)"):
         run(ids=np.zeros((5, 9), np.int64))
 
 

@@ -8,9 +8,9 @@ from tests.importers.torch.nets import WORDS, Transformer, conv_net
 pytestmark = pytest.mark.usefixtures("inference")
 
 
-def test_a_new_length_or_batch_costs_no_compile(plans):
+def test_a_new_length_or_batch_costs_no_compile(compile, plans):
     net = Transformer().eval()
-    run = compiled(net, dynamic=True)
+    run = compile(net, dynamic=True)
     for shape in (2, 7), (3, 33), (2, 2), (5, 101):
         ids = torch.randint(WORDS, shape)
         assert_agree(run(ids), net(ids))
@@ -26,8 +26,8 @@ def test_images_of_any_size_share_a_plan(compile, plans):
     assert [plan.left for plan in plans] == [{}, {}]  # Dynamo first takes the sizes to be fixed
 
 
-def test_a_call_beyond_the_range_widens_it_once(compile, plans):
-    run = compile(lambda x: x.softmax(0) * len(x), dynamic=True)
+def test_a_call_beyond_the_range_widens_it_once(plans):
+    run = compiled(lambda x: x.softmax(0) * len(x), dynamic=True)
     for length, count in (5, 1), (512, 1), (513, 2), (2000, 2), (3, 2):
         x = torch.randn(length)
         assert_agree(run(x), x.softmax(0) * length)

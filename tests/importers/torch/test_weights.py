@@ -1,4 +1,5 @@
 import gc
+import logging
 import weakref
 
 import numpy as np
@@ -113,7 +114,8 @@ def test_weights_that_are_mapped_from_a_checkpoint_are_packed_and_watched(compil
     assert list(map(packs, plans)) == [True, True]
 
 
-def test_packed_weights_are_freed_with_their_module(compile, plans):
+def test_packed_weights_are_freed_with_their_module(compile, plans, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("sketchtune"), "propagate", False)  # pytest would keep the logged plan
     run, net = compile(lambda net, x: net(x)), Net()
     run(net, X)
     packed, original = weakref.ref(plans.pop().parts[0].model), weakref.ref(net.conv.weight.untyped_storage())

@@ -9,6 +9,7 @@ import numpy as np
 
 from sketchtune.errors import Error
 from sketchtune.importers.torch.aten.registry import axis, translates
+from sketchtune.importers.torch.tensors import is_dense, memory_order
 from sketchtune.importers.torch.terms import Emitter, Term
 from sketchtune.ir import dtypes
 from sketchtune.models.dims import maximum
@@ -122,6 +123,15 @@ def unfold(g: Emitter, x: Term, dimension: int, size: int, step: int) -> Term:
     if x.ndim:
         steps[dimension, [axis(dimension, x.ndim), -1]] = step, 1
     return g(strided, x, shape=g.shape, starts=[0] * x.ndim, steps=steps.tolist())
+
+
+@translates("as_strided")
+def as_strided(g: Emitter, x: Term, sizes: Sequence[Any], strides: Sequence[Any], offset: Any = None) -> Term:
+    start, count = offset or 0, math.prod(x.shape)
+    if not is_dense(g.source) or start + sum((size - 1) * stride for size, stride in zip(sizes, strides)) >= count:
+        raise Error("it reads memory beyond its operand's elements")
+    memory = g.reshape(g.permute(x, memory_order(g.source)), [count])
+    return g(strided, memory, shape=g.shape, starts=[start], steps=[list(strides)])
 
 
 @translates("repeat")
