@@ -94,7 +94,7 @@ class _Groups:
         """Whether row reductions lie between two products of activations. One with weights is better tiled alone."""
         if [len(self._anchors.intersection(group)) for group in (first, rows, second)] != [1, 0, 1]:
             return False
-        operands = [f.inputs for f in self._anchors.intersection(first + second)]
+        operands = [[load.buffer for load in f.loads] for f in self._anchors.intersection(first + second)]
         are_products = all(len(pair) > 1 and self._program.constants.keys().isdisjoint(pair) for pair in operands)
         are_rows = 0 < _reductions(rows) <= MAX_REDUCTIONS - 2
         return are_products and are_rows and self._anchors.issuperset(self._program.readers[rows[-1].output])

@@ -18,7 +18,7 @@ from sketchtune.importers.torch.options import Options
 
 def compile_graph(
     module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
-) -> Callable[..., Any]:
+) -> Any:
     if mode:
         raise Error(f"mode={mode!r} is Inductor's; to tune, give a budget, as in options={{'time_limit': 600}}")
     checked = Options(options or {})

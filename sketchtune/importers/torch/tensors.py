@@ -63,7 +63,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
         if hint(tensor.shape[dim]) != 1 and hint(tensor.stride(dim)) != hint(step):
             return False
         step = step * tensor.shape[dim]
-    return statically_known_true(tensor.storage_offset() == 0)
+    return bool(statically_known_true(tensor.storage_offset() == 0))
 
 
 def hint(size: int | torch.SymInt) -> int:

@@ -80,7 +80,7 @@ class Translator:
     def add(self, node: Node) -> None:
         """Translate a node. It is an `Error` if that cannot be done."""
         if node.target is operator.getitem:
-            self._terms[node] = self._terms[node.args[0]][node.args[1]]  # type: ignore[index]
+            self._terms[node] = self._terms[node.args[0]][node.args[1]]
             return
         read = operands(node)
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: self._argument(each, each in read))
@@ -100,13 +100,13 @@ class Translator:
     def _translated(self, node: Node, args: Any, kwargs: Any) -> Any:
         is_several = not isinstance(example(node), torch.Tensor)
         types = [None if x is None else self._type(x) for x in (example(node) if is_several else [example(node)])]
-        g = Emitter(self._builder, node.name, node.target.overloadpacket.__name__.strip("_"))  # type: ignore[union-attr]
+        g = Emitter(self._builder, node.name, node.target.overloadpacket.__name__.strip("_"))
         g = replace(g, shape=types[0].dims, dtype=types[0].dtype) if types[0] else g
         g = replace(g, source=next(map(example, node.all_input_nodes), None))
         returned = TRANSLATIONS[node.target](g, *args, **kwargs)
         terms = dict(enumerate(returned if is_several else [returned]))
         for position in [user.args[1] for user in node.users] if is_several else [0]:
-            term, kind = terms.get(position), types[position]  # type: ignore[arg-type, index]
+            term, kind = terms.get(position), types[position]
             if term is None or kind is None or term.shape != kind.dims:
                 raise Error(f"its result {position} is not supported with these arguments")
         converted = {at: g.cast(term, kind.dtype) for at, term in terms.items() if (kind := types[at])}
