@@ -1,7 +1,7 @@
 """Run the samples of PyTorch's OpInfos through `torch.compile`, and compare each with eager mode.
 
 A sample is claimed if the importer has a translation or a decomposition for each operator that it uses. Prints how
-many samples agree, and fails if one does not. Each OpInfo's outcome goes to `--keep`, so a run can go on where it ended.
+many samples agree, and fails if one does not. With `--keep`, a run goes on where the last one ended.
 """
 
 import argparse

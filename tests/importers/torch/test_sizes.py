@@ -38,7 +38,7 @@ def test_a_call_beyond_the_range_widens_it_once(plans):
 def test_a_cache_that_grows_keeps_its_plan(compile, plans):
     def step(past, new):
         keys = torch.cat([past, new], 2)
-        return keys, F.scaled_dot_product_attention(new, keys, keys)[:, :, -1] + torch.arange(keys.shape[2]).sum()
+        return keys, F.scaled_dot_product_attention(new, keys, keys)[:, :, -1] + torch.arange(keys.shape[2])[-1]
 
     run, past = compile(step), torch.empty(1, 2, 0, 8)
     for _ in range(6):
