@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import gcd
+from math import gcd, sqrt
 from typing import Any, TypeAlias
 
 
@@ -289,7 +289,8 @@ def real_extent(var: Var) -> Index:
     return var.size if isinstance(var, Padded) else Index(var.extent)
 
 
-USUAL_SHARE = 0.6  # of a range or a capacity; a cache that fills up takes most of its time past the half
+# One schedule serves the sizes down to this fraction of its upper end, and a variant those below. It loses little.
+SPAN = 8
 
 
 class Size(Var):
@@ -311,6 +312,7 @@ class Size(Var):
 
     @property
     def usual(self) -> int:
-        """The value that kernels are timed at. It is odd if it can be, so that tails show in the time."""
-        value = self.values[round(USUAL_SHARE * (len(self.values) - 1))]
+        """The value to time at: the geometric mean of those that one schedule serves; odd, so that tails show."""
+        middle = sqrt(max(self.lo, self.hi / SPAN) * self.hi)
+        value = self.values[max(round((middle - self.lo) / self.step), 0)]
         return value | 1 if value | 1 in self.values else value

@@ -12,7 +12,7 @@ from sketchtune.analysis.constants import layout_free, phases
 from sketchtune.analysis.key import structural_key
 from sketchtune.errors import Error
 from sketchtune.ir.function import Function
-from sketchtune.ir.index import ZERO, Size
+from sketchtune.ir.index import SPAN, ZERO, Size
 from sketchtune.ir.sizes import size_variables, usual_sizes
 from sketchtune.ir.stmt import Block, Body, Definition, For
 from sketchtune.language.func import PrimFunc
@@ -22,8 +22,6 @@ from sketchtune.schedule.trace import Trace
 VARIANTS = "sketchtune.variants"  # on the root: as JSON text, the upper ends and the trace of each, the smallest first
 WHOLE = "sketchtune.variant_of"  # on a variant with weights: the usual sizes of the program for the whole range
 
-# Between the upper ends of neighbouring variants. A schedule loses little down to an eighth of the size that it is for.
-RATIO = 8
 MAX_VARIANTS = 5  # with the one for the whole range. Of a longer range, the largest sizes share a schedule.
 
 Ends = tuple[int, ...]  # an upper end for each of a function's `size_variables`
@@ -33,6 +31,7 @@ class Variant(NamedTuple):
     func: PrimFunc  # as it is scheduled
     ends: Ends
     positions: dict[Size, int]  # of its own sizes among those of the whole program
+    trace: Trace | None = None  # None for the whole program
 
 
 def variant_ends(func: Function) -> list[Ends]:
@@ -41,7 +40,7 @@ def variant_ends(func: Function) -> list[Ends]:
     The sizes with the longest ranges shrink first: a batch of up to 8 needs no schedule of its own while lengths vary.
     """
     ranges, found = [size.values for size in size_variables(func.original)], list[Ends]()
-    while ranges and (longest := max(values[-1] / max(values[0], 1) for values in ranges)) >= RATIO / 2:
+    while ranges and (longest := max(values[-1] / max(values[0], 1) for values in ranges)) >= SPAN / 2:
         is_long = [values[-1] / max(values[0], 1) > longest / 2 for values in ranges]
         ranges = [_shortened(values) if long else values for values, long in zip(ranges, is_long)]
         found.append(tuple(values[-1] for values in ranges))
@@ -49,10 +48,10 @@ def variant_ends(func: Function) -> list[Ends]:
 
 
 def _shortened(values: range) -> range:
-    """Cut a range at a power of `RATIO` times its first value above 0, so that unequal ranges share their variants."""
+    """Cut a range at a power of `SPAN` times its first value above 0, so that unequal ranges share their variants."""
     end = next(filter(None, values))
-    while 2 * end * RATIO <= values[-1]:
-        end *= RATIO
+    while 2 * end * SPAN <= values[-1]:
+        end *= SPAN
     return range(values.start, end + 1, values.step)
 
 
@@ -91,11 +90,13 @@ def variants_of(func: PrimFunc) -> list[Variant]:
     """The variants that a scheduled program has, in the order in which a call tries them, and then the program."""
     original, found = func.original, []
     positions = {size.name: position for position, size in enumerate(size_variables(original))}
-    for ends, trace in json.loads(func.root.attrs.get(VARIANTS, "[]")):
-        own = replayed(up_to(original, ends), Trace.from_json(trace)).func
+    for ends, steps in json.loads(func.root.attrs.get(VARIANTS, "[]")):
+        own = replayed(up_to(original, ends), trace := Trace.from_json(steps)).func
         if _packing(own) != _packing(func):
             raise Error(f"the variants of {func.name} pack their weights in different layouts; tune it again")
-        found.append(Variant(own, tuple(ends), {size: positions[size.name] for size in size_variables(own.original)}))
+        found.append(
+            Variant(own, tuple(ends), {size: positions[size.name] for size in size_variables(own.original)}, trace)
+        )
     sizes = size_variables(original)
     return [*found, Variant(func, tuple(size.hi for size in sizes), {size: at for at, size in enumerate(sizes)})]
 

@@ -8,14 +8,13 @@ from sketchtune.analysis.access import Access, own_accesses, writes
 from sketchtune.analysis.dependence import by_buffer, used_vars
 from sketchtune.analysis.flops import operations
 from sketchtune.ir import ops
-from sketchtune.ir.index import Digit, Index, Padded, Var, ravel, real_extent
+from sketchtune.ir.index import SPAN, Digit, Index, Padded, Var, ravel, real_extent
 from sketchtune.ir.stmt import Block, Definition, Store, memoised, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives.cursor import Cursor
 from sketchtune.schedule.primitives.finding import loop_role
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
-from sketchtune.schedule.variants import RATIO
 from sketchtune.target import Target
 
 TILED = "meta_schedule.tiling_structure"
@@ -165,7 +164,7 @@ def are_contiguous(found: Sequence[Access], outer: Var, inner: Var) -> bool:
 
 def shortest(var: Var) -> int:
     """The least extent of an axis that a schedule should suit. For smaller sizes than this there are variants."""
-    return max(real_extent(var).lo, var.extent // RATIO, 1) if isinstance(var, Padded) else var.extent
+    return max(real_extent(var).lo, var.extent // SPAN, 1) if isinstance(var, Padded) else var.extent
 
 
 def is_tested(definition: Definition, var: Var) -> bool:

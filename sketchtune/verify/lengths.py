@@ -10,8 +10,9 @@ from sketchtune.analysis.lengths import length_in
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer, Op
-from sketchtune.ir.index import USUAL_SHARE
 from sketchtune.language.func import PrimFunc
+
+USUAL_SHARE = 0.6  # of the capacity; a cache that fills up takes most of its time past the half
 
 
 def capacities(func: PrimFunc, operations: Iterable[Op]) -> dict[Buffer, int]:

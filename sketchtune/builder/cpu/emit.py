@@ -72,7 +72,7 @@ def emit(prepare: PrimFunc, variants: Sequence[Variant], parameters: int, target
         return entry.peak
 
     peaks = [define(f"i32 @{PREPARE}", prepare, {})]
-    for number, (func, _, sizes) in enumerate(variants):
+    for number, (func, _, sizes, _) in enumerate(variants):
         peaks.append(define(f"internal i32 @variant{number}" if len(variants) > 1 else f"i32 @{RUN}", func, sizes))
     module.functions += [_dispatcher(variants, parameters)] if len(variants) > 1 else []
     attributes = f"attributes #0 = {{ nounwind {toolchain.attributes(target)} }}\n"

@@ -16,6 +16,7 @@ from sketchtune.builder.cpu.keep_in_registers import keep_in_registers
 from sketchtune.builder.cpu.merge_loops import merge_loops
 from sketchtune.builder.cpu.pin_counts import pin_counts
 from sketchtune.builder.cpu.roll_buffers import roll_buffers
+from sketchtune.builder.cpu.round_tails import round_tails
 from sketchtune.builder.cpu.screen_steps import screen_steps
 from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_diagonals import split_diagonals
@@ -58,6 +59,7 @@ PASSES = (
     vectorize,
     screen_steps,
     group_transposes,
+    round_tails,
     hoist_guards,
     fold_pairwise,
     hoist_invariants,

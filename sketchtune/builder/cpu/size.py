@@ -27,12 +27,12 @@ MAX_LANES = 64  # a mask must fit in an integer
 def lanes(loop: For, target: Target) -> int:
     """How many iterations of a vector loop are emitted as one vector, which may be several registers wide."""
     names = {op.name for store in stores_in(loop.body) for op in ops.subexpressions(store.value) if isinstance(op, Op)}
-    native = _in_register(loop, target)
+    native = in_register(loop, target)
     is_chain = not names.isdisjoint(FUNCTIONS) or loops_in(loop.body)
     return native if not is_chain else max(min(native * INTERLEAVED, MAX_LANES), native)
 
 
-def _in_register(loop: For, target: Target) -> int:
+def in_register(loop: For, target: Target) -> int:
     """How many iterations of a loop fill a vector register. Half floats are computed as single ones."""
     widest = max((dtypes.itemsize(dtypes.widened(store.buffer.dtype)) for store in stores_in(loop.body)), default=1)
     return target.vector_bytes // widest
@@ -72,7 +72,7 @@ def _size(body: Body, target: Target, repeated: tuple[str, ...], lane: Var | Non
         if isinstance(stmt, Store):
             total += access(stmt.indices[0]) + operations(stmt.value)
         elif isinstance(stmt, For) and stmt.kind == "vectorized":
-            native = min(_in_register(stmt, target), stmt.extent)
+            native = min(in_register(stmt, target), stmt.extent)
             total += -(-stmt.extent // native) * _size(stmt.body, target, repeated, stmt.var, native)
         else:
             times = 1

@@ -14,6 +14,8 @@ from functools import partial
 
 from sketchtune.analysis import lengths
 from sketchtune.analysis.access import Facts, condition_of, facts_of, guarded_loads
+from sketchtune.builder.cpu.round_tails import in_vectors
+from sketchtune.builder.cpu.size import in_register
 from sketchtune.builder.tree import (
     STRAIGHT_LINE,
     allocated_in,
@@ -24,7 +26,7 @@ from sketchtune.builder.tree import (
     stores_in,
     with_body,
 )
-from sketchtune.ir import dtypes, ops
+from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
@@ -58,11 +60,10 @@ def skip_unread(func: PrimFunc, target: Target, whole: Collection[Buffer] = ()) 
 
 def _in_vectors(fact: Index, store: Store, loop: For | None, target: Target) -> Index:
     """Round a tail up to whole vectors, if the loop goes along a row. A masked store would stall the loads after it."""
-    if not loop or loop.kind == "unroll" or fact.coefficient(loop.var) != -1 or loops_in(loop.body):
+    if not loop or loop.kind == "unroll" or loops_in(loop.body) or not store.indices:
         return fact
-    width, room = target.vector_bytes // dtypes.itemsize(dtypes.widened(store.buffer.dtype)), fact + loop.var.index
-    is_along = [index.coefficient(loop.var) for index in store.indices[-1:]] == [1] and loop.var not in room.vars
-    return room // width * width + (width - 1) - loop.var.index if is_along else fact
+    is_along = store.indices[-1].coefficient(loop.var) == 1
+    return in_vectors(fact, loop.var, in_register(loop, target)) if is_along else fact
 
 
 def _is_a_tail(fact: Index) -> bool:

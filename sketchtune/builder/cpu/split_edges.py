@@ -14,6 +14,7 @@ from sketchtune.builder.tree import loops_in, map_outermost, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Expr
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Body, For, Stmt
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
@@ -30,7 +31,8 @@ def _split(stmt: Stmt) -> Body | None:
     outcomes = {}
     for test in tests_in(stmt):
         outer, inner, is_guard = test
-        usually_holds = is_guard or is_diagonal(test) or outer.hi + outer.lo + 2 * inner.hi >= 0
+        is_within_size = any(step > 0 and atom.vars and all(map(is_size, atom.vars)) for atom, step in outer.terms)
+        usually_holds = is_guard or is_within_size or is_diagonal(test) or outer.hi + outer.lo + 2 * inner.hi >= 0
         throughout = ops.op("ge", outer + inner.lo, 0) if usually_holds else ops.op("lt", outer + inner.hi, 0)
         # The guard of a loop that stays a loop is its trip count, and costs nothing.
         if throughout != ops.FALSE and not (is_guard and stmt.kind == "serial"):

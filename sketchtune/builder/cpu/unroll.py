@@ -7,13 +7,14 @@ have a limit, past which the outer loop stays a loop.
 from dataclasses import replace
 
 from sketchtune.builder.cpu.size import code_size
-from sketchtune.builder.tree import STRAIGHT_LINE, loop_pass, loops_in, stores_in
+from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, map_loops, stores_in, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.expr import Load
-from sketchtune.ir.sizes import is_size
+from sketchtune.ir.sizes import uses_sizes
 from sketchtune.ir.stmt import Body, For, If, Store, substatements
 from sketchtune.ir.trips import pinned_value, trips_of
+from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 # In the units of size.py. Building takes about 0.3 ms for each multiply-add, which is six of them. Unrolling puts
@@ -24,8 +25,12 @@ MAX_OTHER = 96
 MAX_BRANCHES = 512  # LLVM's CFG simplification aborts on a chain of 1,000 tests that each imply the next
 
 
-@loop_pass
-def unroll(loop: For, target: Target) -> Body:
+def unroll(func: PrimFunc, target: Target) -> PrimFunc:
+    has_sizes = any(map(uses_sizes, func.root.body))
+    return with_body(func, map_loops(func.root.body, lambda loop: _unrolled(loop, target, has_sizes)))
+
+
+def _unrolled(loop: For, target: Target, has_sizes: bool) -> Body:
     if loop.kind not in ("serial", "unroll") or pinned_value(loop):
         return (loop,)
     inside = {inner.kind for inner in loops_in(loop.body)}
@@ -35,7 +40,8 @@ def unroll(loop: For, target: Target) -> Body:
     else:
         pragma = loop.attrs.get(UNROLL_PRAGMA)
         wanted = isinstance(pragma, int) and inside.issubset(STRAIGHT_LINE) and _steps((loop,)) <= pragma
-        wanted = wanted and not any(is_size(var) for stop in trips_of(loop).stops for var in stop.vars)
+        # The copies of a padded loop would all be tested, however few of them a call needs.
+        wanted = wanted and not (has_sizes and trips_of(loop).stops)
         limit = MAX_ACCUMULATING if wanted and _accumulates(loop) else MAX_OTHER
     fits = wanted and loop.extent * code_size(loop.body, target) <= limit
     fits = fits and loop.extent * _branches(loop.body) <= MAX_BRANCHES

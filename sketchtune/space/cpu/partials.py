@@ -39,9 +39,13 @@ class Partials(NamedTuple):
 
 def usual_count(definition: Definition, target: Target, rows: int = 1) -> int:
     """How many partial results to keep: as many vectors as each then gets terms, which balances the two steps."""
-    width, terms = patterns.lanes(definition, target), patterns.size(definition, True)
+    width, terms = patterns.lanes(definition, target), _fewest_terms(definition)
     fitting = [vectors for vectors in VECTORS if vectors * rows * len(writes(definition)) <= VECTORS[-1]]
     return width * max((vectors for vectors in fitting if vectors * vectors * width <= terms), default=1)
+
+
+def _fewest_terms(definition: Definition) -> int:
+    return prod(patterns.shortest(axis.var) for axis in definition.axes if axis.reduce)
 
 
 class PartialSums:
@@ -89,7 +93,8 @@ class PartialSums:
     def choose(self, choose: Choose, most_rows: int) -> Partials:
         """For a stage among others, which have decided about threads."""
         rows = choose("together", [n for n in ROWS if n <= min(most_rows, self._room)], USUAL_ROWS)
-        counts = [self._width * n for n in VECTORS if n * rows <= self._room and n * n * self._width <= 4 * self._terms]
+        terms = max(_fewest_terms(self._definition), self._width)
+        counts = [self._width * n for n in VECTORS if n * rows <= self._room and n * n * self._width <= 4 * terms]
         count = choose("partials", counts, usual_count(self._definition, self._target, rows))
         return Partials(count, rows, choose("prefetch", nests.PREFETCH_DISTANCES, 0) if self._streams else 0)
 

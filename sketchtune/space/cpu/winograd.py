@@ -13,7 +13,7 @@ from sketchtune.analysis.convolution import WINDOW, Convolution, convolution
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import WINOGRAD
 from sketchtune.ir.index import real_extent
-from sketchtune.ir.sizes import size_variables, value_at
+from sketchtune.ir.sizes import has_ranges, size_variables, value_at
 from sketchtune.ir.stmt import Block
 from sketchtune.schedule.primitives import tile_guard
 from sketchtune.schedule.primitives.cursor import child_blocks
@@ -105,16 +105,16 @@ def _rewrite(sch: Schedule, block: BlockRV, tile: Sides, target: Target) -> None
         sch.reverse_compute_at(result, sch.get_loops(sums)[-1], preserve_unit_loops=True)
     for transform in filters, spread, sums:
         if patterns.size(sch.get(transform).definition) * LANES * prod(tile) >= loops.MIN_PARALLEL_INSTANCES:
-            _share_out(sch, sch.get_loops(transform), target.cores)
+            _share_out(sch, sch.get_loops(transform), target.cores, has_ranges(sch.func) and transform is sums)
     for finished in taps, scales, filters, spread, sums:
         sch.annotate(finished, "schedule_rule", "None")
 
 
-def _share_out(sch: Schedule, nest: list[LoopRV], cores: int) -> None:
-    """Run as few of the outer loops in parallel as keep all cores about equally busy."""
+def _share_out(sch: Schedule, nest: list[LoopRV], cores: int, by_tile: bool) -> None:
+    """Run as few outer loops in parallel as keep all cores about equally busy, or those down to a row of tiles."""
     tasks = accumulate((sch.get(loop).extent for loop in nest), mul)
     even = (depth for depth, count in enumerate(tasks, 1) if count >= MIN_BALANCE * cores * -(-count // cores))
-    sch.parallel(tiling.fuse(sch, nest[: next(even, len(nest))]))
+    sch.parallel(tiling.fuse(sch, nest[: -2 if by_tile else next(even, len(nest))]))
 
 
 def _is_channels_last(copy: Block) -> bool:
