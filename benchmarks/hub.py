@@ -22,17 +22,19 @@ class Source(NamedTuple):
     inputs: Callable[[np.random.Generator], dict[str, np.ndarray]]
 
 
-def _export(model, shape, path):
+def _export(model, shape, path, sizes=()):
+    """`sizes` names the dimensions of the input that are left open."""
     import torch
 
-    torch.onnx.export(model.eval(), (torch.zeros(shape),), path, input_names=["input"], dynamo=False)
+    names = {"input_names": ["input"], "dynamic_axes": {"input": dict(sizes)}}
+    torch.onnx.export(model.eval(), (torch.zeros(shape),), path, dynamo=False, **names)
 
 
 def _normal(shape, rng):
     return {"input": rng.standard_normal(shape, np.float32)}
 
 
-def _classifier(module, repository):
+def _classifier(module, repository, sizes=()):
     """One of timm's models. `module` has a function that is named as the repository is, up to its dot."""
 
     def write(path):
@@ -41,7 +43,7 @@ def _classifier(module, repository):
 
         model = getattr(import_module(f"benchmarks.{module}"), repository.partition(".")[0])()
         model.load_state_dict(load_file(hf_hub_download(f"timm/{repository}", "model.safetensors")))
-        _export(model, IMAGE, path)
+        _export(model, IMAGE, path, sizes)
 
     return Source(write, partial(_normal, IMAGE))
 
@@ -84,11 +86,19 @@ MODELS = {
 }
 
 
+_OPEN = {0: "batch", 2: "height", 3: "width"}
+WITH_OPEN_SIZES = {
+    "minilm": MODELS["minilm"],
+    "resnet18_dynamic": _classifier("resnet", "resnet18.a1_in1k", _OPEN),
+    "resnet50_dynamic": _classifier("resnet", "resnet50.a1_in1k", _OPEN),
+}
+
+
 def fetch(name, folder):
     """The model's file, which is made unless the folder has it."""
     path = Path(folder) / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        MODELS[name].write(unfinished := path.with_suffix(".part"))
+        (MODELS | WITH_OPEN_SIZES)[name].write(unfinished := path.with_suffix(".part"))
         unfinished.rename(path)
     return path

@@ -1,7 +1,8 @@
 """A writer of one LLVM function as text, line by line.
 
 An instruction without effects goes to the outermost scope that has its operands, and is written there only once. That
-is all the hoisting and sharing that kernels need, so LLVM's own passes for it, which are slow, need not run.
+is all the hoisting and sharing that kernels need, so LLVM's own passes for it, which are slow, need not run. It leaves
+the code for an edge only on its way out of a loop, or the interior would pay for it.
 """
 
 from __future__ import annotations
@@ -86,6 +87,7 @@ class Scope:
     lines: list[str] = field(default_factory=list)
     seen: dict[object, Value] = field(default_factory=dict)  # the instructions emitted here, for reuse
     memo: dict[object, Any] = field(default_factory=dict)  # anything else that stays valid until the scope ends
+    is_seldom: bool = False  # whether it is a branch that most runs of its parent do not take
 
 
 class Code:
@@ -106,7 +108,10 @@ class Code:
 
     def pure(self, dtype: str, lanes: int, text: str, *operands: Value) -> Value:
         """Emit an instruction that reads no memory and cannot trap, in the outermost scope that has its operands."""
-        return self._once(max([operand.depth for operand in operands]), text, dtype, lanes, text)
+        depth, scopes = max([operand.depth for operand in operands]), self.scopes
+        while depth + 1 < len(scopes) and scopes[depth + 1].is_seldom and (text, dtype) not in scopes[depth].seen:
+            depth += 1
+        return self._once(depth, text, dtype, lanes, text)
 
     def here(self, dtype: str, lanes: int, text: str, epoch: int = 0) -> Value:
         """Emit an instruction in the current scope. An equal one with the same `epoch` is reused."""
@@ -200,9 +205,9 @@ class Code:
         return whole
 
     @contextmanager
-    def nested(self) -> Iterator[list[str]]:
+    def nested(self, is_seldom: bool = False) -> Iterator[list[str]]:
         """Write to a new scope, whose lines are for the caller to place."""
-        self.scopes.append(Scope())
+        self.scopes.append(Scope(is_seldom=is_seldom))
         yield self.scopes[-1].lines
         self.scopes.pop()
 

@@ -142,7 +142,7 @@ class _Function:
             return
         with code.nested() as first:
             then(mask)
-        with code.nested() as second:
+        with code.nested(is_seldom=True) as second:
             self.body(orelse, mask)
         code.branch(self._defined(condition, test), first, second, is_rare=is_rare)
 
