@@ -14,7 +14,7 @@ from sketchtune.analysis.access import Access, Context, guarded_loads
 from sketchtune.ir import ops
 from sketchtune.ir.evaluator.machine import Lanes, Machine, boxes
 from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir.index import MEMORY, ZERO, Index, Size, Var
 from sketchtune.ir.stmt import Body, For, If, Stmt, Store, substatements
 
 POINTS_AT_A_TIME = 1 << 20
@@ -31,8 +31,9 @@ class Use(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether the indices and conditions depend on loop variables alone, and on no data."""
-        return all(MEMORY not in ops.variables(expr) for expr in (*self.indices, *self.conditions))
+        """Whether the indices and conditions depend on loop variables alone, and on no data or size."""
+        used = (var for expr in (*self.indices, *self.conditions) for var in ops.variables(expr))
+        return not any(var is MEMORY or isinstance(var, Size) for var in used)
 
     def access(self) -> Access:
         return Context(self.loops).assuming(*self.conditions).access(self.buffer, self.indices, self.write)

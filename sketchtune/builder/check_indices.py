@@ -42,8 +42,9 @@ class IndexCheck(NamedTuple):
     is_row: bool = False  # The length is the distance between two row pointers, and must not be negative either.
 
     def error(self, names: Sequence[str]) -> Error:
+        given = dict(enumerate(names))  # what the `prepare` phase packs follows the caller's parameters
         buffers, sources = (
-            " and ".join(names[each] if isinstance(each, int) else each for each in group)
+            " and ".join(given.get(each, "a constant") if isinstance(each, int) else each for each in group)
             for group in (self.buffers, self.sources)
         )
         if self.is_row:
@@ -68,8 +69,7 @@ def check_indices(func: PrimFunc, target: Target) -> PrimFunc:
     checks: list[IndexCheck] = list(func.attrs.get(CHECKS, ()))
 
     def named(buffers: Sequence[Buffer]) -> tuple[Named, ...]:
-        own = func.buffers[: len(func.original.buffers)]  # lowering appends parameters that no caller has a name for
-        return tuple(own.index(buffer) if buffer in own else buffer.name for buffer in buffers)
+        return tuple(func.buffers.index(buffer) if buffer in func.buffers else buffer.name for buffer in buffers)
 
     def checked(
         index: Index, extent: Index, buffers: Sequence[Buffer], sources: Sequence[Buffer], *kind: bool
