@@ -173,7 +173,8 @@ def guarded_loads(expr: Expr, conditions: tuple[Expr, ...] = ()) -> Iterator[tup
         case Extern():
             yield expr, conditions
     for child in ops.children(expr):
-        yield from guarded_loads(child, conditions)
+        if type(child) is not Index or MEMORY in child.vars:
+            yield from guarded_loads(child, conditions)
 
 
 def _loads(expr: Expr, context: Context) -> Iterator[Access]:

@@ -132,16 +132,17 @@ def conjuncts(condition: Expr) -> tuple[Expr, ...]:
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
-    match expr:
-        case Op():
-            return expr.args
-        case Load():
-            return expr.indices
-        case Index():
-            atoms = [atom for atom, _ in expr.terms if not isinstance(atom, Var)]
-            return tuple(atom.source if isinstance(atom, Digit) else atom.expr for atom in atoms)
-        case Extern():
-            return tuple(arg for arg in expr.args if not isinstance(arg, Handle | str))
+    # Every walk passes through here, and `match` takes three times as long to rule out a class.
+    if type(expr) is Index:
+        if not (atoms := [atom for atom, _ in expr.terms if not isinstance(atom, Var)]):
+            return ()
+        return tuple([atom.source if isinstance(atom, Digit) else atom.expr for atom in atoms])
+    if type(expr) is Op:
+        return expr.args
+    if type(expr) is Load:
+        return expr.indices
+    if type(expr) is Extern:
+        return tuple(arg for arg in expr.args if not isinstance(arg, Handle | str))
     return ()
 
 
@@ -150,7 +151,7 @@ def subexpressions(expr: Expr) -> Iterator[Expr]:
     stack = [expr]
     while stack:
         yield (node := stack.pop())
-        stack.extend(reversed(children(node)))
+        stack += children(node)[::-1]
 
 
 def loaded(*exprs: Expr) -> tuple[Buffer, ...]:
@@ -172,7 +173,7 @@ def variables(expr: Expr) -> frozenset[Var]:
     """The variables that `expr` depends on, with `MEMORY` if it loads."""
     if isinstance(expr, Index):
         return expr.vars
-    reads_memory = isinstance(expr, Load | Extern) or (isinstance(expr, Op) and expr.name == CHECK)
+    reads_memory = isinstance(expr, (Load, Extern)) or (isinstance(expr, Op) and expr.name == CHECK)
     return (MEMORY.vars if reads_memory else frozenset()).union(*map(variables, children(expr)))
 
 

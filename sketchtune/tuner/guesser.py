@@ -38,7 +38,8 @@ LOCK_WAIT = 2.0  # seconds for which a race waits for the other workers to be re
 
 # Over the layers of six models, a search of three generations ends within 1% of one of eight, and a race gains 2%.
 LAYER_WORK = 8  # in trees, as the search counts: three generations of plans
-SLIGHT = 20e-6  # seconds. A layer that is so quick gets one generation, and so small a loss is not worth a race.
+QUICK = 20e-6  # seconds. So quick a layer gets one generation.
+SLIGHT = 50e-6  # seconds. So small a loss, a hundredth of a small model's time, is not worth a race.
 # A layer that takes this many times its prediction is one that the cost model does not understand. A race gains there.
 SURPRISE = 1.5
 
@@ -104,7 +105,7 @@ class Guesser:
         """Return the best candidate of a short search if planners made it, since the cost model knows theirs best."""
         search = self._search
         search.evolve(0, 1, NEVER)
-        if search.population and search.population[0].predicted > SLIGHT:
+        if search.population and search.population[0].predicted > QUICK:
             search.evolve(LAYER_WORK, 1, NEVER)
         return search.pick(1)[0] if search.population and search.population[0].plans else None
 

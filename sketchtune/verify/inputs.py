@@ -101,8 +101,10 @@ class Harsh:
         return self.offset**2
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
-        noise, rows = rng.random(count, np.float32) * 2 - 1, np.arange(count) // self.row
-        values = self.offset + np.where(rows % FLAT_ROWS == 1, noise[rows], noise)
+        noise, rows = rng.random(count, np.float32) * 2 - 1, -(-count // self.row)
+        values = np.resize(self.offset + noise, (rows, min(self.row, count)))
+        values[1::FLAT_ROWS] = self.offset + noise[1:rows:FLAT_ROWS, None]
+        values = values.reshape(-1)[:count]
         values[rng.integers(count, size=min(count // self.row // FLAT_ROWS, OUTLIERS))] = self.bound
         return values
 

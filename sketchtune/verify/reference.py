@@ -23,6 +23,7 @@ POISON = 0xFF  # in every byte: a NaN in each float type, and one that no operat
 WHOLE_STORES = 10**8
 TERMS_PER_STORE = 100  # the evaluator hands a matrix product to BLAS, which is so much faster
 WHOLE_ELEMENTS = 1 << 24
+CHEAP_ELEMENTS = 1 << 22  # the most that may be computed whole at any effort, where a sample would save nothing
 SAMPLE_STORES = 2 * 10**7  # on scattered elements it manages about 5e7 terms a second
 SAMPLE_SIZES = (256, 16384)  # the least and the most elements of one output
 
@@ -110,8 +111,11 @@ class Reference:
         samples = None
         if any(values.jumps for values in self._values.values()):
             effort /= JUMPS_COST
-        if work > effort * WHOLE_STORES or elements > effort * WHOLE_ELEMENTS:
-            outputs = sum(initial[position].size for position in self._values)
+        outputs = sum(initial[position].size for position in self._values)
+        # The least sample of long sums, a grid and as many scattered elements, takes longer than all of them by BLAS.
+        least = 2 * SAMPLE_SIZES[0] * rounding.stores / max(outputs, 1) * WHOLE_STORES / SAMPLE_STORES
+        is_cheap = max(work, elements) <= min(least, CHEAP_ELEMENTS)
+        if not is_cheap and (work > effort * WHOLE_STORES or elements > effort * WHOLE_ELEMENTS):
             size = int(np.clip(effort * SAMPLE_STORES * outputs / max(rounding.stores, 1), *SAMPLE_SIZES))
             samples = {position: _sample(initial[position].shape, size, rng) for position in self._values}
         self.expected = self.at(samples)

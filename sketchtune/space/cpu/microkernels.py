@@ -60,7 +60,10 @@ class RegisterTiles:
 
     def _fitting_heights(self, sides: tuple[tuple[Var, int], ...], var: Var) -> list[int]:
         rows = [(axis, side) for axis, side in sides if axis in self._rows]
-        heights = range(2, min(var.extent, self._registers) + 1) if len(rows) < MAX_ROW_AXES else ()
+        heights = range(2, min(var.extent, self._registers) + 1) if len(rows) < MAX_ROW_AXES else range(0)
+        if var in self._output:  # Its sums alone rule out most heights, and are quicker to count than all registers.
+            sums = self._results * self._vectors(self._ordered(dict(sides)), self._output)
+            heights = heights[: max(self._registers // sums - 1, 0)]
         # Each axis that a tile does not divide doubles the code.
         has_tail = any(axis.extent % side for axis, side in rows)
         return [1, *(n for n in heights if not (has_tail and var.extent % n) and self._fits(dict(sides) | {var: n}))]
