@@ -48,6 +48,24 @@ def _classifier(module, repository, sizes=()):
     return Source(write, partial(_normal, IMAGE))
 
 
+def _of_transformers(make, inputs):
+    """A model with random weights, which `make` builds from the module `transformers`. It gives its first output."""
+
+    def write(path):
+        import torch
+        import transformers
+
+        class FirstOutput(torch.nn.Sequential):
+            def forward(self, x):
+                return self[0](x, **({} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}))[0]
+
+        torch.manual_seed(0)
+        model, example = FirstOutput(make(transformers)).eval(), inputs(np.random.default_rng(0))["input"]
+        torch.onnx.export(model, (torch.from_numpy(example),), path, input_names=["input"], dynamo=False)
+
+    return Source(write, inputs)
+
+
 def _transposed(shape, channels, window, stride):
     """One transposed convolution with random weights, whose output is `stride` times as long as its input."""
 
@@ -79,6 +97,18 @@ MODELS = {
     "resnet50": _classifier("resnet", "resnet50.a1_in1k"),
     "efficientnet_b0": _classifier("efficientnet", "efficientnet_b0.ra_in1k"),
     "minilm": Source(_write_minilm, _sentence),
+    "convnext_tiny": _of_transformers(lambda T: T.ConvNextModel(T.ConvNextConfig()), partial(_normal, IMAGE)),
+    "dinov2_small": _of_transformers(
+        lambda T: T.Dinov2Model(T.Dinov2Config(hidden_size=384, num_attention_heads=6, attn_implementation="eager")),
+        partial(_normal, IMAGE),
+    ),
+    "whisper_tiny_encoder": _of_transformers(
+        lambda T: T.WhisperModel(T.WhisperConfig(attn_implementation="eager")).encoder, partial(_normal, (1, 80, 3000))
+    ),
+    "distilgpt2_token": _of_transformers(
+        lambda T: T.GPT2LMHeadModel(T.GPT2Config(n_layer=6, use_cache=False, attn_implementation="eager")),
+        lambda rng: {"input": rng.integers(50_000, size=(1, 1))},
+    ),
     "transposed2d_4x4": _transposed((1, 256, 32, 32), 128, 4, 2),  # as in a generator of images
     "transposed2d_2x2": _transposed((1, 256, 56, 56), 128, 2, 2),  # as in a U-Net
     "transposed1d_16": _transposed((1, 256, 512), 128, 16, 8),  # as early in a vocoder

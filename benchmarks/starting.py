@@ -65,7 +65,7 @@ def row(name, model, earlier, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=["minilm", "resnet18", "resnet50", "efficientnet_b0"])
+    parser.add_argument("names", nargs="*", default=[name for name in MODELS if not name.startswith("transposed")])
     parser.add_argument("--against", default=RELEASE, metavar="COMMIT", help="by default the last release")
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep the ONNX files here, and reuse them")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each side gets")
