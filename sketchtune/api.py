@@ -18,6 +18,7 @@ from sketchtune.forks import no_fork
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner import jobs
 from sketchtune.runtime.kernel import Kernel
+from sketchtune.schedule.every_size import require_runnable_at
 from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.schedule.tracing import checked_seed
@@ -27,6 +28,7 @@ from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.progress import Overview
 from sketchtune.tuner.tasks import Task, as_tasks, failure, with_variants
 from sketchtune.tuner.vetting import vetted
+from sketchtune.verify.sizes import edge_sizes
 
 if TYPE_CHECKING:
     from sketchtune.database import Database, Record
@@ -61,7 +63,10 @@ class TuneResult:
 def build(func_or_schedule: PrimFunc | Schedule, target: Target | str = "cpu") -> Kernel:
     """Compile a program just as it is scheduled."""
     sch = _as_schedule(func_or_schedule)
-    return Kernel(sch.original, code_of(sch.func, Trace(), Target.of(target)), trace=sch.trace)
+    compiled = code_of(sch.func, Trace(), Target.of(target))
+    for sizes in edge_sizes(sch.original):
+        require_runnable_at(sch.original.original, sizes)
+    return Kernel(sch.original, compiled, trace=sch.trace)
 
 
 def tune(

@@ -11,13 +11,14 @@ from sketchtune.ir.expr import Buffer, Op
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.function import Function
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import uses_sizes
 from sketchtune.ir.stmt import Block, Definition, For, If, Stmt, definitions
 
 
 def check_bounds(func: Function) -> None:
     """Refuse a function with an access that is certain to happen and to leave its buffer."""
     undecided = set()
-    for access in _every_access(func):
+    for access in every_access(func):
         for dim, (index, extent) in enumerate(zip(access.indices, access.buffer.shape)):
             if not may_leave(index, extent, access.facts):
                 continue
@@ -25,7 +26,7 @@ def check_bounds(func: Function) -> None:
                 undecided.add((access.buffer, dim))
             elif (value := value_outside(index, extent, access.facts)) is not None:
                 raise _out_of_bounds(access, dim, value)
-    for use in uses(flatten(func.root.body)) if undecided else ():
+    for use in uses(flatten(func.root.body)) if undecided and not uses_sizes(Block(func.root)) else ():
         for dim, (index, extent) in enumerate(zip(use.indices, use.buffer.shape)):
             if (use.buffer, dim) in undecided and use.is_static and may_leave(index, extent, use.access().facts):
                 for (values,), _ in instances(use, [index]):
@@ -35,10 +36,10 @@ def check_bounds(func: Function) -> None:
 
 def may_overrun(func: Function) -> Buffer | None:
     """Return a buffer or view with an access that cannot be proved in bounds, if there is one."""
-    return next((access.buffer for access in _every_access(func) if not stays_in_bounds(access)), None)
+    return next((access.buffer for access in every_access(func) if not stays_in_bounds(access)), None)
 
 
-def _every_access(func: Function) -> list[Access]:
+def every_access(func: Function) -> list[Access]:
     """The accesses to parameters, allocations and views, each with what is known where it happens."""
     found = accesses(_Exposed(detach_views=False).body(func.root.body))
     if any(each.views for each in (func.root, *definitions(func.root.body))):

@@ -6,11 +6,16 @@ All three first undo splits and fuses by changes of variable, until the indices 
 from collections.abc import Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
+from itertools import permutations
 from math import prod
 
 from sketchtune.analysis.access import Facts
-from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var, unravel
+from sketchtune.analysis.symbolic import implied
+from sketchtune.ir import ops
+from sketchtune.ir.expr import Op
+from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Opaque, Var, unravel
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import is_fixed
 
 # Each change of variable undoes one split or one fuse. Past this many, they are going in circles.
 MAX_CHANGES = 64
@@ -84,6 +89,8 @@ def inverse(indices: Sequence[Index], inner: Sequence[Var], coordinates: Sequenc
 def injective_in(indices: Sequence[Index], facts: Facts, inner: Sequence[Var]) -> set[Var]:
     """The `inner` loops in which `indices` are injective: with outer loops fixed, the indices determine them."""
     indices = [index for index in indices if MEMORY not in index.vars]
+    if any(type(atom) is Opaque for index in indices for atom, _ in index.terms):
+        indices = _decoded(indices, facts)
     moving = set(inner)
     if not _undecodable(indices, {var for var in inner if var.extent > 1}):
         return moving
@@ -101,6 +108,29 @@ def injective_in(indices: Sequence[Index], facts: Facts, inner: Sequence[Var]) -
         if len(best) == len(moving):
             break
     return best
+
+
+def _decoded(indices: list[Index], facts: Facts) -> list[Index]:
+    """Add what the indices give away by a size: `x // n` and `x % n` give x; `a * n + b` gives a and b, if b < n."""
+    known = {Index(0, ((i.terms[0][0], 1),)) if len(i.terms) == 1 else i: None for i in indices}
+    count = 0
+    while count < len(known):
+        count = len(known)
+        for index in list(known):
+            match index.atom:
+                case Opaque(Op("floormod", (Index() as whole, Index() as size))) if is_fixed(size):
+                    known |= {whole: None} if ops.op("floordiv", whole, size) in known else {}
+                case Digit(source, divisor, int(modulus)) if source // divisor // modulus in known:
+                    known[source // divisor] = None
+            for atom, weight in index.terms:
+                low = index - Index(0, ((atom, weight),))
+                if isinstance(atom, Opaque) and low.hi - low.lo < weight:
+                    known |= {Index(0, ((atom, 1),)): None, low: None}
+                if isinstance(atom, Opaque) and isinstance(atom.expr, Op) and atom.expr.name == "mul":
+                    for high, size in permutations(map(ops.index, atom.expr.args)):
+                        if is_fixed(size) and weight > 0 and low.lo >= 0 and implied(size - 1 - low // weight, facts):
+                            known |= {high: None, low: None}
+    return list(known)
 
 
 def _undecodable(forms: Sequence[Index], unknown: set[Var]) -> set[Var]:

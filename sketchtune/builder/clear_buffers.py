@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer, reads_are_covered, whole
-from sketchtune.analysis.unwritten import Reads, reads_of_allocations
 from sketchtune.builder.tree import map_definitions
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.stmt import Body, Definition, Store, nest
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.every_size import writes_before_reading
 from sketchtune.target import Target
 
 
 def clear_buffers(func: PrimFunc, target: Target) -> PrimFunc:
-    if all(reads is Reads.WRITTEN for reads in reads_of_allocations(func.original.root).values()):
+    if writes_before_reading(func.original):
         return func
     return replace(func, root=_cleared(func.root))
 

@@ -374,7 +374,15 @@ def value_range(expr: Expr) -> tuple[int, int]:
             ends = [0, (1 << max(a_hi, b_hi).bit_length()) - 1]
         case _:
             return widest
+    if max(ends) > widest[1] and min(ends) >= 0 and _counts_sizes(expr):
+        return min(ends), widest[1]
     return (min(ends), max(ends)) if widest[0] <= min(ends) and max(ends) <= widest[1] else widest
+
+
+def _counts_sizes(expr: Expr) -> bool:
+    """Whether an index overflows only because its sizes have no range yet."""
+    used = variables(expr)
+    return expr.dtype == "index" and MEMORY not in used and any(var.extent == Symbolic.BOUND for var in used)
 
 
 def as_index(expr: Expr) -> Index:

@@ -96,6 +96,11 @@ def has_ranges(func: Function) -> bool:
     return any(size.has_range for size in size_variables(func.original))
 
 
+def is_symbolic(func: Function) -> bool:
+    """Whether a function has a size without a range. It can be scheduled, but not built."""
+    return not all(size.has_range for size in size_variables(func))
+
+
 def require_bounded(func: Function) -> None:
     """Refuse a function that still has a symbolic size without a range."""
     if names := [size.name for size in size_variables(func) if not size.has_range]:

@@ -26,6 +26,7 @@ from sketchtune.language.script.printer import script
 from sketchtune.language.value import extent_of, operand
 
 Given: TypeAlias = int | float | range  # what `specialize` takes for a size or a scalar
+KEPT_SIZES = 16  # more than a check asks for; calls at ever new sizes must not grow the process
 
 
 class PrimFunc(Function):
@@ -98,13 +99,15 @@ class PrimFunc(Function):
 
 
 def at_sizes(func: PrimFunc, values: Sequence[int]) -> PrimFunc:
-    """Fix each of a function's `size_variables`. The result is remembered: checks and roles ask for the same ones."""
+    """Fix each of a function's `size_variables`. Recent results are kept: checks and roles ask for the same ones."""
     if not values:
         return func
-    if (key := (at_sizes, func.buffers, func.name, repr(func.attrs), tuple(values))) not in func.root.memo:
+    recent: dict[object, PrimFunc] = func.root.memo.setdefault(at_sizes, {})
+    if (fixed := recent.get(key := (func.buffers, func.name, repr(func.attrs), tuple(values)))) is None:
+        if len(recent) >= KEPT_SIZES:
+            recent.clear()
         text = script(func, sizes=dict(zip(size_variables(func.original), values)))
-        func.root.memo[key] = _restore(text, func.name, [buffer.name for buffer in func.buffers])
-    fixed: PrimFunc = func.root.memo[key]
+        fixed = recent[key] = _restore(text, func.name, [buffer.name for buffer in func.buffers])
     return fixed
 
 

@@ -18,6 +18,7 @@ from sketchtune.runtime.arguments import bind
 from sketchtune.runtime.bound import Bound
 from sketchtune.runtime.parameter import Parameter
 from sketchtune.runtime.signature import Signature
+from sketchtune.schedule.every_size import require_runnable_at
 
 KEPT_CALLERS = 1024  # some 5 KB each; making one takes as long as a small kernel does
 
@@ -92,6 +93,7 @@ class RangedCaller:
         sizes = self._signature.sizes(arrays, numbers)
         key = tuple([arg.shape for arg in args]) if is_plain else ("sizes", *sizes)
         if (caller := self._callers.get(key)) is None:
+            require_runnable_at(self._usual.func.original, sizes)
             if len(self._callers) >= KEPT_CALLERS:
                 self._callers.clear()
             caller = self._callers[key] = self._usual.at(sizes)

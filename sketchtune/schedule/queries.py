@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from sketchtune.errors import ScheduleError
+from sketchtune.ir.index import Symbolic
 from sketchtune.ir.limits import NESTING
 from sketchtune.ir.stmt import Block, For, substatements
 from sketchtune.schedule.primitives import (
@@ -36,6 +37,8 @@ class Queries(Traced):
         at = self._loop(loop)
         if integer(n, "n") < 1 or at.loop.extent == 0 or integer(innermost, "max_innermost_factor") == 0:
             raise at.refusal(f"of {at.loop.extent} iterations has no {n} factors with the last at most {innermost}")
+        if isinstance(at.loop.extent, Symbolic):
+            raise at.refusal(f"runs to {at.loop.extent!r}, which has no factors yet; split it by [None, factor]")
         if n > NESTING:
             raise at.refusal(f"cannot become {n} loops, since no more than {NESTING} can be nested")
         choices = Tiles(at.loop.extent, n, innermost if innermost > 0 else 2 * at.loop.extent, perfect)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from numbers import Integral
 from random import Random
 from typing import Any, NamedTuple, Self, TypeVar, cast
@@ -17,7 +17,7 @@ import numpy as np
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.ir.expr import Const
 from sketchtune.ir.index import Var
-from sketchtune.ir.sizes import has_ranges, require_bounded
+from sketchtune.ir.sizes import has_ranges, is_symbolic
 from sketchtune.ir.stmt import Block, definitions
 from sketchtune.ir.trips import has_unbounded_loop, static_trips
 from sketchtune.language.func import PrimFunc
@@ -26,6 +26,7 @@ from sketchtune.schedule.padding import padded
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, find
 from sketchtune.schedule.primitives.marks import check_marks
 from sketchtune.schedule.sampling import Choices, Decider
+from sketchtune.schedule.symbolic import with_guards, without_guards
 from sketchtune.schedule.trace import RV, BlockRV, ExprRV, Instruction, LoopRV, Trace, map_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -68,10 +69,10 @@ class Traced:
     def __init__(self, func: object, seed: int | None) -> None:
         if not isinstance(func, PrimFunc):
             raise Error(f"expected a PrimFunc, not {type(func).__name__}; make one with te.create_prim_func or parse")
-        require_bounded(func)
         self.original: PrimFunc = func
         self.decider = Decider(Random(checked_seed(seed)))
-        self._start = padded(func) if has_ranges(func) else func
+        self._is_symbolic = is_symbolic(func)
+        self._start = padded(func) if has_ranges(func) and not self._is_symbolic else func
         self._root = Block(self._start.root)
         self._func: PrimFunc | None = self._start
         self._instructions: list[Instruction] = []
@@ -117,8 +118,9 @@ class Traced:
         if name not in _PRIMITIVES or not _PRIMITIVES[name].required <= keywords.keys() <= _PRIMITIVES[name].allowed:
             raise ScheduleError(f"there is no primitive {name}({', '.join(args)}); a newer sketchtune may have it")
         self._amendments, self._site = {}, (None, None)
+        apply = partial(_PRIMITIVES[name].method, self, *keywords.pop("loops", ()), **keywords)
         try:
-            result = _PRIMITIVES[name].method(self, *keywords.pop("loops", ()), **keywords)
+            result = self._on_guarded_form(apply) if self._is_symbolic else apply()
         except Refusal as refusal:
             refusal.primitive, refusal.func = name, self.func
             raise
@@ -126,6 +128,19 @@ class Traced:
         self._instructions.append(instruction)
         self._results.update(instruction.outputs)
         return instruction
+
+    def _on_guarded_form(self, apply: Callable[[], Any]) -> Any:
+        """Apply a primitive to a program with symbolic sizes; `symbolic` says how."""
+        before = self._root, self._func
+        self._root, self._func = (start := with_guards(self._root)), None
+        try:
+            result = apply()
+            if self._root is not start:
+                made = [rv.value for rv in (result if isinstance(result, list) else [result]) if isinstance(rv, LoopRV)]
+                before = without_guards(self._root, before[0], made), None
+            return result
+        finally:
+            self._root, self._func = before
 
     def cursor(self, rv: BlockRV | LoopRV | str, expected: type[RV] = RV) -> Cursor:
         """Return a cursor to a loop or block in the current program."""

@@ -91,7 +91,7 @@ def give_up(seed):
     os._exit(1)  # Nothing else stops a kernel.
 
 
-def main(first, count):
+def main(check_case, first, count):
     gc.set_threshold(100_000)
     tally, failed = Counter(), []
     for seed in range(first, first + count):
@@ -110,4 +110,4 @@ def main(first, count):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(check_case, *map(int, sys.argv[1:])))

@@ -51,7 +51,7 @@ class LoopProgram(Program):
         extent, kind = rng.choice(SIZES[1:11]), rng.choice(["row", "row", "length", "scalar", "triangle", "window"])
         if kind == "row":
             extent = rng.choice([extent, 3 * rows + 1, 70])
-            pointers = self.integers(self.fresh(f"ROWS{extent}_"), (rows + 1,))
+            pointers = self.integers(self.fresh(f"ROWS{extent:d}_"), (rows + 1,))
             return f"{pointers[[outer]]}, {pointers[[f'{outer} + 1']]}", extent
         if kind == "triangle":
             return rng.choice([f"{outer} + 1", f"{outer}, {rows}", f"{outer}, -1, -1", f"0, {outer}, 2"]), rows
@@ -119,7 +119,7 @@ class LoopProgram(Program):
     def scatter(self):
         rng, axes = self.rng, {"i": self.rng.choice([*SIZES, 150])}
         bins = rng.choice(SIZES)
-        labels = self.integers(self.fresh(f"UPTO{bins - 1}_"), (axes["i"],))
+        labels = self.integers(self.fresh(f"UPTO{bins - 1:d}_"), (axes["i"],))
         row = {"j": rng.choice(SIZES)} if rng.random() < 0.5 else {}
         term = self.term(axes | row)
         out = self.output(bins, *row.values())

@@ -42,11 +42,16 @@ class Program:
     def script(self):
         for tensor in self.tensors:
             tensor.is_param |= not tensor.is_read
-        params = ", ".join(
-            f'{t.name}: T.Buffer({t.shape}, "{t.dtype}")' for t in self.tensors + self.steering if t.is_param
-        )
+        params, head = self.signature([tensor for tensor in self.tensors + self.steering if tensor.is_param])
         allocs = [f'{t.name} = T.alloc_buffer({t.shape}, "{t.dtype}")' for t in self.tensors if not t.is_param]
-        return "\n    ".join([f"@T.prim_func\ndef main({params}):", *allocs, *self.lines])
+        return "\n    ".join([f"@T.prim_func\ndef main({', '.join(params)}):", *head, *allocs, *self.lines])
+
+    def signature(self, params):
+        """The parameters, and the lines that the body starts with."""
+        return [f'{t.name}: T.Buffer({t.shape}, "{t.dtype}")' for t in params], []
+
+    def is_fixed(self, *extents):
+        return True
 
     def shape(self, rank):
         while prod(shape := tuple(self.rng.choices(SIZES, k=rank))) > MAX_POINTS // 8:
@@ -67,7 +72,7 @@ class Program:
         tensor.is_read = True
         free = list(axes)
         for extent in tensor.shape:
-            alike = [name for name in free if axes[name] == extent]
+            alike = [name for name in free if str(axes[name]) == str(extent)]
             if alike and rng.random() < plain:
                 indices.append(alike[0] if rng.random() < 0.8 else rng.choice(alike))
                 free.remove(indices[-1])
@@ -87,7 +92,7 @@ class Program:
                     (str(rng.randrange(extent)), 0, 0),
                 ]
             )
-            if lo < 0 or hi >= extent:
+            if lo < 0 or hi >= extent or not self.is_fixed(extent, n, m):
                 how = rng.random()
                 if how < 0.6:
                     conditions += [f"0 <= {index}", f"{index} < {extent}"]

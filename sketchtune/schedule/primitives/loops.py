@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
 from math import prod
 
@@ -11,9 +12,12 @@ from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.dependence import conflicting, written_in
 from sketchtune.analysis.region import greatest
 from sketchtune.ir import limits, ops
-from sketchtune.ir.index import Index, Var, ravel, unravel
+from sketchtune.ir.index import ZERO, Index, Symbolic, Var, unravel
+from sketchtune.ir.polynomials import product
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt, nest, with_loops
+from sketchtune.ir.sizes import size_of
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, nest, walk, with_loops
+from sketchtune.language.value import extent_of
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, refind
 
 # Python compiles no more than 100 levels of indentation, and a printed program must parse again.
@@ -30,15 +34,17 @@ def split(at: Cursor, factors: Sequence[int | None]) -> tuple[Block, list[Var]]:
         raise at.refusal(f"cannot be split by {list(factors)}: give at least one factor, and at most one None")
     if any(factor <= 0 for factor in known):
         raise at.refusal(f"cannot be split by {list(factors)}: every factor must be positive")
-    extents = [-(-loop.extent // prod(known)) if factor is None else factor for factor in factors]
-    if prod(extents) < loop.extent:
-        raise at.refusal(f"has {loop.extent} iterations, but {extents} make only {prod(extents)}; let one be None")
-    if len(at.path) + len(extents) > MAX_DEPTH or prod(extents) >= 1 << 62:
+    is_symbolic = isinstance(loop.extent, Symbolic)  # It is guarded already.
+    rest = (size_of(loop.extent) + prod(known) - 1) // prod(known)
+    extents = [(Symbolic(rest) if rest.terms else rest.const) if factor is None else factor for factor in factors]
+    if None not in factors and prod(extents) < loop.extent:
+        raise at.refusal(f"has {loop.extent!r} iterations, but {extents} make only {prod(extents)}; let one be None")
+    if len(at.path) + len(extents) > MAX_DEPTH or prod(known if is_symbolic else extents) >= 1 << 62:
         raise at.refusal(f"would nest deeper than {MAX_DEPTH} or count past 2^62; use fewer or smaller factors")
     parts = [Var(f"{loop.var.name}_{level}", extent) for level, extent in enumerate(extents)]
-    position = ravel([part.index for part in parts], extents)
+    position = reduce(lambda outer, part: product(outer, size_of(part.extent)) + part.index, parts, ZERO)
     body = Rewrite({loop.var: position}).body(loop.body)
-    if prod(extents) > loop.extent:
+    if prod(extents) > loop.extent and not is_symbolic:
         body = _guarded(body, position, loop.extent)
     return at.replace(*nest(parts, body)), parts
 
@@ -68,13 +74,29 @@ def fuse(cursors: Sequence[Cursor]) -> tuple[Block, Var]:
                 inner, f"is not all that loop {outer.var.name} holds; fuse directly nested loops, outer first"
             )
     extents = tuple(loop.extent for loop in loops)
-    if prod(extents) > limits.ELEMENTS:
+    if prod(extent for extent in extents if not isinstance(extent, Symbolic)) > limits.ELEMENTS:
         raise cursors[0].refusal("would count past 2^56 if fused; leave a loop that has no bound on its own")
-    fused = Var("_".join(loop.var.name for loop in loops) + "_fused", prod(extents))
-    values = dict(zip([loop.var for loop in loops], unravel(fused.index, extents)))
+    name = "_".join(loop.var.name for loop in loops) + "_fused"
+    if any(isinstance(extent, Symbolic) for extent in extents):
+        fused, values = _fuse_symbolic(loops, name)
+    else:
+        fused = Var(name, prod(extents))
+        values = dict(zip([loop.var for loop in loops], unravel(fused.index, extents)))
     if fused.extent == 1:  # The fused loop stays bound, so that it is still known as spatial or reducing.
         values[loops[-1].var] = fused.index
     return cursors[0].replace(For(fused, Rewrite(values).body(loops[-1].body))), fused
+
+
+def _fuse_symbolic(loops: Sequence[For], name: str) -> tuple[Var, dict[Var, Index]]:
+    """The loops are guarded, so they may run longer: a reduction takes one step even without terms, for its init."""
+    blocks = [stmt for stmt in walk(loops[-1].body) if isinstance(stmt, Block) and stmt.definition.init]
+    reduced = frozenset().union(*(stage.bound_loops(block)[1] for block in blocks))
+    sizes = [ops.index(ops.op("max", size_of(loop.extent), int(loop.var in reduced))) for loop in loops]
+    fused, values = Var(name, extent_of(reduce(product, sizes))), {}
+    rest = fused.index
+    for loop, size in zip(loops[:0:-1], sizes[:0:-1]):
+        rest, values[loop.var] = (ops.index(ops.op(part, rest, size)) for part in ("floordiv", "floormod"))
+    return fused, values | {loops[0].var: rest}
 
 
 def reorder(cursors: Sequence[Cursor]) -> Block:

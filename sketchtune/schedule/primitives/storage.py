@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from sketchtune.analysis.image import injective_in
+from sketchtune.analysis.symbolic import highest
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import ALIGNMENT
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Store, definitions
+from sketchtune.language.value import extent_of
 from sketchtune.schedule.index_map import IndexMap
 from sketchtune.schedule.primitives import caches, marks
 from sketchtune.schedule.primitives.cursor import Cursor, refind
@@ -77,7 +79,8 @@ def transform_layout(at: Cursor, side: str, position: int, index_map: IndexMap) 
         buffer = caches.buffer_at(refind(root, copy), "write" if side == "read" else "read", 0)
     if _has_region(root, buffer):
         raise at.refusal(f"{side}s {buffer.name}, whose layout a view or an intrinsic relies on")
-    new = replace(buffer, shape=tuple(index.hi + 1 for index in mapped), strides=None)
+    shape = tuple(extent_of(ops.index(ops.op("max", highest(index) + 1, 0))) for index in mapped)
+    new = replace(buffer, shape=shape, strides=None)
 
     def moved(indices: tuple[Index, ...]) -> tuple[Index, ...]:
         return index_map(ops.bounds_checked(indices, buffer.shape))
