@@ -181,6 +181,12 @@ def bound_loops(block: Block) -> tuple[frozenset[Var], frozenset[Var]]:
     return frozenset().union(*sides[0]), frozenset().union(*sides[1])
 
 
+def summed_loops(block: Block) -> frozenset[Var]:
+    """The loops that a block with an init only reduces over. If one of them is empty, the init still runs."""
+    spatial, reduced = bound_loops(block)
+    return reduced - spatial if block.definition.init else frozenset()
+
+
 @memoised
 def steers_itself(block: Block) -> bool:
     """Whether a block's guard or bindings load from a buffer that it writes."""

@@ -31,9 +31,11 @@ class Use(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether the indices and conditions depend on loop variables alone, and on no data or size."""
-        used = (var for expr in (*self.indices, *self.conditions) for var in ops.variables(expr))
-        return not any(var is MEMORY or isinstance(var, Size) for var in used)
+        """Whether the indices and conditions depend on loop variables alone, and on no data, size or check."""
+        exprs = (*self.indices, *self.conditions)
+        if any(var is MEMORY or isinstance(var, Size) for expr in exprs for var in ops.variables(expr)):
+            return False
+        return not any(getattr(part, "name", "") in ops.CHECKS for expr in exprs for part in ops.subexpressions(expr))
 
     def access(self) -> Access:
         return Context(self.loops).assuming(*self.conditions).access(self.buffer, self.indices, self.write)

@@ -16,8 +16,12 @@ def settle_empty_reduction(loop: For) -> tuple[Stmt, ...]:
         init: C[i] = 0             ->        C[i] = 0
         C[i] += A[i, k]
     """
-    if loop.extent or not any(isinstance(stmt, Block) and loop.var in _reduced(stmt) for stmt in walk(loop.body)):
+    if loop.extent:
         return (loop,)
+    inner = {stmt.var for stmt in walk((loop,)) if isinstance(stmt, For)}
+    blocks = [stmt for stmt in walk(loop.body) if isinstance(stmt, Block) and loop.var in _reduced(stmt)]
+    if not blocks or any(not var.extent for block in blocks for var in _reduced(block) - inner):
+        return (loop,)  # Of several empty loops, the outermost is replaced.
     return _inits(loop, loop.var)
 
 

@@ -47,7 +47,9 @@ def _is_proved(func: PrimFunc) -> bool:
 
 def _stays_inside(access: Access) -> bool:
     """An index from data is checked by the kernel."""
-    sides = [(index, size) for index, size in zip(access.indices, real_shape(access.buffer)) if MEMORY not in index.vars]
+    sides = [
+        (index, size) for index, size in zip(access.indices, real_shape(access.buffer)) if MEMORY not in index.vars
+    ]
     return all(implied(room, access.facts) for index, size in sides for room in (index, size - 1 - index))
 
 

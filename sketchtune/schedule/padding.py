@@ -11,16 +11,17 @@ work that then goes unread.
 from dataclasses import replace
 
 from sketchtune.analysis import stage
-from sketchtune.analysis.access import Access, accesses, view_loads
+from sketchtune.analysis.access import Access, accesses, facts_of, view_loads
 from sketchtune.analysis.constants import LAYOUT_FREE, layout_free
 from sketchtune.analysis.region import least, stays_in_bounds
+from sketchtune.analysis.symbolic import implied
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, redirect
 from sketchtune.ir.expr import Buffer, Expr, Load, Op, Region
-from sketchtune.ir.index import MEMORY, Index, Padded, Symbolic, Var
+from sketchtune.ir.index import MEMORY, ZERO, Index, Padded, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import all_expressions, real_shape
+from sketchtune.ir.sizes import all_expressions, is_fixed, real_shape
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, walk
 from sketchtune.ir.trips import has_loaded_trips
 from sketchtune.language.func import PrimFunc
@@ -42,7 +43,7 @@ def padded(func: PrimFunc) -> PrimFunc:
 
 class _Padder(Rewrite):
     def __init__(self, func: PrimFunc) -> None:
-        super().__init__()
+        super().__init__(on_load=lambda load: load)  # With no hook, a block that has no padded buffer is skipped.
         self.values: dict[Var, Index] = {}
         self.shapes: dict[Buffer, tuple[Index, ...]] = {}  # the real ones, of the padded buffers
         allocated = [buffer for own in definitions((Block(func.root),)) for buffer in own.allocs]
@@ -55,8 +56,10 @@ class _Padder(Rewrite):
                 self.shapes[self.buffers[old]] = real_shape(old)
 
     def padded_root(self, root: Definition) -> Definition:
-        root = self.definition(root)
-        return replace(root, body=self._masked(self._checked(root.body), {}))
+        new = self.definition(root)
+        if not (self.values or self.buffers):  # It is padded already, and its schedule may rely on the padding.
+            return root
+        return replace(new, body=self._masked(self._checked(new.body), {}))
 
     def _padded(self, var: Var) -> Var:
         if not isinstance(var.extent, Symbolic):
@@ -89,12 +92,17 @@ class _Padder(Rewrite):
             return bool(size.terms) and is_steered and least(size - 1 - index, access.facts + real) < 0
 
         found = [access for access in accesses(body) if access.buffer in self.shapes]
-        risky = {(a.buffer, dim) for a in found for dim in range(len(a.indices)) if is_at_risk(a, dim)}
+        at_risk = [(a, dim) for a in found for dim in range(len(a.indices)) if is_at_risk(a, dim)]
+        risky = {(a.buffer, dim) for a, dim in at_risk}
+        # Where only loaded indices are at risk, as a gather's are, the others are spared.
+        always = {(a.buffer, dim) for a, dim in at_risk if MEMORY not in a.indices[dim].vars or _binds_data(body)}
 
         def checked(element: Load) -> Load:
             sizes = self.shapes.get(element.buffer, ())
             indices = [
-                ops.index(ops.op("in_range", index, sizes[dim])) if (element.buffer, dim) in risky else index
+                ops.index(ops.op("in_range", index, sizes[dim]))
+                if (element.buffer, dim) in (risky if MEMORY in index.vars else always)
+                else index
                 for dim, index in enumerate(element.indices)
             ]
             return Load(element.buffer, tuple(indices))
@@ -110,7 +118,8 @@ class _Padder(Rewrite):
             return (self._masked_block(stmt, around),)
         if isinstance(stmt, For):
             inside = around | {stmt.var: stmt.var.size} if isinstance(stmt.var, Padded) else around
-            if all(isinstance(inner, For | Block) for inner in stmt.body):
+            starts_empty = any(_may_be_empty(each, inside) for each in walk(stmt.body) if isinstance(each, Block))
+            if starts_empty or all(isinstance(inner, For | Block) for inner in stmt.body):
                 return (replace(stmt, body=self._masked(stmt.body, inside)),)
             guard = _real(self._harmful(stmt.body, inside))
             return (replace(stmt, body=branch(guard, self._masked(stmt.body, {}))),)
@@ -134,7 +143,11 @@ class _Padder(Rewrite):
         reducer = store and stage.is_reduction(own) and stage.reducer(store)
         is_formula = store and stage.is_complete(own) and not any(ops.loaded(each.value) for each in _stores(own.init))
         inner = stage.bound_loops(block)[1].union(harmful.keys() - stray.keys() if is_formula else ()) & axes.keys()
-        mask = ops.all_of(_real({axes[var]: size for var, size in harmful.items() if var in inner}))
+        masks = _real({axes[var]: size for var, size in harmful.items() if var in inner})
+        guard = (*_real({var: size for var, size in harmful.items() if var not in inner}), *block.guard)
+        if (sizes := _may_be_empty(block, around)) and (lenient := _letting_init_run(block, guard, sizes)) != guard:
+            guard, masks = lenient, [*masks, *(ops.op("lt", 0, size) for size in sizes)]
+        mask = ops.all_of(masks)
         if store and reducer:
             term = ops.op("if_then_else", mask, reducer[1], stage.identity(reducer[0], reducer[1].dtype))
             body: Body = (replace(store, value=ops.op(reducer[0], Load(store.buffer, store.indices), term)),)
@@ -142,8 +155,7 @@ class _Padder(Rewrite):
             body = (replace(store, value=ops.op("if_then_else", mask, store.value, ops.const(0, store.buffer.dtype))),)
         else:
             body = branch([mask], own.body)
-        guard = _real({var: size for var, size in harmful.items() if var not in inner})
-        return Block(own if mask == ops.TRUE else replace(own, body=body), block.bindings, (*guard, *block.guard))
+        return Block(own if mask == ops.TRUE else replace(own, body=body), block.bindings, guard)
 
     def _stray(self, body: Body, around: Sizes) -> Sizes:
         """The loops whose padding may write an element that is real."""
@@ -161,6 +173,32 @@ class _Padder(Rewrite):
         has_views = any(isinstance(stmt, Block) and view_loads(stmt.definition) for stmt in walk(body))
         is_unsafe = has_checks or has_views or has_loaded_trips(body) or not all(map(stays_in_bounds, accesses(body)))
         return around if is_unsafe else self._stray(body, around)
+
+
+def _may_be_empty(block: Block, around: Sizes) -> list[Index]:
+    """The sizes of those reduction loops of a block that may have no iteration. Its init runs all the same."""
+    return [size for var, size in around.items() if var in stage.summed_loops(block) and size.lo < 1]
+
+
+def _letting_init_run(block: Block, guard: tuple[Expr, ...], sizes: list[Index]) -> tuple[Expr, ...]:
+    """Weaken the conditions on a reduction's loops, so that its first iteration passes if one of the sizes is 0."""
+    loops = sorted(stage.summed_loops(block), key=lambda var: var.name)
+    first, is_full = Rewrite(dict.fromkeys(loops, ZERO)), tuple(size - 1 for size in sizes)
+
+    def weakened(condition: Expr) -> Expr:
+        if ops.variables(condition).isdisjoint(loops) or first.expr(condition) == ops.TRUE:
+            return condition
+        match facts_of(condition):
+            case (fact,), True if is_fixed(start := first.index(fact)) and implied(start, is_full):
+                return ops.op("le", start - fact, ops.op("max", start, 0))
+        is_empty = ops.op("not", ops.all_of(ops.op("lt", 0, size) for size in sizes))
+        return ops.op("or", ops.all_of([is_empty, *(ops.op("eq", var.index, 0) for var in loops)]), condition)
+
+    return tuple(map(weakened, guard))
+
+
+def _binds_data(body: Body) -> bool:
+    return any(MEMORY in value.vars for stmt in walk(body) if isinstance(stmt, Block) for value in stmt.bindings)
 
 
 def _stores(body: Body) -> list[Store]:

@@ -95,7 +95,7 @@ def _guard_block(block: Block, loops: Loops) -> Block:
             elif least(room, term_facts()) < 0:
                 masks.insert(0, ops.op("lt", var.index, size_of(var.extent)))
     for var in reversed(loops):
-        if var not in _summed_loops(block) or size_of(var.extent).lo >= 1:
+        if var not in stage.summed_loops(block) or size_of(var.extent).lo >= 1:
             guard[:0] = [] if _follows(_within(var), guard_facts()) else [_within(var)]
         elif not _follows(_within(var), term_facts()):
             axis = next((axis for axis in summed if values[axis].atom is var), None)
@@ -105,15 +105,9 @@ def _guard_block(block: Block, loops: Loops) -> Block:
     return Block(replace(own, body=branch(masks, own.body)), block.bindings, tuple(guard))
 
 
-def _summed_loops(block: Block) -> frozenset[Var]:
-    """The loops whose being empty leaves the block's init to run."""
-    spatial, reduced = stage.bound_loops(block)
-    return reduced - spatial if block.definition.init else frozenset()
-
-
 def _ends_with(block: Block, size: Index, loops: Loops) -> bool:
     """Whether a limit on a reduction axis means the same as a guard and as a mask: at 0, one of its loops is empty."""
-    sizes = [size_of(var.extent) for var in loops if var in _summed_loops(block)]
+    sizes = [size_of(var.extent) for var in loops if var in stage.summed_loops(block)]
     return size.lo >= 1 or any(implied(size - 1, (own - 1,)) for own in sizes)
 
 
@@ -161,7 +155,7 @@ class _Cutter:
         stores = [
             store
             for store in accesses(loop.body)
-            if store.write and not (store.only_at_zero and store.block and var in _summed_loops(store.block))
+            if store.write and not (store.only_at_zero and store.block and var in stage.summed_loops(store.block))
         ]
 
         def is_idle_past(size: Index) -> bool:
