@@ -24,13 +24,13 @@ def highest(index: Index) -> Index:
 
 
 def implied(fact: Index, facts: Facts) -> bool:
-    """Whether `fact` is at least 0 where the facts hold. Quotients are multiplied out: `i < n // 8` is `8 i + 8 <= n`."""
+    """Whether `fact` is at least 0 where the facts hold, with quotients multiplied out."""
     known = tuple(dict.fromkeys(form for each in facts for form in _forms(each)))
     return any(least(form, known) >= 0 for form in _forms(fact, weaken=True))
 
 
 def multiplied_out(fact: Index) -> Index:
-    """An equivalent fact without quotients, as far as there is one."""
+    """An equivalent fact without quotients, as far as there is one: `i < (n + 7) // 8` is `i * 8 < n`."""
     return _forms(fact)[-1]
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from sketchtune import api
@@ -13,12 +11,12 @@ from sketchtune.cli.spelling import resolve
 from sketchtune.cli.tune import LayoutFree
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
+from sketchtune.ir.sizes import usual_sizes
+from sketchtune.language.func import PrimFunc, at_sizes
 from sketchtune.report.tables import Column, Format, print_rows
 from sketchtune.report.text import printable_lines
+from sketchtune.runtime.signature import Signature
 from sketchtune.verify.inputs import Reals, Uses, fill
-
-if TYPE_CHECKING:
-    from sketchtune.language.func import PrimFunc
 
 COLUMNS = [Column(key, key) for key in ("blocks", "seconds", "threads", "lanes", "limit", "bound", "passed_over")]
 
@@ -45,7 +43,8 @@ def explain(
         kernel = api.compile(resolve(workload, db, layout_free or ()), target=target, database=db)
     else:
         raise Error("name a workload, or a record with --record")
-    explanation = kernel.explain(*_valid_inputs(kernel.func))
+    sizes = usual_sizes(kernel.func)
+    explanation = kernel.explain(*_valid_inputs(at_sizes(kernel.func, sizes)), *Signature(kernel.func).numbers(sizes))
     if format == Format.TABLE:
         print(printable_lines(str(explanation)))
         return

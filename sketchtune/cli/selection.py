@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sketchtune.cli.models import read_model, require_model
@@ -10,6 +11,7 @@ from sketchtune.cli.options import open_database
 from sketchtune.cli.spelling import defined, indented, is_model, only, stored
 from sketchtune.errors import Error
 from sketchtune.language.func import PrimFunc
+from sketchtune.schedule.variants import Ends, joined, up_to, variant_ends
 from sketchtune.target import Target, spelt_out
 from sketchtune.target.cuda import CUDA_ARCHS
 
@@ -48,7 +50,7 @@ def with_models(
 
 def funcs(database: Database, spellings: Sequence[str] | None) -> list[PrimFunc] | None:
     """Return the programs that the spellings name, or None, which to a `Database` means all."""
-    return [workload.func for workload in _workloads(database, spellings)] if spellings else None
+    return [workload.func for workload in _with_variants(database, spellings)] if spellings else None
 
 
 def targets(database: Database, target: str | None) -> Sequence[Target | None]:
@@ -59,7 +61,7 @@ def targets(database: Database, target: str | None) -> Sequence[Target | None]:
 def pairs(database: Database, spellings: Sequence[str] | None, target: str | None) -> list[tuple[Workload, Target]]:
     """List each chosen workload with each fitting target on which it has records."""
     fits = _fitting(target)
-    return [(w, on) for w in _workloads(database, spellings) for on in database.targets(w.func) if fits(on)]
+    return [(w, on) for w in _with_variants(database, spellings) for on in database.targets(w.func) if fits(on)]
 
 
 def one_record(database: Database, spelling: str | None, target: str | None, id: int | None) -> Record:
@@ -69,6 +71,9 @@ def one_record(database: Database, spelling: str | None, target: str | None, id:
             raise Error("--record says it all; leave out the workload and the target")
         return database.record(id)
     found, fits = _workloads(database, [spelling] if spelling else None), _fitting(target)
+    if not spelling:
+        smaller = {func for workload in found for func in _variants(workload.func).values()}
+        found = [workload for workload in found if workload.func not in smaller]
     if spelling and len(found) > 1 and (func := defined(spelling)):
         found = [workload for workload in found if workload.key == func.key] or found
     working = database.summary((workload := only(found)).func)
@@ -82,6 +87,27 @@ def one_record(database: Database, spelling: str | None, target: str | None, id:
         + (f" for {target}" if target else "")
         + (f"; choose one of{choices}" if choices else "; `sketchtune records --failed` shows what went wrong")
     )
+
+
+def delivered(database: Database, spelling: str | None, target: str | None, id: int | None) -> Record:
+    """Like `one_record`, but a workload's best also has the variants for its smaller sizes, as `compile` gives it."""
+    record = one_record(database, spelling, target, id)
+    if id is not None or not (variants := _variants(func := record.workload.func)):
+        return record
+    best = {ends: database.nearest(own, record.target) for ends, own in variants.items()}
+    return replace(record, trace=joined(func, record.trace, [(ends, own.trace) for ends, own in best.items() if own]))
+
+
+def _variants(func: PrimFunc) -> dict[Ends, PrimFunc]:
+    return {ends: up_to(func, ends) for ends in variant_ends(func)}
+
+
+def _with_variants(database: Database, spellings: Sequence[str] | None) -> list[Workload]:
+    """The workloads that the spellings name, and those that are tuned for the smaller sizes of their ranges."""
+    named = _workloads(database, spellings)
+    smaller = {func.key for workload in named for func in _variants(workload.func).values()} if spellings else set()
+    found = [*named, *(workload for workload in database.workloads() if workload.key in smaller)] if smaller else named
+    return list({workload.key: workload for workload in found}.values())
 
 
 def _workloads(database: Database, spellings: Sequence[str] | None) -> list[Workload]:

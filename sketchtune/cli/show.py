@@ -43,7 +43,7 @@ def show(
 ) -> None:
     """Print a record's trace as Python, its program, or its code."""
     with selection.existing(db) as database:
-        chosen = selection.one_record(database, workload, target, record)
+        chosen = selection.delivered(database, workload, target, record)
     texts = {each.value: _text(chosen, each).rstrip() for each in part or (Part.TRACE, Part.PROGRAM)}
     if format != Format.TABLE:
         print_rows([*RECORDS, *(Column(key, key) for key in texts)], [{**row(chosen), **texts}], format)
@@ -63,7 +63,7 @@ def export(
 ) -> None:
     """Write a record's kernel and its header, for C programs."""
     with selection.existing(db) as database:
-        chosen = selection.one_record(database, workload, target, record)
+        chosen = selection.delivered(database, workload, target, record)
     if chosen.latency is None:
         raise Error(f"record {chosen.id} failed ({chosen.error}); export one that passed the check")
     if database.path and database.path.resolve() in (output.resolve(), output.resolve().with_suffix(".h")):

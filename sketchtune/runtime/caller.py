@@ -81,7 +81,11 @@ class RangedCaller:
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, object]) -> Any:
         shapes = tuple([getattr(arg, "shape", None) for arg in args])
-        if not keywords and (known := self._callers.get(shapes)):
+        try:
+            known = None if keywords else self._callers.get(shapes)
+        except TypeError:  # Some libraries' shapes are lists.
+            known = None
+        if known:
             return known.call(args, keywords)
         caller, arrays = self.resolved(args, keywords)
         return caller.call(arrays, {})
@@ -91,7 +95,7 @@ class RangedCaller:
         arrays, numbers = self._signature.matched(args, keywords)
         is_plain = not (keywords or self._takes_numbers) and all(hasattr(arg, "shape") for arg in args)
         sizes = self._signature.sizes(arrays, numbers)
-        key = tuple([arg.shape for arg in args]) if is_plain else ("sizes", *sizes)
+        key = tuple([tuple(arg.shape) for arg in args]) if is_plain else ("sizes", *sizes)
         if (caller := self._callers.get(key)) is None:
             require_runnable_at(self._usual.func.original, sizes)
             if len(self._callers) >= KEPT_CALLERS:

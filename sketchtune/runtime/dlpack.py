@@ -52,6 +52,16 @@ def dl_tensor(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
+def shape(tensor: Any) -> tuple[int, ...]:
+    """Return the shape that a tensor exports, on whatever device."""
+    try:
+        capsule = tensor.__dlpack__(max_version=(1, 0))
+    except TypeError:  # It is from before DLPack 1.0.
+        capsule = tensor.__dlpack__()
+    exported = dl_tensor(capsule)
+    return tuple(exported.shape[: exported.ndim])
+
+
 def element_type(capsule: object) -> "ctypes.Array[ctypes.c_uint8]":
     """Return a writable view of the type code and the bit width of a capsule's tensor."""
     kind: ctypes.Array[ctypes.c_uint8] = dl_tensor(capsule).dtype

@@ -10,6 +10,7 @@ from sketchtune.errors import Error
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.sizes import real_shape, size_variables
 from sketchtune.language.func import PrimFunc
+from sketchtune.runtime import dlpack
 from sketchtune.runtime.arguments import bind
 from sketchtune.runtime.sizes import SizeReader
 
@@ -55,6 +56,8 @@ class Signature:
 
 
 def _shape_of(name: str, array: Any) -> tuple[int, ...]:
-    if not hasattr(array, "shape"):
-        raise Error(f"argument {name} must be an array or a tensor with a shape, not {type(array).__name__}")
-    return tuple(array.shape)
+    if hasattr(array, "shape"):
+        return tuple(array.shape)
+    if hasattr(array, "__dlpack__"):
+        return dlpack.shape(array)
+    raise Error(f"argument {name} must be an array or a DLPack tensor, not {type(array).__name__}")

@@ -15,7 +15,7 @@ from sketchtune.analysis.unwritten import Reads, reads_of_allocations
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.ir.index import MEMORY
 from sketchtune.ir.sizes import has_ranges, real_shape, size_variables
-from sketchtune.ir.stmt import Block, Definition, memoised
+from sketchtune.ir.stmt import Block, Definition, definitions, memoised
 from sketchtune.language.func import PrimFunc, at_sizes
 from sketchtune.schedule.symbolic import with_guards
 
@@ -41,7 +41,9 @@ def _is_proved(func: PrimFunc) -> bool:
     if _is_proved not in func.root.memo:
         root = _guarded(func.root)
         is_inside = root is not None and all(map(_stays_inside, every_access(replace(func, root=root))))
-        func.root.memo[_is_proved] = is_inside and writes_before_reading(func)
+        buffers = (*func.buffers, *(buffer for own in definitions((Block(func.root),)) for buffer in own.allocs))
+        has_shapes = all(size.lo >= 0 for buffer in buffers for size in real_shape(buffer))
+        func.root.memo[_is_proved] = is_inside and has_shapes and writes_before_reading(func)
     return bool(func.root.memo[_is_proved])
 
 

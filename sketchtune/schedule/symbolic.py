@@ -203,22 +203,24 @@ def _tidy_definition(old: Definition) -> Definition:
             kept = needed(conditions, loops)
             return (If(stmt.condition, *sides),) if kept == conditions else branch(kept, *sides)
         if isinstance(stmt, Block):
-            block = _with_sized_axes(stmt)
-            block = _unmasked(replace(block, definition=_tidy_definition(block.definition)), loops)
+            block = _with_sized_axes(_unmasked(stmt, loops), loops)
+            block = replace(block, definition=_tidy_definition(block.definition))
             return (replace(block, guard=needed(block.guard, loops)),)
         return (stmt,)
 
     return replace(old, init=body(old.init, ()), body=body(old.body, ()))
 
 
-def _with_sized_axes(block: Block) -> Block:
-    """Give the axes that a primitive made, such as those of `blockize`, the sizes of their loops."""
-    own = block.definition
-    sized = {
-        var: Var(var.name, extent_of(size))
-        for var, value in block.axis_values.items()
-        if var.extent > HUGE and not isinstance(var.extent, Symbolic) and (size := highest(value) + 1).terms
-    }
+def _with_sized_axes(block: Block, loops: Loops) -> Block:
+    """Give a size that holds its binding to an axis that `blockize` made, or that only a mask keeps within its own."""
+    own, facts, sized = block.definition, _facts([*map(_within, loops), *block.guard]), dict[Var, Var]()
+    for var, value in block.axis_values.items():
+        size = size_of(var.extent)
+        if not size.terms and var.extent > HUGE and highest(value).terms:
+            sized[var] = Var(var.name, extent_of(highest(value) + 1))
+        elif size.terms and MEMORY not in value.vars and not implied(size - 1 - value, facts):
+            sized[var] = Var(var.name, extent_of(ops.index(ops.op("max", size, 1))))
+            block = replace(block, guard=(ops.op("lt", value, size_of(sized[var].extent)), *block.guard))
     renamed = Rewrite({old: new.index for old, new in sized.items()}).definition(replace(own, axes=()))
     axes = tuple(replace(axis, var=sized.get(axis.var, axis.var)) for axis in own.axes)
     return replace(block, definition=replace(renamed, axes=axes)) if sized else block

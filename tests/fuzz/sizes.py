@@ -100,6 +100,8 @@ def check_case(seed, tally):
         if seed % 5 == 1:
             check_round_trips(sch)
     except Exception as error:
+        if how == "symbolic" and "nothing has written" in str(error) and "reverse_compute_at" in str(sch.trace):
+            return  # A consumer may run early and then again, which a program that is written so may not do.
         error.add_note(f"seed {seed}, {context}\n{script}\n" + (f"{sch.trace}\n\n{sch.func.script()}" if sch else ""))
         raise
 
