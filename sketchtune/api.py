@@ -15,6 +15,7 @@ from sketchtune.builder.cached import code_of, program_key
 from sketchtune.builder.refuse import refuse_unbuildable, require_features
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
+from sketchtune.ir.sizes import require_bounded
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner import jobs
 from sketchtune.runtime.kernel import Kernel
@@ -217,6 +218,7 @@ def measure(
         from sketchtune.runner.opening import open_runner
 
     sch = _as_schedule(func_or_schedule)
+    require_bounded(sch.original)
     options = {"inputs": inputs, "rtol": rtol, "atol": atol, "timeout": timeout, "cold_cache": cold_cache}
     with (
         open_runner(sch.original, target, runner=runner, cluster=cluster, **options) as timer,

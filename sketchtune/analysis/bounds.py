@@ -10,6 +10,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Op
 from sketchtune.ir.flatten import flatten
 from sketchtune.ir.function import Function
+from sketchtune.ir.index import ZERO
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import uses_sizes
 from sketchtune.ir.stmt import Block, Definition, For, If, Stmt, definitions
@@ -29,7 +30,9 @@ def check_bounds(func: Function) -> None:
     for use in uses(flatten(func.root.body)) if undecided and not uses_sizes(Block(func.root)) else ():
         for dim, (index, extent) in enumerate(zip(use.indices, use.buffer.shape)):
             if (use.buffer, dim) in undecided and use.is_static and may_leave(index, extent, use.access().facts):
-                for (values,), _ in instances(use, [index]):
+                for (values,), _ in instances(
+                    use._replace(time=ZERO), [index]
+                ):  # After a while loop it would overflow.
                     if (outside := values[(values < 0) | (values >= extent)]).size:
                         raise _out_of_bounds(use.access(), dim, outside[0])
 

@@ -3,7 +3,8 @@
     C[i, j] = A[i, j] + A[i + 1, j]      ->      if i < n: C[i, j] = A[i, j] + (A[i + 1, j] if i + 1 < n else 0)
 
 Stores are guarded early, so that the work which only they needed can be skipped. Loads are masked late, when the guards
-have made most masks needless and no pass will move a load on the strength of its buffer's padded shape.
+have made most masks needless and no pass will move a load on the strength of its buffer's padded shape. Stores
+that passes have made in between are guarded then.
 """
 
 from sketchtune.analysis.access import Facts, condition_of, facts_of
@@ -81,4 +82,7 @@ class _Masker(Rewrite):
         if isinstance(stmt, If):
             then, otherwise = (self._where(stmt.condition, holds) for holds in (True, False))
             return branch([self.expr(stmt.condition)], then.body(stmt.body), otherwise.body(stmt.orelse))
-        return (self.stmt(stmt),) if isinstance(stmt, Store) else map_bodies(stmt, self.body)
+        if isinstance(stmt, Store):
+            guard = _within(stmt.buffer, stmt.indices, self.facts)
+            return branch(map(self.expr, guard), (self._where(ops.all_of(guard), True).stmt(stmt),))
+        return map_bodies(stmt, self.body)

@@ -9,6 +9,7 @@ from random import Random
 from sketchtune.analysis import stage
 from sketchtune.deadlines import NEVER, is_past
 from sketchtune.errors import Error, needs_memory
+from sketchtune.ir.sizes import require_bounded
 from sketchtune.ir.stmt import Block, substatements
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives.cursor import child_blocks
@@ -52,6 +53,7 @@ def sketches_within(
     if not isinstance(postprocs, Sequence) or not all(map(callable, postprocs)):
         raise Error(f"postprocs must be a list of functions (schedule, target), not {postprocs!r}")
     start, began = Schedule(func, seed=0), time.monotonic()
+    require_bounded(func)
     blocks = visiting_order(Block(start.func.root))
     reductions = sum(stage.is_reduction(block.definition) for block in blocks)
     limit = MAX_SKETCHES if reductions <= 4 else max(MAX_SKETCHES // reductions, MIN_SKETCHES)

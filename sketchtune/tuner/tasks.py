@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sketchtune.analysis.flops import flops
 from sketchtune.errors import BudgetError, Error
 from sketchtune.forks import cached_property
-from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.sizes import require_bounded, size_variables
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.variants import Ends, up_to, variant_ends
@@ -82,6 +82,8 @@ def as_tasks(funcs: Any, weights: Any, names: Any, inputs: Any) -> list[tuple[Pr
     if not _is_list(funcs):
         raise Error(f"funcs must be a list of PrimFuncs, not a {type(funcs).__name__}; tune takes a single one")
     funcs = [Schedule(func).original for func in funcs]
+    for func in funcs:
+        require_bounded(func)
     columns = (_one_each(*named, len(funcs)) for named in (("weights", weights), ("names", names), ("inputs", inputs)))
     tasks: dict[PrimFunc, Task] = {}
     for func, weight, name, arrays in zip(funcs, *columns):

@@ -36,6 +36,8 @@ def split(at: Cursor, factors: Sequence[int | None]) -> tuple[Block, list[Var]]:
         raise at.refusal(f"cannot be split by {list(factors)}: every factor must be positive")
     is_symbolic = isinstance(loop.extent, Symbolic)  # It is guarded already.
     rest = (size_of(loop.extent) + prod(known) - 1) // prod(known)
+    if is_symbolic and factors[0] is not None:  # The others are multiplied by it.
+        rest = _long_enough(rest, loop)
     extents = [(Symbolic(rest) if rest.terms else rest.const) if factor is None else factor for factor in factors]
     if None not in factors and prod(extents) < loop.extent:
         raise at.refusal(f"has {loop.extent!r} iterations, but {extents} make only {prod(extents)}; let one be None")
@@ -88,15 +90,18 @@ def fuse(cursors: Sequence[Cursor]) -> tuple[Block, Var]:
 
 
 def _fuse_symbolic(loops: Sequence[For], name: str) -> tuple[Var, dict[Var, Index]]:
-    """The loops are guarded, so they may run longer: a reduction takes one step even without terms, for its init."""
-    blocks = [stmt for stmt in walk(loops[-1].body) if isinstance(stmt, Block) and stmt.definition.init]
-    reduced = frozenset().union(*(stage.bound_loops(block)[1] for block in blocks))
-    sizes = [ops.index(ops.op("max", size_of(loop.extent), int(loop.var in reduced))) for loop in loops]
+    sizes = [_long_enough(size_of(loop.extent), loop) for loop in loops]
     fused, values = Var(name, extent_of(reduce(product, sizes))), {}
     rest = fused.index
     for loop, size in zip(loops[:0:-1], sizes[:0:-1]):
         rest, values[loop.var] = (ops.index(ops.op(part, rest, size)) for part in ("floordiv", "floormod"))
     return fused, values | {loops[0].var: rest}
+
+
+def _long_enough(size: Index, loop: For) -> Index:
+    """A symbolic loop is guarded, and may run longer. A reduction takes one step even without terms, for its init."""
+    blocks = [stmt for stmt in walk(loop.body) if isinstance(stmt, Block) and stmt.definition.init]
+    return ops.index(ops.op("max", size, int(any(loop.var in stage.bound_loops(block)[1] for block in blocks))))
 
 
 def reorder(cursors: Sequence[Cursor]) -> Block:
