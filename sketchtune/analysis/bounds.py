@@ -12,7 +12,6 @@ from sketchtune.ir.flatten import flatten
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import ZERO
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import uses_sizes
 from sketchtune.ir.stmt import Block, Definition, For, If, Stmt, definitions
 
 
@@ -27,7 +26,7 @@ def check_bounds(func: Function) -> None:
                 undecided.add((access.buffer, dim))
             elif (value := value_outside(index, extent, access.facts)) is not None:
                 raise _out_of_bounds(access, dim, value)
-    for use in uses(flatten(func.root.body)) if undecided and not uses_sizes(Block(func.root)) else ():
+    for use in uses(flatten(func.root.body)) if undecided else ():
         for dim, (index, extent) in enumerate(zip(use.indices, use.buffer.shape)):
             if (use.buffer, dim) in undecided and use.is_static and may_leave(index, extent, use.access().facts):
                 for (values,), _ in instances(
