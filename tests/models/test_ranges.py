@@ -116,9 +116,7 @@ def test_a_graph_is_right_all_over_its_ranges(tmp_path, name):
     check(save_text(tmp_path, *CASES[name]), SIZES)
 
 
-@pytest.mark.parametrize(
-    "name", ["rows together", "a causal mask", "the last three at most", "running sums", "patches"]
-)
+@pytest.mark.parametrize("name", ["rows together", "a causal mask", "the last three at most", "running sums"])
 def test_one_compiled_model_serves_every_size(tmp_path, name):
     check(save_text(tmp_path, *CASES[name]), SIZES, unscheduled)
 

@@ -29,6 +29,11 @@ def test_a_range_is_given_by_the_name_of_its_size_or_in_a_shape(save, shapes):
     assert model.outputs["y"].ranges == (2, range(1, 9))
 
 
+def test_a_vector_may_be_given_its_size_alone(save):
+    path = save("g (float[n] x) => (y) { y = Neg(x) }")
+    assert [from_onnx(path, {"x": n}).inputs["x"].ranges for n in (4, range(1, 5))] == [(4,), (range(1, 5),)]
+
+
 def test_types_and_workloads_show_their_ranges(save):
     model = from_onnx(save(TWO), {"batch": 2, "length": range(1, 513)})
     assert repr(model.inputs["x"]) == "TensorType(shape=(2, length in range(1, 513)), dtype='float32')"
