@@ -1,6 +1,7 @@
 """Models on a GPU. Without one, the last test runs the small ones on a stand-in."""
 
 import os
+import pickle
 import subprocess
 import sys
 import weakref
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import sketchtune
 from sketchtune import Error
 from sketchtune.target.cuda import cupy
 from tests.models.graphs import Built, encoder, residual
@@ -58,6 +60,33 @@ def test_what_a_tensor_exported_lives_until_the_run_is_done(tmp_path):
     assert done_when_freed == [True, True]
     with pytest.raises(Error, match="z has its negative bit set"):
         compiled(x=(x := cupy().asarray(built.inputs()["x"])), z=Negated(x))
+
+
+@pytest.mark.gpu
+def test_a_saved_or_pickled_model_is_built_again_for_the_device(tmp_path):
+    built = Built(tmp_path, "g (float[4, 8] x) => (float[4, 8] y) { y = Add(x, w) }", w=(8,))
+    (compiled := built.model.compile(target="cuda", database=None)).save(tmp_path / "model.st")
+    for run in (sketchtune.load(tmp_path / "model.st"), pickle.loads(pickle.dumps(compiled))):
+        assert run.target == compiled.target
+        built.check(run)
+    with pytest.raises(Error, match="only a model for a CPU can be exported"):
+        compiled.export(tmp_path / "model.so")
+
+
+@pytest.mark.gpu
+def test_a_model_with_a_range_grows_its_block_and_keeps_only_its_latest_graphs(tmp_path, monkeypatch):
+    monkeypatch.setattr("sketchtune.runtime.cuda.sequence.KEPT_GRAPHS", 2)
+    text = """g (float[n, 8] x, float[n, 8] z) => (float[] y, float[] flat) {
+        a = Add(x, w)  b = Flatten<axis=0>(a)  c = Flatten<axis=0>(z)  y = Mul(b, c)  flat = Flatten<axis=0>(x)
+    }"""
+    built = Built(tmp_path, text, shapes={"n": range(1, 65)}, w=(8,))
+    compiled, blocks = built.model.compile(target="cuda", database=None), []
+    for n in (3, 64, 3, 1, 17, 64):
+        built.check(compiled, n, n=n)
+        blocks.append(compiled._sequence._block_bytes)
+    assert blocks[0] * 4 < min(blocks[1:]) == max(blocks) and len(compiled._sequence._recordings) == 2
+    with pytest.raises(Error, match=r"input z has shape \(4, 8\), .* n is 3 since input x"):
+        compiled(x=built.inputs(n=3)["x"], z=built.inputs(n=4)["z"])
 
 
 @pytest.mark.gpu
