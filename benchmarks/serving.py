@@ -91,6 +91,8 @@ def main():
     options = parser.parse_args()
     if unknown := [case for case in options.cases if case not in CASES]:
         parser.error(f"unknown case {unknown[0]}; the known ones are {', '.join(CASES)}")
+    if not options.rounds and not (options.calls and "minilm_ranges" in (options.cases or CASES)):
+        parser.error("with --rounds 0 there is only the table of minilm_ranges, which needs --calls")
 
     with tempfile.TemporaryDirectory() as temporary:
         (folder := options.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
@@ -105,7 +107,7 @@ def main():
         if options.calls and "minilm_ranges" in paths:
             print()
             results.append(print_growth(paths["minilm_ranges"], inputs, options.calls))
-    difference = np.max([np.abs(np.subtract(ours["sample"], theirs["sample"])).max() for ours, theirs in results] or 0)
+    difference = np.max([np.abs(np.subtract(ours["sample"], theirs["sample"])).max() for ours, theirs in results])
     print(f"\nThe largest difference in a sample of the outputs is {difference:.1e}.")
     if not difference <= TOLERANCE:
         sys.exit("failed: the outputs differ")

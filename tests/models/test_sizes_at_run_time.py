@@ -78,10 +78,12 @@ def test_a_range_may_have_a_step_and_start_at_zero(tmp_path):
                 compiled(x=x)
 
 
-def test_a_profile_completes_the_inputs_that_it_is_given(built, compiled):
-    layers = sum(workload.count for workload in built.model.workloads)
-    for given in (None, {"mask": np.zeros((2, 5), "float32")}):
-        assert [layer.latency > 0 for layer in compiled.profile(given)] == [True] * layers
+def test_a_profile_completes_the_inputs_that_it_is_given_and_counts_the_work_at_their_sizes(compiled, tmp_path):
+    assert all(layer.latency > 0 for layer in compiled.profile({"mask": np.zeros((2, 5), "float32")}))
+    text = "g (float[n, 8] x) => (float[] y) { y = MatMul(x, w) }"
+    run = unscheduled(Built(tmp_path, text, shapes={"n": range(1, 101)}, w=(8, 4)).model)
+    given = None, {"x": np.ones((3, 8), "float32")}
+    assert [layer.flops for inputs in given for layer in run.profile(inputs)] == [2 * 100 * 8 * 4, 2 * 3 * 8 * 4]
 
 
 def test_a_saved_model_keeps_its_ranges_also_when_it_is_built_again(built, compiled, tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ class DeviceSequence:
     codes: Sequence[Code] = ()
 
     def __init__(self, parts: Parts, kernels: Sequence[Compiled]) -> None:
-        self.plan, self._parts = parts.plan, parts._replace(weights=())
+        self.plan, self.recipes, self._parts = parts.plan, parts.recipes, parts._replace(weights=())
         self._device, self._lock = current_device().number, Lock()
         self._programs = [Program(cast(CudaCompiled, kernel)) for kernel in kernels]
         self._weights = [cupy().asarray(weight) for weight in parts.weights]

@@ -38,7 +38,8 @@ def built_again(parts: Parts) -> list[Compiled]:
     kernels = [_built(recipe, target) for recipe in parts.recipes]
     for step in parts.plan.steps:
         kernel, saved = kernels[step.kernel], 0 if step.packed is None else parts.weights[step.packed].size
-        if isinstance(kernel, CpuCompiled) and kernel.packed_bytes != saved:
+        kept = {at for at, place in enumerate(step.arguments) if place}
+        if isinstance(kernel, CpuCompiled) and not (kernel.packed_bytes == saved and kernel.run_reads <= kept):
             raise Error(f"the weights of {step.layer.workload} do not fit its schedule; compile the model again")
     return kernels
 

@@ -7,11 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
-from sketchtune.ir import dtypes
 from sketchtune.runtime.model import file
 from sketchtune.runtime.model.host import HostSequence
 from sketchtune.runtime.model.plan import LayerTime
@@ -24,8 +21,6 @@ if TYPE_CHECKING:
     from sketchtune.ir.tensor_type import TensorType
 
     Types = tuple[Mapping[str, TensorType], Mapping[str, TensorType]]
-
-PROFILED_RUNS = 9  # their median ignores the first, which is cold, and a few that are disturbed
 
 
 class CompiledModel:
@@ -80,15 +75,10 @@ class CompiledModel:
         A size that no given input has is at the upper end of its range.
         """
         with no_fork():
-            from sketchtune.runtime.model.shapes import shapes_beside
+            from sketchtune.runtime.model.profile import ones_beside, profile
 
-        plan, given = self._sequence.plan, _by_name(self.inputs, inputs)
-        missing = [
-            (port, shape) for port, shape in zip(plan.inputs, shapes_beside(plan, given)) if port.name not in given
-        ]
-        ones = {port.name: np.ones(shape, dtypes.numpy(port.dtype)) for port, shape in missing}
-        latencies = np.median(self._sequence.times(in_order(self.inputs, given, ones), PROFILED_RUNS), axis=0)
-        return [step.layer._replace(latency=float(latency)) for step, latency in zip(plan.steps, latencies)]
+        given = _by_name(self.inputs, inputs)
+        return profile(self._sequence, in_order(self.inputs, given, ones_beside(self._sequence.plan, given)))
 
     @needs_memory("save the model")
     def save(self, path: str | os.PathLike[str]) -> None:

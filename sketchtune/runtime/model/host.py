@@ -27,7 +27,7 @@ class HostSequence:
     """Activations and workspace are reserved for the largest sizes, and a call touches only what its own sizes need."""
 
     def __init__(self, parts: Parts, codes: Sequence[Code]) -> None:
-        self.plan, self.codes, self._parts = parts.plan, codes, parts
+        self.plan, self.recipes, self.codes, self._parts = parts.plan, parts.recipes, codes, parts
         self._loaded = [runtime().load(code.object_code) for code in codes]
         self._bytecode = Bytecode(self.plan, len(parts.weights), len(codes))
         self._idle: list[_Frame] = []

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from sketchtune.runtime.model.plan import Code, Parts, Plan
+from sketchtune.runtime.model.plan import Code, Parts, Plan, Recipe
 
 
 class KernelSequence(Protocol):
     plan: Plan
+    recipes: Sequence[Recipe]
     codes: Sequence[Code]  # none on a GPU, whose kernels are built whenever a model is loaded
 
     def parts(self) -> Parts:

@@ -1,6 +1,6 @@
 """The shapes of a model's ports: what they are in terms of its sizes, and why some inputs do not fit them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -45,15 +45,3 @@ class Shapes:
         if operation in _IN_NORMAL_FORM:
             return _IN_NORMAL_FORM[operation](self._index(a), self._index(b))
         return ops.index(ops.op(operation, self._index(a), self._index(b)))
-
-
-def shapes_beside(plan: Plan, given: Mapping[str, Any]) -> list[tuple[int, ...]]:
-    """Return shapes for all inputs that go with some given ones. A size that none of those has is at its upper end."""
-    sizes = [size.hi for size in plan.sizes]
-    for port in plan.inputs:
-        for value, extent in zip(port.shape, getattr(given.get(port.name), "shape", ())):
-            for n, size in enumerate(plan.sizes):
-                if value == plan.inputs[size.input].shape[size.axis] and extent in size.extents:
-                    sizes[n] = (int(extent) - size.shift) // size.scale
-    values = plan.evaluate(sizes)
-    return [tuple(values[value] for value in port.shape) for port in plan.inputs]
