@@ -18,6 +18,7 @@ import numpy as np
 import sketchtune
 from benchmarks.hub import MODELS, fetch
 from benchmarks.table import print_head, print_row
+from benchmarks.timing import median_times
 
 TOLERANCE = 1e-3
 BATCHES, LENGTHS = range(1, 9), range(1, 513)
@@ -55,9 +56,9 @@ def evict(path):
 
 
 def print_start(case, paths, inputs, rounds):
-    """Print a row for a file that the system has cached, and one for a file on the disk. Returns the sides' results."""
+    """Print a row for a file that the system has cached, and one for an evicted file. Returns the sides' results."""
     results = [side(path, inputs)[2] for path in paths]  # which also leaves Python's bytecode cached
-    for state, prepare in ("cached", lambda path: None), ("on the disk", evict):
+    for state, prepare in ("cached", lambda path: None), ("evicted", evict):
         turns = [[prepare(path) or side(path, inputs)[:2] for path in paths] for _ in range(rounds)]
         (ours, our_peak), (theirs, their_peak) = np.median(turns, axis=0)
         times = f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs:.2f}"
@@ -79,6 +80,20 @@ def print_growth(paths, inputs, calls):
         now = (f"{resident:.1f} ({private:.1f})" for _, resident, private in result["trail"])
         print_row([name, *now, f"{result['trail'][-1][0]:.0f}"])
     return results
+
+
+def print_call_costs(folder):
+    """Time a model that does next to nothing, so that what remains is the call itself."""
+    import onnx
+    import onnxruntime
+
+    text = '<ir_version: 10, opset_import: ["": 18]> g (float[n] x, float[n] z) => (float[n] y) { y = Add(x, z) }'
+    onnx.save(onnx.parser.parse_model(text), path := Path(folder, "add.onnx"))
+    with warnings.catch_warnings(action="ignore"):
+        run = sketchtune.from_onnx(path, shapes={"n": range(1, 9)}).compile(database=None)
+    session, inputs = onnxruntime.InferenceSession(path), dict.fromkeys("xz", np.ones(8, np.float32))
+    ours, theirs = median_times(dict(zip(SIDES, (lambda: run(inputs), lambda: session.run(None, inputs))))).values()
+    print(f"\nA call that adds 8 numbers takes {ours * 1e6:.1f} us, and {theirs * 1e6:.1f} in {SIDES[1]}.")
 
 
 def main():
@@ -104,6 +119,8 @@ def main():
         for case in paths if options.rounds else ():
             np.savez(inputs, **MODELS[CASES[case][0]].inputs(np.random.default_rng(0)))
             results.append(print_start(case, paths[case], inputs, options.rounds))
+        if options.rounds:
+            print_call_costs(temporary)
         if options.calls and "minilm_ranges" in paths:
             print()
             results.append(print_growth(paths["minilm_ranges"], inputs, options.calls))

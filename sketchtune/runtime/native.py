@@ -69,8 +69,7 @@ class RuntimeCode(NamedTuple):
 
 
 class Runtime:
-    def __init__(self, saved: RuntimeCode | None) -> None:
-        threads = _threads_from_environment()
+    def __init__(self, threads: int, saved: RuntimeCode | None) -> None:
         arch = next(name for name, arch in CPU_ARCHS.items() if arch.machine == platform.machine())
         values = (
             _FLAGS
@@ -125,23 +124,28 @@ def _imports(source: str) -> dict[str, int]:
     return imports
 
 
-_created: list[Runtime] = []
+_runtime: Runtime | None = None
+_threads: int | None = None  # what `set_num_threads` was last given
 _creating = Lock()
 
 
 def runtime(saved: RuntimeCode | None = None) -> Runtime:
     """The one runtime of this process. It is compiled on first use, unless `saved` is that very code."""
+    global _runtime
     with no_fork(), _creating:
-        if not _created:
-            _created.append(Runtime(saved))
-        return _created[0]
+        _runtime = _runtime or Runtime(_threads or _threads_from_environment(), saved)
+        return _runtime
 
 
 def set_num_threads(n: int) -> None:
     """Let kernels use at most `n` threads, and never more than the cores that this process may use."""
+    global _threads
     if not isinstance(n, int | np.integer) or isinstance(n, bool) or n < 1:
         raise Error(f"the number of threads must be a whole number from 1 up, not {n!r}")
-    runtime().set_threads(min(int(n), usable_cores()))
+    with no_fork(), _creating:
+        _threads = min(int(n), usable_cores())
+        if _runtime:  # Otherwise a saved model may yet bring its code, and nothing has to be compiled.
+            _runtime.set_threads(_threads)
 
 
 @contextmanager

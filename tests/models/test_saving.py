@@ -77,6 +77,7 @@ def test_loading_needs_no_compiler_and_leaves_unread_weights_on_the_disk(tmp_pat
 import re, sys, numpy, sketchtune
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
 before = peak()
+sketchtune.set_num_threads(1)
 print(sketchtune.load("table.st")(i=numpy.array([1, 3]))["y"][:, 0].tolist(), peak() - before, *sys.modules, sep="\\n")
 """
     environment = os.environ | {"PYTHONPATH": str(Path(sketchtune.__file__).parents[1])}

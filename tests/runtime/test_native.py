@@ -137,13 +137,17 @@ def test_code_is_unloaded_with_its_kernel(compiled):
     assert not is_executable(address)
 
 
-@pytest.mark.parametrize(("value", "output"), [("1", "started 0"), ("none", "SKETCHTUNE_NUM_THREADS must be")])
-def test_the_environment_caps_the_pool(value, output):
+@pytest.mark.parametrize(
+    ("value", "first", "output"),
+    [("1", "", "started 0"), ("", "set_num_threads(1)", "started 0"), ("none", "", "SKETCHTUNE_NUM_THREADS must be")],
+)
+def test_the_environment_or_an_early_call_caps_the_pool(value, first, output):
     script = f"""
 import os, numpy
 from sketchtune.builder import compile_func
 from sketchtune import parse
-from sketchtune import Kernel
+from sketchtune import Kernel, set_num_threads
+{first}
 func, before = parse({STAGES!r}), len(os.listdir("/proc/self/task"))
 Kernel(func, compile_func(func))(numpy.zeros((37, 2048), "float32"))
 print("started", len(os.listdir("/proc/self/task")) - before)
