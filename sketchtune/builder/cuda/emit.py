@@ -55,7 +55,7 @@ def emit(variants: Sequence[Variant], whole: PrimFunc, target: Target) -> Emitte
     count, sizes = len(whole.buffers), size_variables(whole.original)
     texts, launches, products, workspace_bytes = list[str](), list[Launch](), list[MmaSignature](), 0
     alignments = [buffer.itemsize for buffer in whole.buffers]
-    for func, ends, positions in variants:
+    for func, ends, positions, _ in variants:
         workspace, kernels = kernels_of(func)
         offsets = pack(workspace, tuple(kernels), WORKSPACE_ALIGNMENT)
         places: Places = {buffer: (position, 0) for position, buffer in enumerate(func.buffers)}
