@@ -57,10 +57,10 @@ def test_a_c_program_passes_sizes_and_asks_for_the_shapes_of_the_outputs(tmp_pat
     body = """
         int64_t ids[3 * 7], y_shape[3], halved_shape[3]; float mask[3 * 7], y[3 * 7 * 16], halved[3 * 4 * 16];
         if (fread(ids, sizeof ids, 1, stdin) != 1 || fread(mask, sizeof mask, 1, stdin) != 1) return 1;
-        if (attend_shapes(3, 7, y_shape, halved_shape) || y_shape[1] != 7 || halved_shape[1] != 4) return 2;
-        if (attend(1, 2, ids, mask, y, halved) || attend(3, 7, ids, mask, y, halved)) return 3;
-        if (attend(3, 41, ids, mask, y, halved) != 4 || attend(0, 7, ids, mask, y, halved) != 4) return 4;
-        if (attend_shapes(-1, 7, y_shape, halved_shape) != 4) return 5;
+        if (attend_shapes(y_shape, halved_shape, 3, 7) || y_shape[1] != 7 || halved_shape[1] != 4) return 2;
+        if (attend(ids, mask, y, halved, 1, 2) || attend(ids, mask, y, halved, 3, 7)) return 3;
+        if (attend(ids, mask, y, halved, 3, 41) != 4 || attend(ids, mask, y, halved, 0, 7) != 4) return 4;
+        if (attend_shapes(y_shape, halved_shape, -1, 7) != 4) return 5;
         fwrite(halved, sizeof halved, 1, stdout);
     """
     inputs = built.inputs(batch=3, length=7)
@@ -74,7 +74,7 @@ def test_a_size_with_a_step_is_passed_as_the_extent_itself(tmp_path):
     assert "dimension 0 of x_, 4 to 12 in steps of 4" in header.read_text()
     body = """
         float x[12] = {[7] = 3}, y[12] = {0};
-        int refused = negate(6, x, y), ran = negate(8, x, y);
+        int refused = negate(x, y, 6), ran = negate(x, y, 8);
         printf("%d %d %g %g", refused, ran, y[7], y[8]);
     """
     assert run_c(tmp_path, header.name, body, [code]) == b"4 0 -3 0"

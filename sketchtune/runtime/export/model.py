@@ -48,22 +48,20 @@ class ModelExport:
         sizes, arrays = names[: len(plan.sizes)], names[len(plan.sizes) :]
         types = Shapes(plan, [_spelt(size, name) for size, name in zip(plan.sizes, sizes)])
         inputs, outputs = types.inputs, types.outputs
-        rows = [
-            f"{name}: dimension {size.axis} of {arrays[size.input]}, {described_range(size.extents)}"
-            for size, name in zip(plan.sizes, sizes)
-        ]
-        parameters = [f"int64_t {name}" for name in sizes]
+        rows, parameters, numbers = [], [], [f"int64_t {name}" for name in sizes]
         for n, (name, kind) in enumerate(zip(arrays, (*inputs.values(), *outputs.values()))):
             is_input = n < len(inputs)
             shape = ", ".join(polynomials.spelt(size_of(extent)) for extent in kind.shape)
             rows.append(f"{name}: {'input' if is_input else 'output'}, {kind.dtype}[{shape}]")
             parameters.append(f"{'const ' * is_input}{C_TYPES[kind.dtype]} *{name}")
+        for size, name in zip(plan.sizes, sizes):
+            rows.append(f"{name}: dimension {size.axis} of {arrays[size.input]}, {described_range(size.extents)}")
         paragraphs = ["Arrays are row-major and dense. An output must overlap no other array."]
         paragraphs += cpu.manual(self._target, self._nbytes, any(kernel.checks for kernel in self._kernels))
-        declarations = [f"int {self._name}({', '.join(parameters)});"]
+        declarations = [f"int {self._name}({', '.join([*parameters, *numbers])});"]
         if sizes:
             shapes = [f"int64_t *{name}shape" for name in arrays[len(inputs) :]]
-            declarations.append(f"int {self._name}_shapes({', '.join([*parameters[: len(sizes)], *shapes])});")
+            declarations.append(f"int {self._name}_shapes({', '.join([*shapes, *numbers])});")
             paragraphs.append(
                 f"{self._name}_shapes writes the extents of each output for these sizes, and returns 0. With nothing "
                 f"written, both functions return {cpu.BAD_SIZE} if a size is outside its range. A call touches only "
@@ -96,7 +94,7 @@ class ModelExport:
         for n, port in enumerate(ports):
             calls += _store(f"ptr %port{n}", port.address)
         calls += ["%failure = call i64 @execute(ptr @run, ptr %memory)", "%status = trunc i64 %failure to i32"]
-        parameters = [*sizes, *(f"ptr %port{n}" for n in range(len(ports)))]
+        parameters = [*(f"ptr %port{n}" for n in range(len(ports))), *sizes]
         source = cpu.wrapper(parameters, in_range, calls, self._nbytes)
         source += template("model/loop.ll").substitute(OPCODES)
 
@@ -111,7 +109,7 @@ class ModelExport:
                 lines += [f"%extents{n} = getelementptr i64, ptr %memory, i64 {port.shape.start}"]
                 lines += [_copy(f"%shape{n}", f"%extents{n}", len(port.shape))]
             shapes = [f"ptr %shape{n}" for n in range(len(plan.outputs))]
-            source += _function(f"i32 @{_SHAPES}", [*sizes, *shapes], [*lines, "ret i32 0"])
+            source += _function(f"i32 @{_SHAPES}", [*shapes, *sizes], [*lines, "ret i32 0"])
         return source
 
     def _data(self, offsets: Sequence[int], descriptor: int) -> str:

@@ -88,7 +88,7 @@ class CompiledModel:
     @needs_memory("export the model")
     @no_fork()
     def export(self, path: str | os.PathLike[str], name: str | None = None) -> tuple[Path, Path]:
-        """Write the C function `int name(sizes, inputs, outputs)`, with the weights, to a .so or .o file.
+        """Write the C function `int name(inputs, outputs, sizes)`, with the weights, to a .so or .o file.
 
         Its header goes beside it, and both paths are returned. The name is the file's unless given.
         """
