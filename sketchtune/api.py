@@ -25,6 +25,7 @@ from sketchtune.schedule.trace import Trace
 from sketchtune.schedule.tracing import checked_seed
 from sketchtune.schedule.variants import Ends, joined, up_to, variant_ends
 from sketchtune.target import Target
+from sketchtune.tuner.absent import if_absent
 from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.progress import Overview
 from sketchtune.tuner.tasks import Task, as_tasks, failure, with_variants
@@ -273,7 +274,8 @@ def best_code(
     inputs = {own: inputs[func] for own, func in owners.items() if func in inputs}
     built = {}
     head_start = jobs.head_start([] if strict else [func.key for func in owners], target.as_json())
-    with head_start, opened_database(database) as db:
+    absent: Any = None if strict else if_absent(database)
+    with head_start, nullcontext(absent) if absent else opened_database(database) as db:
         for func in owners:
             if found := _first_vetted(db.in_order_of_merit(func, target), target, inputs.get(func)):
                 built[func] = Built(found[0].trace, found[1], "record")

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from sketchtune import cache
 from sketchtune.errors import Error
 from sketchtune.forks import no_fork
 from sketchtune.runtime.linker import address_of, link
@@ -86,7 +87,8 @@ class Runtime:
         if saved is None or saved.digest != digest:
             from sketchtune.builder.cpu import toolchain
 
-            saved = RuntimeCode(digest, toolchain.object_code(source, arch))
+            code = cache.cached(cache.key("runtime", digest), lambda: toolchain.object_code(source, arch))
+            saved = RuntimeCode(digest, code)
         self.code = saved
         memory, self._library = link(saved.object_code, _imports(entries), _EXPORTS)
         # Workers may still be spinning in this code while the interpreter shuts down, so it is never unloaded.

@@ -77,10 +77,8 @@ def _whole_usual(func: Function) -> list[int]:
 
 def joined(func: PrimFunc, trace: Trace, variants: Sequence[tuple[Ends, Trace]]) -> Trace:
     """Add variants to a trace. One that packs the weights in another layout is left out, as there is one copy."""
-    sch = replayed(func, trace)
-    kept = [
-        (ends, own) for ends, own in variants if _packing(replayed(up_to(func, ends), own).func) == _packing(sch.func)
-    ]
+    packing = _packing((sch := replayed(func, trace)).func)
+    kept = [(ends, own) for ends, own in variants if _packing(replayed(up_to(func, ends), own).func) == packing]
     if kept:
         sch.annotate("root", VARIANTS, json.dumps([[ends, own.as_json()] for ends, own in kept]))
     return sch.trace

@@ -1,18 +1,22 @@
 """What the tuning loop needs of a search strategy. `search.py` has the default one, and here is the user's."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from sketchtune.database import Record
 from sketchtune.deadlines import is_past
 from sketchtune.errors import Error
 from sketchtune.space import Rules, Sketch
 from sketchtune.space.sketch import Postproc
 from sketchtune.tuner.candidate import Candidate, Recipe, key_of
 from sketchtune.tuner.makers import Maker
+
+if TYPE_CHECKING:
+    from sketchtune.database import Record
 
 MAX_ASKS = 50  # for one batch, after which a strategy is taken to have nothing new
 

@@ -113,6 +113,20 @@ def test_compile_imports_nothing_that_only_tuning_needs(tmp_path, func, origin):
     assert done.stdout.decode().split() == [origin], done.stderr
 
 
+@pytest.mark.parametrize("location", [None, "new.db", "no folder/new.db"])
+def test_a_database_that_does_not_exist_is_named_as_ever(location, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Database(location) as db:
+        assert compiled(matmul(0, 1, 1), database=location)[1] == compiled(matmul(0, 1, 1), database=db)[1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_guess_without_a_database_does_not_import_sqlalchemy(tmp_path):
+    script = IMPORTS + 'print("sqlalchemy" in sys.modules)'
+    done = subprocess.run([sys.executable, "-c", script, row_sums().script(), tmp_path / "t.db"], capture_output=True)
+    assert done.stdout.decode().split() == ["estimate", "False"], done.stderr
+
+
 def test_a_program_with_nothing_to_compute_gets_a_kernel():
     kernel, _ = compiled(func := matmul(0, 1, 1), database=None)
     assert kernel(*inputs_of(func)).shape == (0, 1)
