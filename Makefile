@@ -37,6 +37,9 @@ bench-models: $(BENCH_VENV)/.installed
 bench-serving: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.serving $(ARGS)
 
+bench-torch: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.torch_models $(ARGS)
+
 bench-tvm: $(BENCH_VENV)/.installed $(TVM_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.against_tvm $(TVM_VENV)/bin/python $(TVM_VENV)/runs $(ARGS)
 

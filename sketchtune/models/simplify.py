@@ -19,8 +19,25 @@ MAX_NODES = 200
 
 
 def simplify(program: Program) -> Program:
-    program = program.with_steps([_as_view(step, program) for step in program.steps])
-    return _inline(_reshape_late(_inline(program)))
+    return _inline(_reshape_late(_inline(_with_views(program))))
+
+
+def _with_views(program: Program) -> Program:
+    """Turn reshapes into views. One that splits a dimension of a slice is inlined instead, to spare a copy."""
+    renamed: set[Buffer] = set()  # the results of slices and transposes
+    steps = []
+    for step in program.steps:
+        if not (isinstance(step, Formula) and _renames(step) and renamed.issuperset(step.inputs)):
+            step = _as_view(step, program)
+        if isinstance(step, Formula) and _renames(step) and step.output not in program.exposed:
+            renamed.add(step.output)
+        steps.append(step)
+    return program.with_steps(steps)
+
+
+def _renames(formula: Formula) -> bool:
+    """Whether a formula only gives other indices to the elements of one buffer."""
+    return isinstance(formula.value, Load) and _is_affine(formula.value) and not formula.reduce_axes
 
 
 def _as_view(step: Step, program: Program) -> Step:
@@ -54,7 +71,7 @@ def _inline(program: Program) -> Program:
 def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     """Return the readers with the formula inlined into them, or nothing if that would add work."""
     value = formula.value
-    renames = isinstance(value, Load) and _is_affine(value)
+    renames = _renames(formula)
     is_link = len(readers) == 1 and readers[0].reads_one_to_one(formula.output)
     if formula.reduce_axes or formula.attrs or not (renames or is_link or _is_of_positions(formula)):
         return []

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import sketchtune
@@ -37,6 +38,15 @@ def test_attention_norms_and_convolutions_stay_whole(compile, plans):
     assert sum("scaled_dot_product_flash_attention_for_cpu" in operators for operators in text) == 1
     assert sum("native_layer_norm" in operators for operators in text) == 1
     assert image[0] == ("convolution", "relu")  # with the batch norm in its weights
+
+
+def test_heads_that_are_split_from_one_product_are_not_copied(compile, plans):
+    def attend(x):
+        return F.scaled_dot_product_attention(*(each.view(1, 9, 2, 4).transpose(1, 2) for each in x.chunk(3, 2)))
+
+    x = torch.randn(1, 9, 24)
+    assert_agree(compile(attend)(x), attend(x))
+    assert len(plans[0].parts[0].model.profile()) == 1
 
 
 def test_what_has_no_translation_runs_between_parts_and_is_logged(compile, plans, caplog):
