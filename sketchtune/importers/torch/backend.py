@@ -14,6 +14,7 @@ from sketchtune.errors import Error
 from sketchtune.importers.torch.compiled_graph import CompiledGraph
 from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
 from sketchtune.importers.torch.options import Options
+from sketchtune.importers.torch.tensors import why_unreadable
 
 
 def compile_graph(
@@ -33,11 +34,12 @@ def compile_graph(
 
 def _forward(options: Options, is_training: bool, module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """Compile a forward graph. Its weights are the parameters and buffers that it neither updates nor trains."""
-    known: Any = torch._guards.TracingContext.get().fw_metadata
-    inputs = {at: known.input_info[at] for at in known.static_input_indices}
-    weights = [
+    known = torch._guards.TracingContext.get().fw_metadata
+    changing = {
         at
-        for at, info in inputs.items()
-        if info.mutation_type is MutationType.NOT_MUTATED and not (is_training and info.requires_grad)
-    ]
+        for at, info in enumerate(known.input_info)
+        if info.mutation_type is not MutationType.NOT_MUTATED or (is_training and info.requires_grad)
+    }
+    readable = {at for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and not why_unreadable(x)}
+    weights = sorted(readable.intersection(known.static_input_indices) - changing)
     return CompiledGraph(module, weights, options).boxed()

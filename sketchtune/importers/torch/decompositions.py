@@ -3,7 +3,6 @@
 They are those whose parts all have translations, so that an operator that PyTorch has to run anyway stays in one piece.
 """
 
-import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -13,7 +12,8 @@ from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_leaves
 
 from sketchtune.importers.torch.aten import TRANSLATIONS
-from sketchtune.importers.torch.tensors import why_unreadable
+from sketchtune.importers.torch.fused_layers import attention_backward, encoder_layer, multi_head_attention
+from sketchtune.importers.torch.tensors import inverse, memory_order, why_unreadable
 
 aten = torch.ops.aten
 
@@ -37,10 +37,13 @@ _BY_PYTORCH = """
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    """Draw the mask as eager mode does. It does not depend on `x`, so drawing it does not split the graph."""
+    """Draw the mask in the order of memory, as eager mode does. It reads nothing of `x`, so it splits no graph."""
     if train is False or not 0 < p < 1:
         return NotImplemented
-    mask = aten.bernoulli.p(torch.empty_strided(x.shape, torch.empty_like(x).stride(), dtype=torch.bool), 1 - p)
+    order = memory_order(torch.empty_like(x))
+    mask = aten.bernoulli.p(torch.empty([x.shape[dim] for dim in order], dtype=torch.bool), 1 - p).permute(
+        inverse(order)
+    )
     return x * mask * (1 / (1 - p)), mask
 
 
@@ -63,32 +66,6 @@ def _nll_loss_backward(
     return torch.where(is_target, -gradient if weight is None else -gradient * weight.view(along), 0)
 
 
-def _attention_backward(
-    gradient: torch.Tensor,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    output: torch.Tensor,
-    log_sums: torch.Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: torch.Tensor | None = None,
-    scale: float | None = None,
-) -> Any:
-    """Compute the softmax again from its saved sums, and take the gradients of the two products."""
-    sharing, scale = query.shape[1] // key.shape[1], 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    gradient, q, k, v, output = (x.to(log_sums.dtype) for x in (gradient, query, key, value, output))
-    k, v = (x.repeat_interleave(sharing, 1) if sharing > 1 else x for x in (k, v))
-    scores = q @ k.mT * scale if attn_mask is None else q @ k.mT * scale + attn_mask
-    weights = (scores - log_sums[..., None]).exp()
-    weights = weights.tril() if is_causal else weights
-    of_scores = weights * (gradient @ v.mT - (gradient * output).sum(-1, keepdim=True)) * scale
-    shared = (x.unflatten(1, (-1, sharing)).sum(2) for x in (of_scores.mT @ q, weights.mT @ gradient))
-    # PyTorch's kernel puts the heads inside the positions, and the views that follow count on that.
-    return tuple(x.to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2) for x in (of_scores @ k, *shared))
-
-
 def _if_readable(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(decomposition)
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -102,6 +79,8 @@ _ALL: dict[Any, Callable[..., Any]] = get_decompositions([getattr(aten, name) fo
     aten.native_dropout.default: _dropout,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,
+    aten._native_multi_head_attention.default: multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: encoder_layer,
 }
 DECOMPOSITIONS = {operator: _if_readable(parts) for operator, parts in _ALL.items() if operator not in TRANSLATIONS}

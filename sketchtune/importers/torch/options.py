@@ -4,6 +4,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sketchtune import api
@@ -33,8 +34,14 @@ class Options:
 
     def tune(self, graphs: Sequence[Graph]) -> None:
         """Tune the workloads of all these graphs on one budget, if there is one. No two may share a name."""
-        if graphs and any(self._tuning.get(limit) is not None for limit in ("trials", "time_limit")):
+        if not graphs or all(self._tuning.get(limit) is None for limit in ("trials", "time_limit")):
+            return
+        try:
             Model(_side_by_side(graphs), self._winograd).tune(**self._tuning)
+        except Error as error:
+            if self.is_strict or not any(error.result or ()):
+                raise
+            _log.warning("some workloads could not be tuned, and get guesses: %s", error)
 
     def compile(self, graph: Graph) -> Any:
         with warnings.catch_warnings(record=True, action="always") as notices:  # Here a guess is the usual case.
@@ -42,6 +49,17 @@ class Options:
         for notice in notices:
             _log.info("%s", notice.message)
         return compiled
+
+    def nodes_without_kernel(self, graph: Graph) -> set[str]:
+        """Return the names of the nodes whose workloads cannot be compiled, as far as the graph can be lowered."""
+        names = set[str]()
+        with suppress(Error), warnings.catch_warnings(action="ignore"):
+            for workload in Model(graph, self._winograd).workloads:
+                try:
+                    api.compile(workload.func, **self._compiling)
+                except Error:
+                    names.update(node.name for layer in workload.layers for node in layer.nodes)
+        return names
 
 
 def _side_by_side(graphs: Sequence[Graph]) -> Graph:

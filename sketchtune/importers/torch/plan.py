@@ -60,28 +60,27 @@ class CompiledPart:
 def make_plan(
     module: fx.GraphModule, weights: Mapping[fx.Node, torch.Tensor], sizes: Sizes, options: Options, tunes: bool
 ) -> Plan:
+    """Divide a graph and compile its parts. Nodes that turn out to be in the way go to PyTorch, and it starts again."""
     constants, folder = constants_of(module.graph, weights), Folder(module, weights)
-    reasons = {
-        node: why_refused(node, sizes) for node in module.graph.nodes if is_operator(node) and node not in constants
-    }
+    operators = [node for node in module.graph.nodes if is_operator(node) and node not in constants]
+    refused = {node: reason for node in operators if (reason := why_refused(node, sizes))}
     while True:
-        steps = partition(module.graph, constants, {node for node, reason in reasons.items() if not reason})
-        parts = [step for step in steps if isinstance(step, Part)]
+        steps = partition(module.graph, constants, set(operators) - refused.keys())
+        parts, names = [step for step in steps if isinstance(step, Part)], Namer()
         # What PyTorch does next may depend on where each element lies, and our results have no gaps.
-        refused = {
-            _source(node): "its result has gaps"
-            for part in parts
-            for node in part.outputs
-            if not is_dense(example(node))
-        }
-        compiled = {} if refused else _compiled(parts, sizes, folder, options, tunes, refused)
-        if not refused:
+        if gapped := [node for part in parts for node in part.outputs if not is_dense(example(node))]:
+            refused |= dict.fromkeys(map(_source, gapped), "its result has gaps")
+            continue
+        translated = {part: _translated(part, sizes, folder, names) for part in parts}
+        if tunes:
+            options.tune([each.graph for each in translated.values()])
+        compiled, failed = _compiled(translated, options)
+        if not failed:
             break
-        reasons |= refused
-        tunes = tunes and not compiled
-    computing = [node for node in reasons if not is_view(node) and not _allocates(node)]
-    by_pytorch = set(steps)
-    left = Counter((str(node.target), reasons[node] or "") for node in computing if node in by_pytorch)
+        refused, tunes = refused | dict.fromkeys(failed, "no kernel could be made for it"), False
+
+    computing = {node for node in operators if not is_view(node) and "empty" not in str(node.target)}
+    left = Counter((str(node.target), refused[node]) for node in steps if node in computing)
     plan = Plan(_stitched(module, steps, compiled), list(compiled.values()), len(computing), left)
     _report(plan)
     return plan
@@ -91,27 +90,21 @@ def _source(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
-def _allocates(node: fx.Node) -> bool:
-    return "empty" in str(node.target)
-
-
 def _compiled(
-    parts: Sequence[Part], sizes: Sizes, folder: Folder, options: Options, tunes: bool, refused: dict[fx.Node, str]
-) -> dict[Part, CompiledPart]:
-    """Compile the parts. The nodes of one that fails are added to `refused`."""
-    names, compiled = Namer(), {}
-    translated = {part: _translated(part, sizes, folder, names) for part in parts}
-    if tunes:
-        options.tune([each.graph for each in translated.values()])
+    translated: Mapping[Part, _Translated], options: Options
+) -> tuple[dict[Part, CompiledPart], list[fx.Node]]:
+    """Return the parts that compile, and the nodes that keep the others from it."""
+    compiled, failed = {}, []
     for part, each in translated.items():
         try:
             compiled[part] = CompiledPart(options.compile(each.graph), each)
         except Error as error:
             if options.is_strict:
                 raise
-            _log.warning("a part of the graph is left to PyTorch, as it could not be compiled: %s", error)
-            refused |= dict.fromkeys(filter(is_operator, part.nodes), "its part could not be compiled")
-    return compiled
+            _log.warning("PyTorch will run what could not be compiled: %s", error)
+            operators, culprits = list(filter(is_operator, part.nodes)), options.nodes_without_kernel(each.graph)
+            failed += [node for node in operators if node.name in culprits and not is_view(node)] or operators
+    return compiled, failed
 
 
 def _translated(part: Part, sizes: Sizes, folder: Folder, names: Namer) -> _Translated:

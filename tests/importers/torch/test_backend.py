@@ -49,6 +49,20 @@ def test_heads_that_are_split_from_one_product_are_not_copied(compile, plans):
     assert len(plans[0].parts[0].model.profile()) == 1
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorch_s_own_transformer_layers_are_ours(compile, plans, norm_first):
+    def function(x, padding):
+        causal = torch.ones(5, 5, dtype=torch.bool).triu(1)
+        y = layer(x, causal if norm_first else None, padding)
+        return layer.self_attn(y, y, y, padding, need_weights=norm_first)
+
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation=activation, batch_first=True, norm_first=norm_first).eval()
+    args = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [5]])
+    assert_agree(compile(function)(*args), function(*args))
+    assert [plan.left for plan in plans] == [{}]
+
+
 def test_what_has_no_translation_runs_between_parts_and_is_logged(compile, plans, caplog):
     def function(x):
         return torch.fft.rfft((x * 2).sort().values).abs().exp() + (x * 2).sum()

@@ -72,6 +72,7 @@ def test_updates_in_place_reach_inputs_and_their_aliases(compile, plans):
         b.add_(1)
         scratch = torch.zeros_like(a)
         scratch[0] = b[:4]
+        scratch[scratch.sum(1) == 0] = 7
         return (scratch + a).relu_()
 
     ours, theirs = (base := torch.randn(3, 4)), base.clone()

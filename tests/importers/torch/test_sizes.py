@@ -49,6 +49,17 @@ def test_a_cache_that_grows_keeps_its_plan(compile, plans):
     assert not plans[-1].left
 
 
+def test_a_size_may_be_used_as_a_number(compile, plans):
+    def function(x):
+        count = x.shape[1]
+        return torch.ones(count, count).tril() @ x.t() / count**0.5 + torch.arange(count).sum()
+
+    run = compile(function, dynamic=True)
+    for x in torch.randn(3, 9), torch.randn(4, 5):
+        assert_agree(run(x), function(x))
+    assert [plan.left for plan in plans] == [{}]
+
+
 def test_an_integer_argument_may_take_any_value(compile):
     run, x = compile(lambda x, n: x * n + 1, dynamic=True), torch.arange(6)
     for n in 3, 400, 0, -5, 1 << 40, 4:

@@ -33,6 +33,15 @@ def test_a_transformer_trains_as_in_eager_mode_with_the_same_dropout(compile, pl
     assert left_to_pytorch(plans) == {"aten.bernoulli.p", "aten.embedding_dense_backward.default"}
 
 
+def test_dropout_of_a_transposed_tensor_drops_what_eager_mode_does(compile):
+    def outcome(run):
+        torch.manual_seed(1)
+        return run(x.permute(2, 0, 1), 0.5)
+
+    x = torch.ones(3, 4, 5, requires_grad=True)
+    assert_agree(outcome(compile(F.dropout)), outcome(F.dropout))
+
+
 def test_a_convolutional_net_trains_as_in_eager_mode_and_updates_its_statistics(plans):
     net, batches = conv_net(), [(torch.randn(4, 3, 12, 12), torch.randint(5, (4,))) for _ in range(3)]
     assert_agree(trained(net, compiled, batches), trained(net, lambda f: f, batches))

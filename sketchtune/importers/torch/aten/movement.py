@@ -6,9 +6,10 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 
 from sketchtune.errors import Error
-from sketchtune.importers.torch.aten.registry import axis, translates
+from sketchtune.importers.torch.aten.registry import TRANSLATIONS, axis, translates
 from sketchtune.importers.torch.tensors import is_dense, memory_order
 from sketchtune.importers.torch.terms import Emitter, Term
 from sketchtune.ir import dtypes
@@ -18,8 +19,11 @@ from sketchtune.models.operators.operands import replaced
 
 
 @translates("alias clone detach lift_fresh_copy _to_copy")
-def same_values(g: Emitter, x: Term, **form: Any) -> Term:
+def same_values(g: Emitter, x: Term, *dtype: Any, **form: Any) -> Term:
     return x
+
+
+TRANSLATIONS[torch.ops.prims.convert_element_type.default] = same_values
 
 
 @translates("view _unsafe_view _reshape_alias squeeze squeeze.dim squeeze.dims unsqueeze")
