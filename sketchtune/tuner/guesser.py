@@ -36,7 +36,7 @@ ADAPTING, BUILDING, RACING = 0.1, 0.3, 0.2
 MAX_ENTRANTS = 8
 LOCK_WAIT = 2.0  # seconds for which a race waits for the other workers to be ready for theirs
 
-# Over the layers of six models, a search of three generations ends within 1% of one of eight, and a race gains 2%.
+# In six models, a search of two to four generations ends within 2% of one of eight, and a race mostly gains 1 to 3%.
 LAYER_WORK = 8  # in trees, as the search counts: three generations of plans
 QUICK = 20e-6  # seconds. So quick a layer gets one generation.
 SLIGHT = 50e-6  # seconds. So small a loss, a hundredth of a small model's time, is not worth a race.
@@ -80,7 +80,8 @@ class Guesser:
             if self.cold and is_timed and not faithful and (favourite := self._favourite()):
                 build = next(self._builds([favourite]), None)
                 if build and (seconds := self._rough_seconds(build)) is not None:
-                    if seconds < SURPRISE * favourite.predicted + SLIGHT:
+                    # The cost model ranks what planners make well enough. Of other candidates it may have missed any.
+                    if seconds < SLIGHT + (SURPRISE * favourite.predicted if favourite.plans else 0):
                         return self._guess(build, [])
                     field.append(build)
             likely = best_by_model(self._search, MAX_ENTRANTS, in_seconds(ESTIMATING))
@@ -102,12 +103,12 @@ class Guesser:
         return faithful
 
     def _favourite(self) -> Candidate | None:
-        """Return the best candidate of a short search if planners made it, since the cost model knows theirs best."""
+        """Return the best candidate of a short search, if it finds any."""
         search = self._search
         search.evolve(0, 1, NEVER)
         if search.population and search.population[0].predicted > QUICK:
             search.evolve(LAYER_WORK, 1, NEVER)
-        return search.pick(1)[0] if search.population and search.population[0].plans else None
+        return next(iter(search.pick(1)), None)
 
     def _rough_seconds(self, build: _Build) -> float | None:
         """Check a kernel, and return the time that it would take on all cores at best. None if it is wrong."""
