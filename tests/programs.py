@@ -15,7 +15,7 @@ def matmul(m=12, n=10, k=14, relu=False):
 def two_stages(n=70, m=None):
     a = te.placeholder((n,), name="A")
     b = te.compute((n,), lambda i: a[i] * 2, name="B")
-    return te.create_prim_func([a, te.compute((m or n,), lambda i: b[i] + 1, name="C")])
+    return te.create_prim_func([a, te.compute((n if m is None else m,), lambda i: b[i] + 1, name="C")])
 
 
 def row_sums(m=5, n=70):

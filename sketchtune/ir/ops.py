@@ -308,7 +308,8 @@ def _index_op(name: str, a: Index, b: Index) -> Expr | None:
             return a if (gap.hi <= 0) == (name == "min") else b
         case "lt" | "le" | "gt" | "ge":
             slack = (b - a if name in ("lt", "le") else a - b) - (name in ("lt", "gt"))
-            return TRUE if slack.lo >= 0 else FALSE if slack.hi < 0 else None
+            # A guard on an empty loop is not folded: unlike others, it lets a reduction's init run.
+            return TRUE if slack.lo >= 0 else FALSE if slack.hi < 0 and all(v.extent for v in slack.vars) else None
         case "eq" | "ne" if (gap := a - b).lo == gap.hi or gap.lo > 0 or gap.hi < 0:
             return Const((gap.lo == 0) == (name == "eq"), "bool")
     return None

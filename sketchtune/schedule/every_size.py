@@ -52,7 +52,9 @@ def _stays_inside(access: Access) -> bool:
     sides = [
         (index, size) for index, size in zip(access.indices, real_shape(access.buffer)) if MEMORY not in index.vars
     ]
-    return all(implied(room, access.facts) for index, size in sides for room in (index, size - 1 - index))
+    return all(
+        implied(room, access.facts, least_divisor=1) for index, size in sides for room in (index, size - 1 - index)
+    )
 
 
 @memoised

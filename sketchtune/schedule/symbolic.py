@@ -28,7 +28,7 @@ from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Digit, Index, Size, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions, is_fixed, is_size, size_of
-from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, walk, with_bodies
+from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, definitions, walk, with_bodies
 from sketchtune.language.value import extent_of
 from sketchtune.schedule.primitives.cursor import Refusal
 
@@ -46,7 +46,10 @@ def with_guards(root: Block) -> Block:
 
 def without_guards(root: Block, before: Block, trusted: Iterable[Var]) -> Block:
     """Undo `with_guards` on what a primitive made of `before`. The loops that it returned have their sizes already."""
-    limited = _guard_definition(root.definition, is_exact=False)
+    old, new = ({buffer for own in definitions((each,)) for buffer in own.allocs} for each in (before, root))
+    # A loop may have a negative extent, and is then empty. A buffer that was made for its iterations may not.
+    buffers = {b: replace(b, shape=tuple(_at_least(0, size_of(extent)) for extent in b.shape)) for b in new - old}
+    limited = _guard_definition(Rewrite(buffers=buffers).definition(root.definition), is_exact=False)
     result = Block(_tidy_definition(_Cutter(frozenset(trusted)).scope(limited)))
     known = {number for stmt in walk((before,)) for number in _numbers(stmt)}
     for stmt in reversed(list(walk((result,)))):
@@ -219,7 +222,7 @@ def _with_sized_axes(block: Block, loops: Loops) -> Block:
         if not size.terms and var.extent > HUGE and highest(value).terms:
             sized[var] = Var(var.name, extent_of(highest(value) + 1))
         elif size.terms and MEMORY not in value.vars and not implied(size - 1 - value, facts):
-            sized[var] = Var(var.name, extent_of(ops.index(ops.op("max", size, 1))))
+            sized[var] = Var(var.name, _at_least(1, size))
             block = replace(block, guard=(ops.op("lt", value, size_of(sized[var].extent)), *block.guard))
     renamed = Rewrite({old: new.index for old, new in sized.items()}).definition(replace(own, axes=()))
     axes = tuple(replace(axis, var=sized.get(axis.var, axis.var)) for axis in own.axes)
@@ -238,6 +241,11 @@ def _unmasked(block: Block, loops: Loops) -> Block:
         return block
     body = branch([mask for mask in masks if mask not in moved], inner)
     return Block(replace(own, body=body), block.bindings, Rewrite(block.axis_values).guard(moved) + block.guard)
+
+
+def _at_least(number: int, size: Index) -> int:
+    """A constant passes unchecked, to be refused with the others if it is huge."""
+    return extent_of(ops.index(ops.op("max", size, number))) if size.terms else size.const
 
 
 def _within(var: Var) -> Expr:

@@ -27,10 +27,12 @@ def timed_sizes(func: PrimFunc, inputs: Mapping[int, Array]) -> Sizes:
 
 
 def edge_sizes(func: PrimFunc) -> list[Sizes]:
-    """Both ends of the ranges, 1, and the least sizes that the next smaller variant leaves to this program's."""
+    """Both ends of the ranges, 1, each 0, and the least sizes that the next smaller variant leaves to this one."""
     ranges = [size.values for size in size_variables(func.original)]
     found = [tuple(values[-1] for values in ranges), tuple(values[0] for values in ranges)]
     found.append(tuple(1 if 1 in values else values[0] for values in ranges))
+    # With all sizes at 0, there would be no result to show whether a reduction without terms runs its init.
+    found += [(*found[2][:at], 0, *found[2][at + 1 :]) for at, values in enumerate(ranges) if 0 in values]
     for ends in variant_ends(func)[-1:]:
         found.append(tuple(min(end + values.step, values[-1]) for values, end in zip(ranges, ends)))
     return list(dict.fromkeys(found)) if ranges else []

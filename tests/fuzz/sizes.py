@@ -11,8 +11,11 @@ import numpy as np
 
 import sketchtune
 from sketchtune import Error, Schedule
+from sketchtune.analysis.runnable import require_runnable
 from sketchtune.ir.sizes import size_variables
+from sketchtune.language.func import at_sizes
 from sketchtune.runtime.signature import Signature
+from sketchtune.verify.sizes import edge_sizes
 from tests.builder.building import fenced
 from tests.fuzz.differential import assert_same, check_round_trips, main
 from tests.fuzz.loops import LoopProgram
@@ -110,9 +113,9 @@ def runnable_ranges(func, ends, rng):
     """Ranges that start as low as the program allows, or at 1."""
     for start in (0, 1, 3)[rng.random() < 0.4 :]:
         ranges = {name: range(start, end + 1) for name, end in ends.items()}
-        corners = [ends, *({name: max(start, least) for name in ends} for least in (0, 1))]
         try:
-            if all(is_runnable(func.specialize(sizes)) for sizes in corners):
+            ranged = func.specialize(ranges)
+            if all(is_runnable(at_sizes(ranged, sizes)) for sizes in edge_sizes(ranged)):
                 return ranges
         except Error:  # an extent below 0
             pass
@@ -121,7 +124,7 @@ def runnable_ranges(func, ends, rng):
 
 def is_runnable(func):
     try:
-        sketchtune.analysis.runnable.require_runnable(func)
+        require_runnable(func)
     except Error:
         return False
     return True

@@ -5,7 +5,7 @@ import pytest
 
 import sketchtune
 from tests.dot_products import x86
-from tests.fuzz import contractions, formulas
+from tests.fuzz import contractions, formulas, sizes
 from tests.fuzz.differential import accepted_share, check_case, check_schedule
 from tests.fuzz.programs import Program
 from tests.fuzz.schedules import WEIGHTS
@@ -27,6 +27,14 @@ def test_candidates_of_the_default_rules_keep_the_result_of_random_programs(seed
     sketches = sketchtune.design_space(sketchtune.parse(Program(rng).script()))
     for sketch in rng.sample(sketches, min(len(sketches), 3)):
         check_schedule(sketch.sample(seed), seed)
+
+
+def test_random_schedules_keep_the_result_of_random_programs_at_every_size():
+    """The further seeds once failed: no ranged parameter, two empty reductions, private bins, a remainder by 0."""
+    tally = Counter()
+    for seed in [*range(24), 54, 69, 126, 185, 236, 366, 538, 764, 898]:
+        sizes.check_case(seed, tally)
+    assert tally["a call", True] > 100 and tally["a call", False]
 
 
 def test_packing_and_shifting_keep_the_result_of_random_contractions():

@@ -69,7 +69,8 @@ SCHEDULES = [tiled, fused_and_split, split_in_parts, all_fused, with_few_partial
 @pytest.mark.parametrize("schedule", [*SCHEDULES, by_rows, in_blocks])
 def test_the_printed_program_is_right_at_any_size_and_with_ranges(schedule):
     schedule(sch := Schedule(LAYER))
-    assert (printed := parse(sch.func.script())) == sch.func
+    printed = parse(sch.func.script())
+    assert printed == sch.func
     ranged = sketchtune.build(printed.specialize(m=range(12), n=range(20), k=range(9)))
     for m, n, k in SIZES:
         a, b = inputs_of(fixed := printed.specialize(m=m, n=n, k=k))
@@ -82,6 +83,18 @@ def test_a_split_prints_as_one_would_write_it():
     sch.split(sch.get_loops("S")[1], [None, 8])
     text = sch.func.script()
     assert "T.grid(m, (n + 7) // 8, 8)" in text and "T.where(k_0 * 8 + k_1 < n)" in text and "if " not in text
+
+
+def test_a_split_reduction_without_terms_gives_its_init():
+    a, k = te.placeholder((M, N), name="A"), te.reduce_axis((0, N), name="k")
+    sch = Schedule(te.create_prim_func([a, te.compute((M,), lambda i: te.max(a[i, k], axis=k), name="S")]))
+    for loop in sch.get_loops("S"):
+        sch.split(loop, [None, 4])
+    empty = np.ones((5, 0), "float32")
+    expected = sketchtune.evaluate(sch.original.specialize(m=5, n=0), empty)
+    assert (expected < -1e38).all()
+    for sizes in ({"m": 5, "n": 0}, {"m": range(9), "n": range(9)}):
+        assert_array_equal(sketchtune.build(sch.func.specialize(sizes))(empty), expected)
 
 
 def test_inlining_leaves_no_guard():

@@ -4,10 +4,11 @@ from dataclasses import replace
 from math import prod
 
 from sketchtune.analysis.access import Access, accesses
+from sketchtune.analysis.symbolic import highest
 from sketchtune.ir import limits, ops
 from sketchtune.ir.index import MEMORY, Index, Symbolic, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.sizes import is_fixed, is_size, size_of
+from sketchtune.ir.sizes import is_fixed, size_of
 from sketchtune.ir.stmt import Block, Evaluate, For, If, Stmt
 from sketchtune.ir.trips import LONGEST_BOUND, row_pointer
 from sketchtune.language.value import extent_of
@@ -15,14 +16,7 @@ from sketchtune.language.value import extent_of
 
 def bound_of(extent: Index) -> int:
     """A size that `extent` never exceeds, symbolic if it has to be."""
-    bound = Index(extent.const)
-    for atom, coefficient in extent.terms:
-        if all(map(is_size, atom.vars)):
-            bound += Index(0, ((atom, coefficient),))
-        elif isinstance(atom, Var) and coefficient > 0:
-            bound += (size_of(atom.extent) - 1) * coefficient
-        else:
-            bound += max(atom.lo * coefficient, atom.hi * coefficient)
+    bound = highest(extent)
     if is_fixed(extent):
         return extent_of(bound if bound.terms else Index(max(bound.const, 0)))
     return extent_of(bound) if bound.terms else max(min(bound.const, limits.ELEMENTS), 0)

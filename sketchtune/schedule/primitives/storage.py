@@ -79,8 +79,7 @@ def transform_layout(at: Cursor, side: str, position: int, index_map: IndexMap) 
         buffer = caches.buffer_at(refind(root, copy), "write" if side == "read" else "read", 0)
     if _has_region(root, buffer):
         raise at.refusal(f"{side}s {buffer.name}, whose layout a view or an intrinsic relies on")
-    shape = tuple(extent_of(ops.index(ops.op("max", highest(index) + 1, 0))) for index in mapped)
-    new = replace(buffer, shape=shape, strides=None)
+    new = replace(buffer, shape=tuple(extent_of(highest(index) + 1) for index in mapped), strides=None)
 
     def moved(indices: tuple[Index, ...]) -> tuple[Index, ...]:
         return index_map(ops.bounds_checked(indices, buffer.shape))

@@ -22,6 +22,13 @@ def test_the_example_for_users_of_numba_runs(tmp_path):
     assert runpy.run_path(str(tmp_path / "example.py"))["norms"] == pytest.approx(20**0.5)
 
 
+def test_the_example_of_ranges_runs():
+    exec(
+        re.findall(r"```python\n(.*?)```", (DOCS / "ranges.md").read_text(encoding="utf-8"), re.DOTALL)[0], names := {}
+    )
+    assert [repr(extent) for extent in names["bmm"].params[0].shape] == ["b", "64", "32"]
+
+
 def test_the_table_of_workloads_has_their_real_sizes():
     rows = dict(re.findall(r"^\| `(\w+)` \|.*\| `(\w+=.*)` \|$", PAGE, re.MULTILINE))
     assert rows == {name: " ".join(f"{k}={v}" for k, v in workloads.sizes(name).items()) for name in workloads.names()}

@@ -1,0 +1,86 @@
+"""Tuning a range: its variants, their records, and the check at its edges."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import sketchtune
+from sketchtune import Database, Error, Schedule, te, workloads
+from sketchtune.schedule.variants import joined, up_to, variant_ends, variants_of
+from tests.programs import two_stages
+
+GMM = workloads.get("GMM", m=range(1, 41), n=16, k=8)
+N = te.var("n")
+
+
+def assert_multiplies(kernel):
+    rng = np.random.default_rng(0)
+    for m in range(1, 41):
+        a, b = (rng.integers(-4, 5, shape).astype("float32") for shape in ((1, m, 8), (1, 8, 16)))
+        assert_array_equal(kernel(a, b), a @ b)
+
+
+def ends_of(kernel):
+    return [variant.ends for variant in variants_of(kernel.schedule.func)]
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    path = tmp_path_factory.mktemp("ranges") / "tuning.db"
+    funcs = [GMM, two_stages(N).specialize(n=range(2, 5))]
+    inputs = [{"X": np.ones((1, 7, 8), "float32")}, None]
+    return path, *sketchtune.tune_many(funcs, inputs=inputs, trials=24, database=path, progress=False, seed=0)
+
+
+def test_a_range_is_tuned_as_one_kernel_with_variants(tuned):
+    _, product, other = tuned
+    assert ends_of(product.kernel) == [*variant_ends(GMM), (40,)] and variant_ends(GMM)
+    assert_multiplies(product.kernel)
+    assert_array_equal(other.kernel(np.ones(3, "float32")), [3, 3, 3])
+
+
+def test_the_variants_come_back_from_a_database_a_dump_and_a_pickle(tuned):
+    path, product, _ = tuned
+    with Database(path) as db, Database(None) as copy:
+        db.dump(text := io.StringIO())
+        copy.load(io.StringIO(text.getvalue()))
+        kernel = sketchtune.compile(GMM, database=copy, strict=True)
+    again = pickle.loads(pickle.dumps(kernel))
+    assert kernel.origin == "record" and kernel.source == again.source == product.kernel.source
+    assert_multiplies(again)
+
+
+def test_another_range_is_another_workload(tuned):
+    with pytest.raises(Error, match="no working record"):
+        sketchtune.compile(workloads.get("GMM", m=range(1, 42), n=16, k=8), database=tuned[0], strict=True)
+
+
+def test_a_call_takes_the_first_variant_that_holds_its_size():
+    """The variant here is told from the whole by rounding, which no tuned one may do."""
+    func = two_stages(N).specialize(n=range(1, 65))
+    small = Schedule(up_to(func, (8,)))
+    small.unsafe_set_dtype("B", 0, "int32")
+    joined(func, Schedule(func).trace, [((8,), small.trace)]).apply_to_schedule(sch := Schedule(func))
+    kernel = sketchtune.build(sch)
+    assert [kernel(np.full(n, 0.25, "float32"))[0] for n in (1, 8, 9, 64)] == [1, 1, 1.5, 1.5]
+
+
+def test_a_kernel_that_is_wrong_at_one_edge_only_fails_its_check():
+    func, sizes = two_stages(N).specialize(n=range(41)), []
+
+    def measure(wrong):
+        def run(kernel, arrays):
+            sizes.append(len(arrays[0]))
+            kernel(*arrays)
+            arrays[1][:] += sizes[-1] == wrong
+            return 1e-6
+
+        return sketchtune.measure(func, database=None, runner=run)
+
+    assert measure(None).latency == 1e-6
+    switch = variant_ends(func)[-1][0] + 1
+    assert {0, 1, switch, 40} <= set(sizes)
+    assert measure(switch).error.startswith("mismatch")
