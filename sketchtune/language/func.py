@@ -70,7 +70,7 @@ class PrimFunc(Function):
         A size, or an integer scalar, that is given a `range` takes any of those values at each call.
         """
         values |= {str(variable): value for variable, value in (param_map or {}).items()}
-        variables = size_variables(self)
+        variables = size_variables(self.original)  # A schedule may have made a size needless.
         scalars = {buffer.name: buffer for buffer in self.buffers if buffer.scalar}
         known = [*dict.fromkeys(var.name for var in variables), *scalars]
         for name in values:

@@ -148,7 +148,7 @@ class _Padder(Rewrite):
         if (sizes := _may_be_empty(block, around)) and (lenient := _letting_init_run(block, guard, sizes)) != guard:
             guard, masks = lenient, [*masks, *(ops.op("lt", 0, size) for size in sizes)]
         mask = ops.all_of(masks)
-        if store and reducer:
+        if store and reducer and stage.element(own) is not None:  # A scatter would still check its index.
             term = ops.op("if_then_else", mask, reducer[1], stage.identity(reducer[0], reducer[1].dtype))
             body: Body = (replace(store, value=ops.op(reducer[0], Load(store.buffer, store.indices), term)),)
         elif store and not stage.is_reduction(own):

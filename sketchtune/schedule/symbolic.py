@@ -29,6 +29,7 @@ from sketchtune.ir.index import MEMORY, Digit, Index, Size, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions, is_fixed, is_size, size_of
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, definitions, walk, with_bodies
+from sketchtune.ir.trips import LONGEST_BOUND
 from sketchtune.language.value import extent_of
 from sketchtune.schedule.primitives.cursor import Refusal
 
@@ -50,7 +51,8 @@ def without_guards(root: Block, before: Block, trusted: Iterable[Var]) -> Block:
     # A loop may have a negative extent, and is then empty. A buffer that was made for its iterations may not.
     buffers = {b: replace(b, shape=tuple(_at_least(0, size_of(extent)) for extent in b.shape)) for b in new - old}
     limited = _guard_definition(Rewrite(buffers=buffers).definition(root.definition), is_exact=False)
-    result = Block(_tidy_definition(_Cutter(frozenset(trusted)).scope(limited)))
+    plain = [stmt.var for stmt in walk((before,)) if isinstance(stmt, For) and not isinstance(stmt.extent, Symbolic)]
+    result = Block(_tidy_definition(_Cutter(frozenset([*trusted, *plain])).scope(limited)))
     known = {number for stmt in walk((before,)) for number in _numbers(stmt)}
     for stmt in reversed(list(walk((result,)))):
         if any(abs(number) > HUGE and number not in known for number in _numbers(stmt)):
@@ -153,7 +155,7 @@ class _Cutter:
 
     def _cut(self, loop: For, scope: Definition) -> Var:
         var, is_symbolic = loop.var, isinstance(loop.extent, Symbolic)
-        if var in self.trusted or not (is_symbolic or loop.extent > HUGE):
+        if var in self.trusted or not (is_symbolic or loop.extent > LONGEST_BOUND):
             return var
         stores = [
             store

@@ -32,7 +32,7 @@ def test_candidates_of_the_default_rules_keep_the_result_of_random_programs(seed
 def test_random_schedules_keep_the_result_of_random_programs_at_every_size():
     """The further seeds once failed: no ranged parameter, two empty reductions, private bins, a remainder by 0."""
     tally = Counter()
-    for seed in [*range(24), 54, 69, 126, 185, 236, 366, 538, 764, 898]:
+    for seed in [*range(24), 54, 69, 126, 185, 236, 366, 538, 764, 898, 1250, 1720]:
         sizes.check_case(seed, tally)
     assert tally["a call", True] > 100 and tally["a call", False]
 

@@ -90,6 +90,15 @@ def test_a_scatter_writes_only_the_bins_of_the_call():
     assert_array_equal(bins, np.bincount(labels))
 
 
+def test_the_padding_of_a_scatter_fails_no_check():
+    body = 'for i in range(m):\n    with T.block("Y"):\n        k = T.axis.reduce(m, i)\n        Y[I[k] - 1] += 1'
+    kernel, bins = sketchtune.build(program({"I": "(m,)", "Y": "(n,)"}, body, n=range(9), m=range(9))), floats(2)
+    kernel(np.int32([2, 2, 1]), bins)
+    assert_array_equal(bins, [2, 4])
+    with pytest.raises(Error, match="out of bounds"):
+        kernel(np.int32([1]), floats(0))
+
+
 def test_a_loop_that_would_not_end_on_the_padding_does_not_run_there():
     body = "for i in range(n):\n    x = X[i]\n    while x < 100:\n        x = x * 2\n    Y[i] = x"
     assert_array_equal(
