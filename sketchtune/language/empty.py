@@ -40,6 +40,9 @@ def _inits(stmt: Stmt, empty: Var) -> tuple[Stmt, ...]:
         return ()
     old = stmt.definition
     kept = [(axis, binding) for axis, binding in zip(old.axes, stmt.bindings) if not axis.reduce]
+    for axis, binding in kept:  # A loop that was fused from several may be empty because there are no elements.
+        if not axis.var.extent and all(var.extent for var in binding.vars - {empty}):
+            return ()
     new = replace(old, axes=tuple(axis for axis, _ in kept), body=old.init, init=(), read_order=())
     new = Rewrite({axis.var: ZERO for axis in old.axes if axis.reduce}).definition(new)
     guard = tuple(condition for condition in stmt.guard if ops.variables(condition).isdisjoint(_reduced(stmt)))

@@ -12,7 +12,7 @@ import numpy as np
 import sketchtune
 from sketchtune import Error, Schedule
 from sketchtune.analysis.runnable import require_runnable
-from sketchtune.ir.sizes import size_variables
+from sketchtune.ir.sizes import has_ranges, size_variables
 from sketchtune.language.func import at_sizes
 from sketchtune.runtime.signature import Signature
 from sketchtune.verify.sizes import edge_sizes
@@ -97,9 +97,13 @@ def check_case(seed, tally):
         kernel = sketchtune.build(sch.func.specialize(ranges) if how == "symbolic" else sch)
         for end in (-1, 0, None, None):  # The largest goes first, and leaves its values in the workspace.
             context["sizes"] = sizes = {n: rng.choice(r) if end is None else r[end] for n, r in ranges.items()}
-            compare(kernel, func.specialize(sizes), sizes, seed, tally)
-            if (how == "symbolic" or seed % 5 == 0) and end != -1 and is_runnable(func.specialize(sizes)):
-                compare(sketchtune.build(sch.func.specialize(sizes)), func.specialize(sizes), sizes, seed, tally)
+            try:
+                fixed = func.specialize(sizes)
+            except Error:  # a constant divided by 0
+                continue
+            compare(kernel, fixed, sizes, seed, tally)
+            if (how == "symbolic" or seed % 5 == 0) and end != -1 and is_runnable(fixed):
+                compare(sketchtune.build(sch.func.specialize(sizes)), fixed, sizes, seed, tally)
         if seed % 5 == 1:
             check_round_trips(sch)
     except Exception as error:
@@ -146,7 +150,7 @@ def compare(kernel, fixed, sizes, seed, tally):
             kernel(*actual, *numbers)
         except Error:
             return
-        assert "out of bounds" not in str(error) or "correct the index" not in str(error), "it was not refused"
+        assert not (has_ranges(kernel.func) and "out of bounds" in str(error)), "it was not refused"
     else:
         tally["a call", True] += 1
         kernel(*actual, *numbers)
