@@ -39,14 +39,13 @@ def multi_head_attention(
 
 def encoder_layer(x: Tensor, width: int, heads: int, *arguments: Any) -> Tensor:
     """The fast path of `nn.TransformerEncoderLayer`."""
-    projections, (uses_gelu, norms_first, epsilon) = arguments[:4], arguments[4:7]
+    qkv_weight, qkv_bias, out_weight, out_bias, uses_gelu, norms_first, epsilon = arguments[:7]
+    projections = qkv_weight, qkv_bias, out_weight, out_bias
     first_norm, second_norm, up, down = (arguments[at : at + 2] for at in range(7, 15, 2))
     mask, mask_type, *_ = *arguments[15:], None, None
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(
-            x, x, x, width, heads, *projections, mask=mask, need_weights=False, mask_type=mask_type
-        )[0]
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *up)), *down)

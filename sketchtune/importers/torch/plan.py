@@ -79,8 +79,9 @@ def make_plan(
             break
         refused, tunes = refused | dict.fromkeys(failed, "no kernel could be made for it"), False
 
-    computing = {node for node in operators if not is_view(node) and "empty" not in str(node.target)}
-    left = Counter((str(node.target), refused[node]) for node in steps if node in computing)
+    computing = [node for node in operators if not is_view(node) and "empty" not in str(node.target)]
+    by_pytorch = set(steps)
+    left = Counter((str(node.target), refused[node]) for node in computing if node in by_pytorch)
     plan = Plan(_stitched(module, steps, compiled), list(compiled.values()), len(computing), left)
     _report(plan)
     return plan
@@ -140,6 +141,6 @@ def _as_function(part: CompiledPart) -> Callable[..., Any]:
 
 def _report(plan: Plan) -> None:
     ours = plan.operators - plan.left.total()
-    _log.info("%d of %d operators run in %d parts", ours, plan.operators, len(plan.parts), extra={"plan": plan})
+    _log.info("%d of %d operators are ours (parts: %d)", ours, plan.operators, len(plan.parts), extra={"plan": plan})
     for (name, reason), count in plan.left.items():
         _log.info("PyTorch runs %s (%d of them): %s", name, count, reason)

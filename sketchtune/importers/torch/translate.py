@@ -118,8 +118,12 @@ class Translator:
         if not is_read:
             return Term("", (kind := self._type(value)).dims, kind.dtype)
         if node not in self._terms:
-            name = self._builder.add_constant(node.name, self._constant(node))
-            self._terms[node] = Emitter(self._builder, node.name, "constant").term(name)
+            array = self._constant(node)
+            expression = repr((array.dtype, array.tolist())) if array.size == 1 else node.name
+            if expression not in self._by_expression:
+                name = self._builder.add_constant(node.name, array)
+                self._by_expression[expression] = Emitter(self._builder, node.name, "constant").term(name)
+            self._terms[node] = self._by_expression[expression]
         return self._terms[node]
 
     def _type(self, tensor: torch.Tensor, order: Iterable[int] | None = None) -> TensorType:

@@ -49,6 +49,17 @@ def test_heads_that_are_split_from_one_product_are_not_copied(compile, plans):
     assert len(plans[0].parts[0].model.profile()) == 1
 
 
+def test_a_mask_that_several_layers_use_is_computed_once(compile, plans):
+    def layers(x, mask):
+        for _ in range(3):
+            x = F.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+    args = torch.randn(1, 2, 9, 4), torch.rand(9, 9) > 0.3
+    assert_agree(compile(layers)(*args), layers(*args))
+    assert sum("where" in layer.operators for layer in plans[0].parts[0].model.profile()) == 1
+
+
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_pytorch_s_own_transformer_layers_are_ours(compile, plans, norm_first):
     def function(x, padding):
@@ -73,6 +84,26 @@ def test_what_has_no_translation_runs_between_parts_and_is_logged(compile, plans
     assert len(plans[0].parts) == 2
     assert "PyTorch runs aten.sort.default (1 of them): it has no translation" in caplog.messages
     assert "PyTorch runs aten.abs.default (1 of them): a tensor is of torch.complex64" in caplog.messages
+
+
+def test_only_the_operators_of_a_workload_without_a_kernel_go_to_pytorch(database, monkeypatch, caplog):
+    def function(a, b):
+        product = a @ b
+        return product, product.softmax(0), product @ b
+
+    def refusing(func, target):
+        if "softmax" in func.name:
+            raise sketchtune.Error("it fails its check")
+        return type(database).in_order_of_merit(database, func, target)
+
+    monkeypatch.setattr(database, "in_order_of_merit", refusing)
+    args = torch.randn(2, 6, 6)
+    run = torch.compile(function, backend=compile_graph, options={"database": database})
+    with caplog.at_level(logging.INFO, "sketchtune"):
+        assert_agree(run(*args), function(*args))
+    assert "PyTorch will run what could not be compiled: it fails its check" in caplog.messages
+    assert "PyTorch runs aten._softmax.default (1 of them): no kernel could be made for it" in caplog.messages
+    assert "2 of 3 operators are ours (parts: 1)" in caplog.messages
 
 
 def test_any_operator_is_folded_if_it_reads_only_weights(compile, plans):

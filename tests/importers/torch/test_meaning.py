@@ -103,6 +103,14 @@ def test_networks_run_in_bfloat16(compile, plans, make, how):
     assert (found.dtype, plans[0].left) == (torch.bfloat16, {})
 
 
+def test_the_factors_of_a_product_of_integers_are_whole(compile):
+    def function(x):
+        return torch.addmm(x, x, x, alpha=2.6, beta=0.2)
+
+    x = torch.arange(9).view(3, 3)
+    assert_agree(compile(function)(x), function(x))
+
+
 def test_empty_tensors_work(compile):
     def function(empty, x):
         return empty * 2, empty.sum(0) + x[0], empty.t() @ empty, torch.cat([empty, x, torch.empty(0)]), x[:0].exp()

@@ -20,6 +20,7 @@ def matmul(g: Emitter, a: Term, b: Term) -> Term:
 
 @translates("addmm baddbmm addmv")
 def add_product(g: Emitter, bias: Term, a: Term, b: Term, *, beta: float = 1, alpha: float = 1) -> Term:
+    alpha, beta = (factor if dtypes.is_float(g.dtype) else int(factor) for factor in (alpha, beta))
     return g("Gemm", a, b, bias, alpha=alpha, beta=beta)
 
 
