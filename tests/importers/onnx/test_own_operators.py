@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from harness.onnx_cases import node_by_node
-from sketchtune import Error, T, te
+from harness.onnx_cases import node_by_node, unscheduled
+from sketchtune import Error, T, from_onnx, te
 from sketchtune.importers.onnx import read_onnx
 
 X = np.float32([-1, 2, -3, 4])
@@ -75,3 +75,16 @@ def test_a_faulty_implementation_is_refused(save, implementation, expected):
 def test_an_implementation_that_no_node_uses_gets_a_warning(save):
     with pytest.warns(UserWarning, match="no operator 'relu' for you to implement; it has Relu"):
         read_onnx(save("g (float[4] x) => (float[4] y) { y = Relu (x) }"), operators={"relu": reverse})
+
+
+@pytest.mark.parametrize("own", [reverse, lambda x: te.compute(x.shape, lambda i: x[x.shape[0] - 1 - i])])
+def test_an_own_operator_takes_inputs_with_ranges(save, own):
+    path = save("g (float[n] x) => (y) { a = Concat <axis = 0> (x, w) y = my.Reverse(a) }", w=np.float32([9]))
+    run = unscheduled(from_onnx(path, {"n": range(1, 9)}, {"my.Reverse": own}))
+    assert [run(x=np.float32(x))["y"].tolist() for x in ([1], [1, 2, 3])] == [[9, 1], [9, 3, 2, 1]]
+
+
+def test_an_own_operator_that_gives_the_upper_end_for_a_range_is_refused(save):
+    path = save("g (float[n] x) => (y) { y = Neg(x) }")
+    with pytest.raises(Error, match=r"gives float32 \(8,\), not float32 \(n,\)"):
+        from_onnx(path, {"n": range(1, 9)}, {"Neg": lambda x: te.compute((8,), lambda i: -x[0])})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.onnx_cases import unscheduled
-from sketchtune import Error, T, from_onnx, te
+from sketchtune import Error, from_onnx
 from tests.models.ranged import check, save_text
 
 TWO = "g (float[batch, length] x, float[batch, length] mask) => (y) { y = Mul(x, mask) }"
@@ -89,29 +89,6 @@ def test_unnamed_sizes_that_must_be_equal_become_the_narrower_one(save):
 def test_bad_sizes_name_the_size_and_the_fix(save, shapes, expected):
     with pytest.raises(Error, match=expected):
         from_onnx(save(TWO), shapes)
-
-
-@T.prim_func
-def reverse(a: T.handle, b: T.handle):
-    n = T.int32()
-    A, B = T.match_buffer(a, (n,)), T.match_buffer(b, (n,))
-    for i in range(n):
-        with T.block("B"):
-            vi = T.axis.spatial(n, i)
-            B[vi] = A[n - 1 - vi]
-
-
-@pytest.mark.parametrize("own", [reverse, lambda x: te.compute(x.shape, lambda i: x[x.shape[0] - 1 - i])])
-def test_an_own_operator_takes_inputs_with_ranges(save, own):
-    path = save("g (float[n] x) => (y) { a = Concat <axis = 0> (x, w) y = my.Reverse(a) }", w=np.float32([9]))
-    run = unscheduled(from_onnx(path, {"n": range(1, 9)}, {"my.Reverse": own}))
-    assert [run(x=np.float32(x))["y"].tolist() for x in ([1], [1, 2, 3])] == [[9, 1], [9, 3, 2, 1]]
-
-
-def test_an_own_operator_that_gives_the_upper_end_for_a_range_is_refused(save):
-    path = save("g (float[n] x) => (y) { y = Neg(x) }")
-    with pytest.raises(Error, match=r"gives float32 \(8,\), not float32 \(n,\)"):
-        from_onnx(path, {"n": range(1, 9)}, {"Neg": lambda x: te.compute((8,), lambda i: -x[0])})
 
 
 def test_an_operator_by_definition_takes_ranges(tmp_path):
