@@ -69,10 +69,14 @@ class DemandMachine(Machine):
         """
         if not (np.size(positions) and self.is_pending(buffer, np.size(positions))):
             return super().gather(buffer, positions)
-        matrix = prod(buffer.shape[-2:] if prod(buffer.shape[:-2]) <= _SMALL_BATCH else buffer.shape)
-        order = np.argsort(positions)
-        pieces = np.split(positions[order], np.flatnonzero(np.diff(positions[order] // matrix)) + 1)
-        found = [self.scattered(buffer, np.unravel_index(piece, buffer.shape or (1,))) for piece in pieces]
+        shape, matrices = buffer.shape or (1,), np.zeros_like(positions)
+        batch = np.argsort(shape, kind="stable")[:-2]  # The heads of an attention may lie between its rows and columns.
+        if prod(shape[axis] for axis in batch) <= _SMALL_BATCH:
+            for axis in batch:
+                matrices = matrices * shape[axis] + np.unravel_index(positions, shape)[axis]
+        order = np.lexsort((positions, matrices))
+        pieces = np.split(positions[order], np.flatnonzero(np.diff(matrices[order])) + 1)
+        found = [self.scattered(buffer, np.unravel_index(piece, shape)) for piece in pieces]
         back = np.argsort(order)
         values = np.concatenate([number.value for number in found])[back]
         magnitudes = np.concatenate([magnitude_of(number) for number in found])[back] if self.magnitudes else None
