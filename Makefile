@@ -5,7 +5,7 @@ TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-serving bench-tvm bench-gpu sketches
+.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-starting bench-serving bench-tvm bench-gpu sketches
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -33,6 +33,9 @@ bench-operators: $(BENCH_VENV)/.installed
 
 bench-models: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.models $(ARGS)
+
+bench-starting: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.starting $(ARGS)
 
 bench-serving: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.serving $(ARGS)

@@ -47,3 +47,9 @@ def test_doctor_flags_two_distributions_of_xgboost(cli, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(info.parent)
     row = findings(cli)["xgboost"]
     assert not row["ok"] and "xgboost 3.0.0 overwrite each other; pip uninstall xgboost xgboost-cpu" in row["found"]
+
+
+def test_doctor_shows_the_disk_cache_or_that_it_is_off(cli, cache_folder, monkeypatch):
+    assert findings(cli)["disk cache"]["found"] == f"{cache_folder}, 0 of 256 MB"
+    monkeypatch.setenv("SKETCHTUNE_CACHE_MB", "0")
+    assert findings(cli)["disk cache"]["found"] == "off, by SKETCHTUNE_CACHE_MB"
