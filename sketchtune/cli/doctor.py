@@ -23,6 +23,7 @@ EXTRAS = {
     "report": (("jinja2", "matplotlib"), "jinja2 matplotlib"),
     "postgres": (("psycopg",), "'psycopg[binary]'"),
     "cluster": (("dask", "distributed"), "'dask[distributed]'"),
+    "torch": (("torch",), "torch"),
     "cuda": (("cupy", "cuda-bindings", "nvidia-cuda-nvrtc"), CUDA_PACKAGES),
 }
 BUILDS = ("", "-cuda13x")  # the endings under which CuPy is published
