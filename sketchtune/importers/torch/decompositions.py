@@ -18,21 +18,22 @@ from sketchtune.importers.torch.tensors import inverse, memory_order, why_unread
 aten = torch.ops.aten
 
 _BY_PYTORCH = """
-    addcdiv addcmul addr affine_grid_generator alias_copy aminmax binary_cross_entropy binary_cross_entropy_backward
+    addcdiv addcmul addr affine_grid_generator alias_copy aminmax batch_norm_backward _batch_norm_no_update
+    _batch_norm_with_update_functional binary_cross_entropy binary_cross_entropy_backward
     binary_cross_entropy_with_logits celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy elu
     elu_backward _euclidean_dist expand_copy eye frac _fused_rms_norm _fused_rms_norm_backward gelu_backward glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward heaviside huber_loss
-    huber_loss_backward isneginf isposinf leaky_relu_backward lerp linalg_vector_norm linspace logaddexp logit
-    logit_backward log_sigmoid_backward log_sigmoid_forward _log_softmax_backward_data mish mish_backward mse_loss
+    huber_loss_backward isneginf isposinf leaky_relu_backward lerp linalg_vector_norm linspace log_sigmoid_backward
+    log_sigmoid_forward _log_softmax_backward_data logaddexp logit logit_backward mish mish_backward mse_loss
     mse_loss_backward nan_to_num nansum native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_functional native_dropout_backward native_group_norm_backward native_layer_norm_backward
     nll_loss2d_forward nll_loss_forward permute_copy pixel_shuffle pixel_unshuffle _prelu_kernel_backward rad2deg rot90
     _safe_softmax select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss
-    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward _softmax_backward_data softplus
-    softplus_backward softshrink split squeeze_copy stack std std_mean t_copy tanh_backward threshold
-    threshold_backward trace transpose_copy unbind unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy
-    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d view_copy _weight_norm_interface xlogy
+    smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward _softmax_backward_data softplus softplus_backward
+    softshrink split squeeze_copy stack std std_mean t_copy tanh_backward threshold threshold_backward trace
+    transpose_copy unbind unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy upsample_bicubic2d
+    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+    view_copy _weight_norm_interface xlogy
 """
 
 
