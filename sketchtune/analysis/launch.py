@@ -8,6 +8,7 @@ from sketchtune.analysis.access import Access, accesses, writes
 from sketchtune.analysis.dependence import by_buffer, private_loops
 from sketchtune.analysis.region import aligned_strides, touched
 from sketchtune.ir.annotations import ALIGNMENT, INSTRUCTION
+from sketchtune.ir.edits import guarded
 from sketchtune.ir.expr import Buffer, Region
 from sketchtune.ir.instructions import FRAGMENT_LANES, INSTRUCTIONS, WARP
 from sketchtune.ir.stmt import Block, Body, For, Stmt, memoised, substatements, walk
@@ -20,6 +21,10 @@ PIPELINE_STAGES = "sketchtune.pipeline_stages"
 TMA_LOADS = "sketchtune.copy_engine"
 # On a loop that writes out an accumulator fragment: TMA stores it, from this many slots of shared memory for each warp.
 STORE_SLOTS = "sketchtune.store_slots"
+# On a block: its kernel may use all the shared memory that the target has, not only the static 48 KiB.
+DYNAMIC_SHARED = "sketchtune.dynamic_shared"
+# On any loop of a kernel: the blocks that must fit a multiprocessor at once. The compiler then spills for no more.
+RESIDENT_BLOCKS = "sketchtune.resident_blocks"
 SLOT_BYTES = 16 * 128  # the most that one such slot takes
 SPARE_SHARED_BYTES = 2048  # what a kernel on tensor cores loses to its mbarriers and to aligning its tiles
 
@@ -126,12 +131,18 @@ def storage(kernel: Stmt) -> dict[Buffer, HeldTile]:
     }
     held = {}
     for body, buffers in _scopes(kernel):
+        stages = [loop.attrs.get(PIPELINE_STAGES, 1) for loop in loops.values() if _is_all_of(loop, body)]
         for buffer, found in by_buffer(accesses(body)).items():
             if buffer.scope != "global" and (buffers is None or buffer in buffers):
                 home = [loops[var] for var in private_loops(found) if var in loops]
                 box, copies = (_in_shared if buffer.scope.startswith("shared") else _in_local)(found, home)
-                held[buffer] = HeldTile(box, aligned_strides(box.buffer, box.sizes, aligned), copies)
+                held[buffer] = HeldTile(box, aligned_strides(box.buffer, box.sizes, aligned), copies * prod(stages))
     return held
+
+
+def _is_all_of(loop: For, body: Body) -> bool:
+    """Whether this is the body of a block that is all that a loop holds, under any guard."""
+    return [substatements(stmt) for stmt in guarded(loop.body)[1] if isinstance(stmt, Block)] == [body]
 
 
 def shared_bytes(kernel: Stmt) -> int:

@@ -42,7 +42,7 @@ def skipping(definition: Definition, flow: Dataflow) -> Definition | None:
     complete = complete and kept == facts
     if mask.needs_a_term and guard != ops.TRUE:
         return None
-    if mask.needs_a_term and not _leaves_a_term(kept, reduced):
+    if mask.needs_a_term and not leaves_a_term(kept, reduced):
         kept, complete = _with_a_term(kept, reduced), False
     if complete:
         store = replace(store, value=ops.op(operator, Load(store.buffer, store.indices), _live(term, mask)))
@@ -61,6 +61,11 @@ def guard_facts(definition: Definition) -> Facts:
 def guard_lengths(definition: Definition) -> list[Index]:
     """Return the lengths that limit a reduction's terms."""
     return [lengths.length_in(fact) for fact in guard_facts(definition) if MEMORY in fact.vars]
+
+
+def mask_of(expr: Expr, flow: Dataflow) -> Mask | None:
+    """Return a condition outside which an expression is a constant."""
+    return _mask(expr, flow, MAX_STAGES)
 
 
 def _guarded_store(definition: Definition) -> tuple[Expr, Store | None]:
@@ -156,7 +161,7 @@ def _of_stage(load: Load, flow: Dataflow, stages: int) -> Mask | None:
     return mask._replace(condition=Rewrite(values).expr(mask.condition))
 
 
-def _leaves_a_term(facts: Facts, reduced: list[Var]) -> bool:
+def leaves_a_term(facts: Facts, reduced: list[Var]) -> bool:
     """Whether every output has a term for which the facts hold: its first, its last, or one on the edge of the mask."""
     last = reduced[-1]
     edges = [last.index - fact * step for fact in facts if abs(step := fact.coefficient(last)) == 1]

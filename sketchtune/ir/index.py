@@ -248,6 +248,12 @@ def unravel(position: Index, shape: tuple[int, ...]) -> tuple[Index, ...]:
 
 ZERO = Index(0)
 
+
+def value_of(var: Var) -> Index:
+    """A variable as an index, or 0 if it takes no other value and so may have no loop."""
+    return var.index if var.extent > 1 else ZERO
+
+
 # A pseudo-variable among the `vars` of an index that loads. Such an index may differ between any two of its uses.
 MEMORY = Var("memory", 1)
 

@@ -61,7 +61,8 @@ WARP, WARPGROUP = 32, 128
 
 # A fragment is a matrix that lies in the registers of several threads. Its scope fixes their number and its layout.
 MATRIX_A, MATRIX_B, SUMS, WARPGROUP_SUMS = "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator", "wgmma.accumulator"
-FRAGMENT_LANES = {MATRIX_A: WARP, MATRIX_B: WARP, SUMS: WARP, WARPGROUP_SUMS: WARPGROUP}
+WARPGROUP_A = "wgmma.matrix_a"
+FRAGMENT_LANES = {MATRIX_A: WARP, MATRIX_B: WARP, SUMS: WARP, WARPGROUP_A: WARPGROUP, WARPGROUP_SUMS: WARPGROUP}
 
 DEPTH_BYTES = 32  # the length of a row of A, which is the same in every tensor core instruction
 WARPGROUP_COLUMNS = (32, 64, 128, 256)
@@ -74,6 +75,7 @@ _TYPES += [(a, b, "int32") for a, b in product(("int8", "uint8"), repeat=2)]
 # Name, rows, columns, scopes and feature. Our `mma` is two m16n8 instructions; one `ldmatrix` loads an operand.
 _FORMS = [("mma", 16, 16, (MATRIX_A, MATRIX_B, SUMS), "sm_80")]
 _FORMS += [("wgmma", 64, columns, ("shared", "shared", WARPGROUP_SUMS), "sm_90a") for columns in WARPGROUP_COLUMNS]
+_FORMS += [("wgmma_rs", 64, n, (WARPGROUP_A, "shared", WARPGROUP_SUMS), "sm_90a") for n in WARPGROUP_COLUMNS]
 
 
 def _tensor_core_instructions() -> dict[str, Instruction]:
@@ -82,8 +84,17 @@ def _tensor_core_instructions() -> dict[str, Instruction]:
         k = DEPTH_BYTES // dtypes.itemsize(types[0])
         a, b, c = map(Operand, types, ("mk", "kn", "mn"), scopes)
         label = f"{name}_m{m}n{n}k{k}_{PTX_TYPES[a.dtype]}_{PTX_TYPES[b.dtype]}"
-        found[label] = Instruction(Pattern(a, b, c, {"m": m, "n": n, "k": k}), (feature,))
+        if a.scope != WARPGROUP_A or a.dtype in dtypes.HALVES:
+            found[label] = Instruction(Pattern(a, b, c, {"m": m, "n": n, "k": k}), (feature,))
     return found
 
 
 INSTRUCTIONS = _DOT_PRODUCTS | _tensor_core_instructions()
+
+
+def instruction_for(dtype: str, scope: str, columns: int) -> str:
+    """The name of the instruction that multiplies an A of this type and scope by so many columns of the same type."""
+    patterns = ((name, each.pattern) for name, each in INSTRUCTIONS.items())
+    return next(
+        name for name, p in patterns if (p.a.scope, p.a.dtype, p.b.dtype, p.size("n")) == (scope, dtype, dtype, columns)
+    )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from sketchtune.errors import ScheduleError
 from sketchtune.schedule.forms import Forms
-from sketchtune.schedule.primitives import contractions, online, scans, winograd
+from sketchtune.schedule.primitives import attention_kernel, contractions, online, scans, winograd
 from sketchtune.schedule.queries import BlockRef, handles
-from sketchtune.schedule.trace import BlockRV
+from sketchtune.schedule.trace import BlockRV, ExprRV
 from sketchtune.schedule.tracing import integer, primitive
 
 
@@ -43,6 +43,34 @@ class Algorithms(Forms):
         """  # fmt: skip
         self._record_version("online_reduce", version)
         self._commit_nested(online.online_reduce(self._block(block), integer(chunk, "chunk")))
+
+    @primitive
+    def fuse_attention(
+        self,
+        block: BlockRef,
+        method: str,
+        warps: int | ExprRV = 1,
+        tiles: int | ExprRV = 1,
+        keys: int | ExprRV = 64,
+        stages: int | ExprRV = 2,
+        parts: int | ExprRV = 1,
+        version: int = 1,
+    ) -> None:
+        """Compute attention on half floats in one kernel on tensor cores, by a running softmax over chunks of `keys`.
+
+        for i, j, c: S[i, j] += Q[i, c] * K[j, c]            for each tile of rows:
+        for i, j: M[i] = max(M[i], f(S[i, j]))                   for each chunk that the mask leaves:
+        for i, j: W[i, j] = exp(f(S[i, j]) - M[i])      ->           S = f(Q K); raise M, and rescale L and O
+        for i, j: L[i] += W[i, j]                                    W = exp(S - M); L += sum(W); O += W V
+        for i, d, j: O[i, d] += W[i, j] * V[j, d]                write O / L, or whatever follows
+
+        `block` is the maximum, and `method` is "mma", "wgmma" or "wgmma_tma". A block has `warps` warps or warpgroups,
+        each with `tiles` instructions' rows. With several `parts`, blocks share the keys, and a second kernel merges.
+        """  # fmt: skip
+        self._record_version("fuse_attention", version)
+        numbers = (integer(number, "each size of fuse_attention") for number in (warps, tiles, keys, stages, parts))
+        tiling = attention_kernel.AttentionTiling(*numbers)
+        self._commit_nested(attention_kernel.fuse_attention(self._block(block), str(method), tiling))
 
     @primitive
     def winograd(self, block: BlockRef, tile: int | Sequence[int], version: int = 1) -> list[BlockRV]:

@@ -38,23 +38,30 @@ def lnorm(m: int = 512, n: int = 768) -> PrimFunc:
     return te.create_prim_func([data, scale, shift, normed])
 
 
-def att(batch: int = 1, heads: int = 8, seq: int = 512, dim: int = 64) -> PrimFunc:
+def att(batch: int = 1, heads: int = 8, seq: int = 512, dim: int = 64, types: Precision = SINGLE) -> PrimFunc:
     """Causal attention: position `i` attends to the positions up to `i`. All four are `[batch, heads, seq, dim]`."""
-    query, key, value = (te.placeholder((batch, heads, seq, dim), name=name) for name in ("query", "key", "value"))
+    if not dtypes.is_float(types.dtype):
+        raise Error(f"ATT has a softmax, which needs floats, not {types.dtype}; use TBG for its product of integers")
+    query, key, value = (types.operand((batch, heads, seq, dim), name) for name in ("query", "key", "value"))
     rows, square = (batch, heads, seq), (batch, heads, seq, seq)
     c, k = te.reduce_axis((0, dim), "c"), te.reduce_axis((0, seq), "k")
-    scores = te.compute(square, lambda b, h, i, j: te.sum(query[b, h, i, c] * key[b, h, j, c], c), "scores")
+    scores = te.compute(
+        square, lambda b, h, i, j: te.sum(types.product(query[b, h, i, c], key[b, h, j, c]), c), "scores"
+    )
 
     def seen(b: Any, h: Any, i: Any, j: Any) -> Any:
-        return te.if_then_else(j <= i, scores[b, h, i, j] * dim**-0.5, -te.infinity("float32"))
+        return te.if_then_else(j <= i, scores[b, h, i, j] * dim**-0.5, -te.infinity(types.accumulate))
 
     def weight(b: Any, h: Any, i: Any, j: Any) -> Any:
         return te.if_then_else(j <= i, te.exp(masked[b, h, i, j] - top[b, h, i]), 0.0)
+
+    def mix(b: Any, h: Any, i: Any, d: Any) -> Any:
+        return te.sum(types.product(weights[b, h, i, k], value[b, h, k, d]), k)
 
     masked = te.compute(square, seen, "masked")
     top = te.compute(rows, lambda b, h, i: te.max(masked[b, h, i, k], k), "top")
     weights = te.compute(square, weight, "weights")
     total = te.compute(rows, lambda b, h, i: te.sum(weights[b, h, i, k], k), "total")
-    mixed = te.compute(query.shape, lambda b, h, i, d: te.sum(weights[b, h, i, k] * value[b, h, k, d], k), "mixed")
+    mixed = te.compute(query.shape, mix, "mixed")
     result = te.compute(query.shape, lambda b, h, i, d: mixed[b, h, i, d] / total[b, h, i], "attention")
     return te.create_prim_func([query, key, value, result])

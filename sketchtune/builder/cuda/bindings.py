@@ -9,12 +9,12 @@ from math import prod
 
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer, carried, conflicting
-from sketchtune.analysis.launch import MAX_GRID, bound_loops, bound_to
+from sketchtune.analysis.launch import MAX_GRID, RESIDENT_BLOCKS, bound_loops, bound_to
 from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, serial
-from sketchtune.builder.cuda.kernels import allocated, written
+from sketchtune.builder.cuda.kernels import allocated, count_of, written
 from sketchtune.builder.cuda.uniform import uniform_buffers
-from sketchtune.builder.tree import map_loops, with_body
+from sketchtune.builder.tree import loops_in, map_loops, with_body
 from sketchtune.errors import Error
 from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer
@@ -85,8 +85,10 @@ def check_threads(func: PrimFunc, target: Target) -> PrimFunc:
 def form_grids(kernel: For, target: Target) -> For:
     """Turn a kernel's block loops into digits of its one loop. A grid in x alone may be 2^31 - 1 blocks long."""
     loops = sorted(bound_loops(kernel.body, "blockIdx"), key=lambda loop: loop.thread or "", reverse=True)
+    asked = [count_of(loop, RESIDENT_BLOCKS, 1) for loop in loops_in(kernel.body) if RESIDENT_BLOCKS in loop.attrs]
+    attrs = {RESIDENT_BLOCKS: max(asked)} if asked else {}
     if not loops:
-        return replace(kernel, kind="thread_binding", thread="blockIdx.x")
+        return replace(kernel, kind="thread_binding", thread="blockIdx.x", attrs=attrs)
     body = kernel.body
     while inner := bound_loops(body, "blockIdx"):
         if len(body) > 1 or (isinstance(body[0], If) and body[0].orelse):
@@ -110,4 +112,4 @@ def form_grids(kernel: For, target: Target) -> For:
     block = Var("block", prod(extents))
     body = map_loops(kernel.body, lambda loop: loop.body if loop.var in variables else (loop,))
     body = Rewrite(dict(zip(variables, unravel(block.index, extents)))).body(body)
-    return For(block, body, "thread_binding", "blockIdx.x")
+    return For(block, body, "thread_binding", "blockIdx.x", attrs)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sketchtune.analysis.boxes import BOX_ALIGNMENT
+from sketchtune.analysis.launch import RESIDENT_BLOCKS
 from sketchtune.builder.check_indices import STATUS
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.expressions import INT_LIMIT, TYPES, Expressions, identifier, index_type
@@ -75,7 +76,7 @@ def emit(variants: Sequence[Variant], whole: PrimFunc, target: Target) -> Emitte
         for buffer, alignment in _wide_accesses(tuple(kernels)):
             if (position := places.get(buffer, (count,))[0]) < count:
                 alignments[position] = max(alignments[position], alignment)
-        products += map(_product, ptx.calls(tuple(kernels), ptx.MMA, ptx.WGMMA))
+        products += map(_product, ptx.calls(tuple(kernels), ptx.MMA, ptx.WGMMA, ptx.WGMMA_RS))
         workspace_bytes = max(workspace_bytes, packed_bytes(offsets))
     return Emitted(with_prelude("\n".join(texts), products), tuple(launches), workspace_bytes, tuple(alignments))
 
@@ -89,7 +90,8 @@ def _arguments(kernel: For, places: Places) -> list[Buffer | Size]:
 
 def _product(expr: Extern) -> MmaSignature:
     c, a, b = (arg.dtype for arg in expr.args if isinstance(arg, Load))
-    return MmaSignature(c, a, b, columns.const if isinstance(columns := expr.args[0], Index) else None)
+    columns = first.const if isinstance(first := expr.args[0], Index) else None
+    return MmaSignature(c, a, b, columns, expr.name == ptx.WGMMA_RS)
 
 
 def _tensor_map(expr: Extern, places: Places, in_call: Rewrite) -> TensorMap:
@@ -121,6 +123,8 @@ def _has_own_trips(loop: For) -> bool:
     """Whether a loop should stop short of its extent. For a mere tail it keeps that, so that NVRTC can unroll it."""
     trips = trips_of(loop)
     is_sized = any(is_size(var) for stop in trips.stops for var in stop.vars)
+    if (trips.starts or trips.stops) and ptx.calls(loop.body, ptx.WAIT_FOR_COPIES, ptx.MBARRIER_WAIT):
+        return True
     is_long = trips.before != ops.TRUE and loop.extent > MAX_UNROLLED
     return trips.is_loaded or is_sized or is_long or usual_trips(loop) < loop.extent
 
@@ -140,9 +144,10 @@ class _KernelWriter(Expressions):
         changed = _changed(kernel.body)
         parameters = [self.parameter(each, each in changed) for each in arguments]
         parameters += [f"const __grid_constant__ TensorMap {name}" for name in self.maps.values()]
+        resident = f", {kernel.attrs[RESIDENT_BLOCKS]}" if RESIDENT_BLOCKS in kernel.attrs else ""
         self.lines = [
             f"// {'up to ' * (GRID in kernel.attrs)}{kernel.extent} blocks of {launch.threads} threads",
-            f'extern "C" __global__ void __launch_bounds__({launch.threads}) {launch.name}(',
+            f'extern "C" __global__ void __launch_bounds__({launch.threads}{resident}) {launch.name}(',
             "    " + ",\n    ".join(parameters) + ") {",
             *self.places(kernel, [size for size in arguments if isinstance(size, Size)]),
         ]
@@ -221,6 +226,7 @@ class _KernelWriter(Expressions):
         before, _, _, condition, body = trips_of(loop)
         if before != ops.TRUE:
             self.lines.append(f"{indent}if ({self.bare(before)})")
+        self.lines += [f"{indent}#pragma unroll 1"] * bool(ptx.calls(body, ptx.WAIT_FOR_COPIES, ptx.MBARRIER_WAIT))
         var, end = self.name(loop.var), self.name(Var(f"{loop.var.name}_end", loop.extent))
         start, stop = first_trip(loop), end_of_trips(loop)  # Both are clamped, so they fit the variable's type.
         test = f"{var} < {end}" + f" && {self.expr(condition)}" * (condition != ops.TRUE)

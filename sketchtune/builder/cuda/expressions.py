@@ -83,14 +83,16 @@ class Expressions:
                 return _cast(self.expr(value), value.dtype, expr.dtype)
             case Op(ops.CHECK, args):
                 return f"in_range({', '.join(map(self.bare, args))}, status)"
+            case Op("pow", (Const(2.0), exponent), "float32"):
+                return f"exp2f({self.bare(exponent)})"
             case Op() if table := self._table(expr):
                 return table
             case Op(name, args):
                 return _apply(name, [self.expr(arg) for arg in args], args[-1].dtype)
-            case Extern(ptx.SHUFFLE, (Load() as value, Index() as distance, Index() as threads)):
+            case Extern(ptx.SHUFFLE | ptx.SHUFFLE_XOR as name, (Load() as value, Index() as distance, *threads)):
                 wide = value.dtype if dtypes.bits(value.dtype) >= 32 else "float32"  # which holds them all exactly
                 given = _cast(self.expr(value), value.dtype, wide)
-                shuffled = f"{ptx.SHUFFLE}<{TYPES[wide]}, {threads.const}>({given}, {distance.const})"
+                shuffled = f"{name}<{', '.join([TYPES[wide], *map(str, threads)])}>({given}, {distance.const})"
                 return _cast(shuffled, wide, value.dtype)
         raise AssertionError(f"lowering left {expr}")
 

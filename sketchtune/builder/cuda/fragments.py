@@ -2,6 +2,7 @@
 
 All fragments are made of pieces that have 8 lines, shared out four lanes to a line. The lines of A and of C are
 rows, and those of B are columns. A warp's tile is two pieces by two; in a warpgroup, the warps' tiles are stacked.
+An accumulator of one dimension has an element for each row, of which each of that row's four lanes holds a copy.
 """
 
 from dataclasses import replace
@@ -11,7 +12,7 @@ from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Index, ravel, unravel
-from sketchtune.ir.instructions import FRAGMENT_LANES, MATRIX_A, MATRIX_B, WARP
+from sketchtune.ir.instructions import FRAGMENT_LANES, MATRIX_A, MATRIX_B, WARP, WARPGROUP_A
 
 LINES, LANES_PER_LINE, PIECES = 8, 4, 4
 REGISTER_BYTES = 4
@@ -47,11 +48,16 @@ class FragmentLayout(NamedTuple):
         lane = ravel((warp, line, quarter), (self.lanes // WARP, LINES, LANES_PER_LINE))
         return lane, (*leading, row // rows, column // columns, piece * self.run + within)
 
+    def row_holder(self, row: Index, quarter: Index) -> tuple[Index, tuple[Index, ...]]:
+        """The same for an accumulator of one dimension, and the copy in one of a row's lanes."""
+        lane, (tile, _, register) = self.holder((row, Index(0)))
+        return lane + quarter, (tile, register // self.run)
+
 
 def layout_of(fragment: Buffer) -> FragmentLayout:
     size = dtypes.itemsize(fragment.dtype)
-    is_operand = fragment.scope in (MATRIX_A, MATRIX_B)
-    if len(fragment.shape) < 2 or (is_operand and size > 2):
+    is_operand = fragment.scope in (MATRIX_A, MATRIX_B, WARPGROUP_A)
+    if len(fragment.shape) < 1 + is_operand or (is_operand and size > 2):
         raise Error(
             f"buffer {fragment.name} has the scope {fragment.scope}, which is for matrices"
             f'{" of 8 or 16 bits" * is_operand}; give it the scope "local"'
@@ -64,5 +70,7 @@ def layout_of(fragment: Buffer) -> FragmentLayout:
 def registers_of(fragment: Buffer) -> Buffer:
     """The local buffer that holds one lane's share of a fragment."""
     layout = layout_of(fragment)
+    if len(fragment.shape) == 1:
+        return replace(fragment, shape=(-(-fragment.shape[0] // layout.tile[0]), 2), strides=None, scope="local")
     tiles = (-(-extent // size) for extent, size in zip(fragment.shape[-2:], layout.tile))
     return replace(fragment, shape=(*fragment.shape[:-2], *tiles, PIECES * layout.run), strides=None, scope="local")

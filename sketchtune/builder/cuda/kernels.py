@@ -75,7 +75,7 @@ def exchanged(body: Body, thread: Var) -> set[Buffer]:
     """The buffers with an element that two threads may touch in the phases of `body`, one of them to write it."""
     found = [a._replace(loops=(thread, *(var for var in a.loops if var is not thread))) for a in accesses(body)]
     # A matrix instruction names one element, and reads many.
-    tiles = ops.loaded(*ptx.calls(body, ptx.LDMATRIX, ptx.WGMMA))
+    tiles = ops.loaded(*ptx.calls(body, ptx.LDMATRIX, ptx.WGMMA, ptx.WGMMA_RS))
     return {
         buffer
         for buffer, own in by_buffer(found).items()

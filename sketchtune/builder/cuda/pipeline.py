@@ -58,7 +58,7 @@ def _pipelined(loop: For, thread: Var, asynchronous: bool) -> Body:
     guard, body = guarded(loop.body)
     trips = trips_of(loop)
     # The trips must be one run that is known ahead: a fetch tests the guard of the trip that it is for.
-    is_one_run = not guard or (trips.body == body and trips.condition == ops.TRUE and not trips.is_loaded)
+    is_one_run = not guard or (trips.body == body and trips.condition == ops.TRUE)
     match body:
         case (Block(definition),) if stages > 1 and is_one_run:
             fetches = _fetches(definition.body, definition.allocs)

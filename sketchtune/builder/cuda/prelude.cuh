@@ -114,6 +114,13 @@ __device__ __forceinline__ void wgmma_async(C* c, int i, const A* a, int j, cons
         a_layout | (shared_address(a + j) & 0x3ffff) >> 4, b_layout | (shared_address(b + k) & 0x3ffff) >> 4);
 }
 
+// wgmma_from_registers: device
+template <int columns, int b_transposed, unsigned long long b_layout, class C, class A, class B>
+__device__ __forceinline__ void wgmma_from_registers(C* c, int i, const A* a, int j, const B* b, int k) {
+  wgmma(Shape<columns, A, B>{}, Flag<b_transposed>{}, c + i, word(a + j, 0), word(a + j, 1), word(a + j, 2),
+        word(a + j, 3), b_layout | (shared_address(b + k) & 0x3ffff) >> 4);
+}
+
 // pin: device
 __device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }  // no use moves past it
 __device__ __forceinline__ void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
@@ -123,6 +130,16 @@ template <class C, int size> __device__ __forceinline__ void wgmma_fence(C (&c)[
 #pragma unroll
   for (int i = 0; i < size; ++i) pin(c[i]);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// wgmma_operand: device
+template <class A, int size> __device__ __forceinline__ void wgmma_operand(A (&a)[size], int) {  // is ready by now
+#pragma unroll
+  for (int n = 0; n < size * (int)sizeof(A) / 4; ++n) {
+    unsigned bits = word(a, n);
+    asm volatile("" : "+r"(bits)::"memory");
+    memcpy((char*)a + 4 * n, &bits, 4);
+  }
 }
 
 // wgmma_commit: device
@@ -227,6 +244,9 @@ template <class T, int threads> __device__ inline T shuffle_down(T value, int di
   bool whole_warp = threads % 32 == 0 || (int)threadIdx.x < threads / 32 * 32;
   return __shfl_down_sync(whole_warp ? 0xffffffffu : (1u << threads % 32) - 1, value, distance);
 }
+
+// shuffle_xor
+template <class T> __device__ inline T shuffle_xor(T value, int bit) { return __shfl_xor_sync(0xffffffffu, value, bit); }
 
 // minimum
 template <class T> __device__ inline T minimum(T a, T b) { return a < b || a != a ? a : b; }

@@ -24,6 +24,7 @@ class MmaSignature(NamedTuple):
     a: str
     b: str
     columns: int | None = None
+    from_registers: bool = False  # where `wgmma` takes A
 
 
 def with_prelude(code: str, products: Iterable[MmaSignature] = ()) -> str:
@@ -49,11 +50,19 @@ def _paragraphs() -> list[tuple[str, bool, str]]:
 
 def _overload(product: MmaSignature) -> str:
     """Write the overload of `mma` or `wgmma` for one signature. The prelude's helpers call it."""
-    c, a, b, columns = product
+    c, a, b, columns, from_registers = product
     depth, types = DEPTH_BYTES // dtypes.itemsize(a), ".".join(PTX_TYPES[dtype] for dtype in (c, a, b))
     shape, count = f"Shape<{columns or MMA_COLUMNS}, {TYPES[a]}, {TYPES[b]}>", (columns or MMA_COLUMNS) // 2
     sums = "{" + ", ".join(f"%{n}" for n in range(count)) + "}"
-    if columns:
+    if from_registers:
+        words = ["a0", "a1", "a2", "a3"]
+        head = (
+            f"void wgmma({shape}, Flag<tb>, {TYPES[c]}* c, unsigned {', unsigned '.join(words)}, unsigned long long b)"
+        )
+        code = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{types} {sums}, "
+        code += "{{%{}, %{}, %{}, %{}}}, %{}, 1, 1, 1, %{};".format(*range(count, count + 6))
+        template, inputs = "template <int tb> ", [*(f'"r"({word})' for word in words), '"l"(b)', '"n"(tb)']
+    elif columns:
         head = f"void wgmma({shape}, Flag<ta>, Flag<tb>, {TYPES[c]}* c, unsigned long long a, unsigned long long b)"
         code = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{types} {sums}, %{count}, %{count + 1}, 1"
         code += f", 1, 1, %{count + 2}, %{count + 3};" if dtypes.is_float(c) else ";"  # signs, and transposes

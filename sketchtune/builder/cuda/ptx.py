@@ -15,11 +15,14 @@ from sketchtune.ir.stmt import Body, Evaluate, Stmt, Store, walk
 
 BARRIER, SYNC_WARP = "__syncthreads", "sync_warp"
 SHUFFLE = "shuffle_down"  # (value, distance, the threads in the block): the value of a later thread of the warp
+SHUFFLE_XOR = "shuffle_xor"  # (value, bit): the value of the lane that differs in this bit; whole warps take part
 COMBINE = "combine"  # (operator, value, thread axis, count): a cross-thread reduction, which a later pass writes out
 LOAD_VECTOR, STORE_VECTOR, COPY_ASYNC = "load_vector", "store_vector", "copy_async"  # (width, to, from)
 COMMIT_COPIES = "commit_copies"  # closes a group of `cp.async` copies
 WAIT_FOR_COPIES = "wait_for_copies"  # (n): until no more than the n latest groups are under way
 LDMATRIX, MMA, WGMMA = "ldmatrix", "mma_sync", "wgmma_async"
+WGMMA_RS = "wgmma_from_registers"  # with A in registers
+WGMMA_OPERAND = "wgmma_operand"  # (A): keeps the compiler from making such an A after the fence
 WGMMA_FENCE, WGMMA_COMMIT, WGMMA_WAIT = "wgmma_fence", "wgmma_commit", "wgmma_wait"
 PROXY_FENCE = "proxy_fence"  # makes a thread's writes to shared memory visible to `wgmma` and TMA
 MBARRIER_INIT, MBARRIER_ARRIVE, MBARRIER_WAIT = "mbarrier_init", "mbarrier_arrive", "mbarrier_wait"

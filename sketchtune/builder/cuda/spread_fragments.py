@@ -5,25 +5,27 @@
                                                         C[row, column] = sums[piece * 2 + within] + bias[column]
 
 So an init or an epilogue is ordinary code. Only two kinds of nest become instructions: one that is annotated as such,
-and a plain copy from shared memory into an operand, which is `ldmatrix`.
+and a plain copy from shared memory into an operand, which is `ldmatrix`. A reduction along the rows gets shuffles.
 """
 
 from dataclasses import replace
 
+from sketchtune.analysis import stage
 from sketchtune.analysis.dependence import carried
 from sketchtune.analysis.launch import STORE_SLOTS, bound_loops, bound_to
 from sketchtune.analysis.stores import NestedStore, nested_stores
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import flat_map, in_loops, kernel_pass, map_children, phase, unrolled
-from sketchtune.builder.cuda.fragments import PIECES, FragmentLayout, layout_of, registers_of
+from sketchtune.builder.cuda.fragments import LANES_PER_LINE, PIECES, FragmentLayout, layout_of, registers_of
 from sketchtune.builder.cuda.kernels import allocated, used
+from sketchtune.builder.cuda.row_reductions import reduced_across_lanes
 from sketchtune.builder.tree import loops_in
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import INSTRUCTION
 from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load
-from sketchtune.ir.index import MEMORY, ZERO, Index, Var
+from sketchtune.ir.index import MEMORY, ZERO, Index, Var, value_of
 from sketchtune.ir.instructions import FRAGMENT_LANES, MATRIX_A, MATRIX_B
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
@@ -78,7 +80,8 @@ class _Spread:
             return self.multiply(next(nested_stores((stmt,))))
         if isinstance(stmt, For | Store) and _is_perfect(stmt):
             (site,) = nested_stores((stmt,))
-            fragment = next(load for load in _elements(site) if load.buffer in self.registers)
+            held = [load for load in _elements(site) if load.buffer in self.registers]
+            fragment = max(held, key=lambda load: len(load.indices) > 1)
             over = _loops_over(fragment, site)
             if isinstance(stmt, Store) or (over and stmt in over):
                 return self.as_ldmatrix(site, over) or self.share_out(site, fragment, over)
@@ -102,6 +105,9 @@ class _Spread:
         layout = layout_of(c.buffer)
         if a.buffer not in self.registers:
             return _in_lanes(layout, _update(self.first_register(c), ptx.WGMMA, Index(columns.extent), a, b))
+        if b.buffer not in self.registers:
+            operands = Index(columns.extent), self.first_register(a), b
+            return _in_lanes(layout, _update(self.first_register(c), ptx.WGMMA_RS, *operands))
         halves = [
             _update(
                 self.first_register(c, piece * layout.run),
@@ -143,7 +149,7 @@ class _Spread:
         if any(start % size != ZERO for start, (_, size) in zip(starts[-2:], order)):
             return ()
         tiles = [Var(loop.var.name, loop.extent // size) for loop, size in zip(loops, layout.tile)]
-        corner = Rewrite({loop.var: _value(tile) * size for loop, tile, size in zip(loops, tiles, layout.tile)})
+        corner = Rewrite({loop.var: value_of(tile) * size for loop, tile, size in zip(loops, tiles, layout.tile)})
         target = self.first_register(Load(fragment, corner.indices(site.store.indices)))
         load = Extern(ptx.LDMATRIX, (Index(layout.by_columns), Index(is_crossed), corner.expr(source)), fragment.dtype)
         return _in_lanes(layout, *unrolled(tiles, (Store(target.buffer, target.indices, load),)))
@@ -151,14 +157,24 @@ class _Spread:
     def share_out(self, site: NestedStore, fragment: Load, over: list[For | None] | None) -> Body:
         """Rewrite a nest over a fragment so that each lane runs the iterations for its own elements."""
         layout = layout_of(fragment.buffer)
-        if not over or any(carried(loop) for loop in over if loop):
+        is_matrix, result = len(fragment.indices) > 1, site.store.buffer
+        reducer = (
+            stage.reducer(site.store) if is_matrix and result in self.registers and len(result.shape) == 1 else None
+        )
+        if not over or any(carried(loop) for loop in (over[:1] if reducer else over) if loop):
             raise _uneven(fragment.buffer.name)
-        lane, piece, within = Var("lane", layout.lanes), Var("piece", PIECES), Var("within", layout.run)
+        lane, piece = Var("lane", layout.lanes), Var("piece", PIECES if is_matrix else 2)
+        within = Var("within", layout.run if is_matrix else 1)
         values, inside, tiles = dict[Var, Index](), list[Expr](), list[Var]()
-        for loop, size, place in zip(over, layout.tile, layout.element(lane.index, piece.index, within.index)):
+        if len(result.shape) == 1 and result in self.registers:
+            if is_matrix and not reducer:  # The copies of a row would differ.
+                raise _uneven(result.name)
+        elif not is_matrix:
+            inside.append(ops.op("eq", lane.index % LANES_PER_LINE, 0))  # One copy of a row writes it out.
+        for loop, size, place in zip(over, layout.tile, layout.element(lane.index, piece.index, value_of(within))):
             var = loop.var if loop else Var("only", 1)
             tiles.append(Var(var.name, -(-var.extent // size)))
-            values[var] = _value(tiles[-1]) * size + place
+            values[var] = value_of(tiles[-1]) * size + place
             inside.append(ops.op("lt", values[var], var.extent))
 
         def held(load: Load) -> Load:
@@ -171,8 +187,11 @@ class _Spread:
                 return load
             # Without a loop, the guard leaves only the lanes at the tile's edge, where this offset is zero.
             offsets = [ZERO if loop else value for loop, value in zip(over, values.values())]
-            row, column = (index + offset for index, offset in zip(load.indices[-2:], offsets))
-            holder, indices = layout_of(load.buffer).holder((*load.indices[:-2], row, column))
+            place = [index + offset for index, offset in zip(load.indices[-2:], offsets)]
+            if len(load.indices) == 1:
+                holder, indices = layout_of(load.buffer).row_holder(place[0], lane.index % LANES_PER_LINE)
+            else:
+                holder, indices = layout_of(load.buffer).holder((*load.indices[:-2], *place))
             if holder != lane.index:
                 raise _uneven(load.buffer.name)
             return Load(self.registers[load.buffer], indices)
@@ -181,7 +200,8 @@ class _Spread:
         hints = {key: value for loop in over if loop for key, value in loop.attrs.items() if key == STORE_SLOTS}
         if body := unrolled([within], branch(inside, body)):
             body = unrolled(tiles, (For(piece, body, "unroll", attrs=hints),))
-        return phase(lane, in_loops([loop for loop in site.loops if loop not in over], body))
+        body = in_loops([loop for loop in site.loops if loop not in over], body)
+        return phase(lane, reduced_across_lanes(body, self.registers[result], reducer[0]) if reducer else body)
 
 
 def _is_perfect(stmt: Stmt) -> bool:
@@ -226,7 +246,3 @@ def _update(sums: Load, name: str, *operands: Expr) -> Store:
 
 def _in_lanes(layout: FragmentLayout, *body: Stmt) -> Body:
     return phase(Var("lane", layout.lanes), body)
-
-
-def _value(var: Var) -> Index:
-    return var.index if var.extent > 1 else ZERO

@@ -48,7 +48,7 @@ def swizzled(tile: Buffer, row: Index, column: Index) -> tuple[Index, Index, Ind
 @kernel_pass
 def swizzle_tiles(kernel: For, target: Target) -> For:
     uses: dict[Buffer, list[_Use]] = {}
-    for expr in ptx.calls(kernel.body, ptx.LDMATRIX, ptx.WGMMA):
+    for expr in ptx.calls(kernel.body, ptx.LDMATRIX, ptx.WGMMA, ptx.WGMMA_RS):
         for use in _uses(expr):
             uses.setdefault(use.corner.buffer, []).append(use)
     thread = kernel.attrs[THREAD]
@@ -73,8 +73,12 @@ def swizzle_tiles(kernel: For, target: Target) -> For:
             case Extern(ptx.WGMMA, (Index() as columns, Load() as a, Load() as b)):
                 across = [use.depth_is_last == turned[use.corner.buffer] for use in _uses(store.value)]
                 layouts = [_descriptor(tiles[load.buffer], is_across) for load, is_across in zip((a, b), across)]
-                constants = (Index(int(number)) for number in (*across, *layouts))
+                constants = map(Index, map(int, (*across, *layouts)))
                 return ptx.call(ptx.WGMMA, columns, *constants, Load(store.buffer, store.indices), a, b)
+            case Extern(ptx.WGMMA_RS, (Index() as columns, Load() as a, Load() as b)):
+                is_across = not turned[b.buffer]
+                constants = map(Index, (int(is_across), _descriptor(tiles[b.buffer], is_across)))
+                return ptx.call(ptx.WGMMA_RS, columns, *constants, Load(store.buffer, store.indices), a, b)
             case Extern(ptx.MMA, (Load() as a, Load() as b)):
                 return ptx.call(ptx.MMA, Load(store.buffer, store.indices), a, b)
         return store
@@ -92,6 +96,8 @@ def _uses(instruction: Extern) -> list[_Use]:
             return [_Use(corner, by_columns == crossed, None)]
         case Extern(ptx.WGMMA, (Index() as columns, Load() as a, Load() as b)):
             return [_Use(a, True, WARPGROUP_ROWS), _Use(b, False, columns.const)]
+        case Extern(ptx.WGMMA_RS, (Index() as columns, _, Load() as b)):
+            return [_Use(b, False, columns.const)]
     return []
 
 

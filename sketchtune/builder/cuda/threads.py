@@ -64,7 +64,8 @@ def form_phases(kernel: For, target: Target) -> For:
             f"allows {target.limits.max_threads:,}; split the loops that are bound to threadIdx"
         )
     phases = _Phases(shape)
-    return replace(kernel, body=phases.body(kernel.body, (), ()), attrs={THREAD: phases.thread, BLOCK_SHAPE: shape})
+    attrs = {**kernel.attrs, THREAD: phases.thread, BLOCK_SHAPE: shape}
+    return replace(kernel, body=phases.body(kernel.body, (), ()), attrs=attrs)
 
 
 @kernel_pass

@@ -9,10 +9,11 @@
                                                         C = sums
 
 "Full" and "empty" are mbarriers. Blocks are persistent, so the next tile's boxes arrive while this one is written.
+A loop that does more than multiply, as attention's does, frees its slot at the end of the same trip.
 """
 
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
 from math import prod
 
 from sketchtune.analysis import launch
@@ -21,7 +22,7 @@ from sketchtune.analysis.launch import PIPELINE_STAGES, TMA_LOADS, bound_to
 from sketchtune.analysis.stores import NestedStore, nested_stores
 from sketchtune.builder.cuda import ptx
 from sketchtune.builder.cuda.edits import kernel_pass, phase
-from sketchtune.builder.cuda.fragments import LINES
+from sketchtune.builder.cuda.fragments import LINES, REGISTER_BYTES
 from sketchtune.builder.cuda.kernels import allocated, count_of, end_of_trips, first_trip, span_bytes, used, written
 from sketchtune.builder.cuda.live_blocks import GRID, Grid, clamped
 from sketchtune.builder.cuda.place_buffers import moving, with_copies
@@ -29,7 +30,6 @@ from sketchtune.builder.cuda.swizzle_tiles import swizzled
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.builder.cuda.tma_stores import slots_of
 from sketchtune.builder.cuda.wgmma_fences import accumulator_of
-from sketchtune.builder.flatten_buffers import span_of
 from sketchtune.builder.tree import loops_in, map_loops
 from sketchtune.errors import Error
 from sketchtune.ir import ops, polynomials
@@ -63,15 +63,18 @@ class _WarpSpecialised:
             case _:
                 raise self.refusal("it must stand directly in its kernel's thread loops, beside the sums' init")
         self.guard, body = guarded(loop.body)
-        self.trips = end_of_trips(loop)
-        if self.guard and not (trips_of(loop).body == body and is_fixed(self.trips) and first_trip(loop) == ZERO):
-            raise self.refusal("it must take as many trips for each tile")
+        if self.guard and not (trips_of(loop).body == body and trips_of(loop).condition == ops.TRUE):
+            raise self.refusal("its trips must be one run, which is known before it starts")
+        self.start, self.trips = first_trip(loop), end_of_trips(loop) - first_trip(loop)
         match body:
-            case (Block(inner),) if len(inner.body) > 4 and (sums := accumulator_of(inner.body[-3])):
-                self.tiles, self.first_sum = inner.allocs, sums
-                self.fetches, self.products = list(nested_stores(inner.body[:-4])), inner.body[-4:-1]
+            case (Block(inner),) if ptx.calls(inner.body, ptx.WGMMA, ptx.WGMMA_RS):
+                self.tiles = inner.allocs
+                copies = tuple(takewhile(lambda stmt: not written((stmt,)).isdisjoint(self.tiles), inner.body))
+                self.fetches, self.work = list(nested_stores(copies)), inner.body[len(copies) :]
             case _:
-                raise self.refusal("it must hold copies into shared memory, then loops of wgmma, and no more")
+                raise self.refusal("it must hold copies into shared memory, and then wgmma")
+        if any(buffer.scope != "local" for buffer in (*written(self.work), *allocated(self.work))):
+            raise self.refusal("it must hold copies into shared memory, and then write only registers")
         if sorted(map(id, self.tiles)) != sorted(id(site.store.buffer) for site in self.fetches):
             raise self.refusal("each of its shared buffers must be filled by one copy")
         # The fetching warp would not reach a barrier, so no thread may need what another writes.
@@ -94,20 +97,22 @@ class _WarpSpecialised:
         thread, rings = Var("thread", multipliers + WARP), [ring for ring, _ in self.ring.values()]
         if thread.extent > (most := target.limits.max_threads):
             raise self.refusal(f"its block must leave room for one more warp, within {most:,} threads")
-        registers = sum(map(span_of, self.sums)) + SPARE_REGISTERS
+        registers = sum(map(span_bytes, (*self.sums, *allocated(self.work)))) // REGISTER_BYTES + SPARE_REGISTERS
         slots = slots_of(loops_in(self.after)) * multipliers // WARP
         shared = sum(map(span_bytes, rings)) + slots * launch.SLOT_BYTES + launch.SPARE_SHARED_BYTES
         resident = launch.resident_blocks(thread.extent, registers, shared, target)
-        block = Var("block", min(tiles, target.cores * max(resident, 1)))
+        # Where the trips differ between tiles, a block would not know at which slot its next tile starts.
+        block = Var("block", min(tiles, target.cores * max(resident, 1)) if is_fixed(self.trips) else tiles)
         turn = Var("turn", -(-tiles // block.extent))
-        tile, first = turn.index * block.extent + block.index, polynomials.product(turn.index, self.trips)
+        tile = turn.index * block.extent + block.index
+        first = (polynomials.product(turn.index, self.trips) if is_fixed(self.trips) else ZERO) - self.start
         attrs = {**self.old.attrs, THREAD: thread, TMA_LOADS: multipliers}
         if grid := attrs.get(GRID):
             attrs[GRID] = Grid(clamped(grid.blocks, 0, block.extent), block, block.index, ops.TRUE)
 
         def each_tile(body: Body) -> Body:
-            body = Rewrite({self.thread: thread.index % multipliers}).body(body)
             body = map_loops(body, lambda loop: (replace(loop, var=thread) if loop.thread else loop,))
+            body = Rewrite({self.thread: thread.index % multipliers}).body(body)
             if not grid:
                 return (For(turn, branch([ops.op("lt", tile, tiles)], Rewrite({self.old.var: tile}).body(body))),)
             # The grid's guard is not tested: every tile must take its turn at the mbarriers.
@@ -144,14 +149,19 @@ class _WarpSpecialised:
     def multiplying(self, first: Index) -> Body:
         step, leads = first + self.loop.var.index, ops.op("eq", self.thread.index % WARP, 0)
 
-        def release(done: Index, under_way: int, *conditions: Expr) -> Body:
-            wait = ptx.call(ptx.WGMMA_WAIT, Index(under_way), self.first_sum)
-            return (wait, *branch([*conditions, leads], (ptx.call(ptx.MBARRIER_ARRIVE, self.mbarriers_of(done)[1]),)))
+        def release(done: Index, *conditions: Expr) -> Body:
+            return branch([*conditions, leads], (ptx.call(ptx.MBARRIER_ARRIVE, self.mbarriers_of(done)[1]),))
 
         wait = ptx.call(ptx.MBARRIER_WAIT, self.mbarriers_of(step)[0], ops.cast(step // self.stages % 2, "int32"))
-        earlier = release(step + self.stages - 1, 1, ops.op("gt", self.loop.var.index, 0))
-        loop = self.in_slot(step, (wait, *self.products, *earlier))
-        return scope(self.sums, (*self.before, *loop, *release(first + self.trips - 1, 0), *self.after))
+        # A loop of nothing but one run of `wgmma`, between its fence, its commit and its wait, never lets that drain.
+        if len(self.work) == 4 and (sums := accumulator_of(self.work[1])) and self.trips.lo > 0:
+            previous, last = (ptx.call(ptx.WGMMA_WAIT, Index(under_way), sums) for under_way in (1, 0))
+            earlier = release(step + self.stages - 1, ops.op("gt", self.loop.var.index, self.start))
+            loop = self.in_slot(step, (wait, *self.work[:-1], previous, *earlier))
+            loop += (last, *release(first + self.start + self.trips - 1))
+        else:
+            loop = self.in_slot(step, (wait, *self.work, *release(step)))
+        return scope(self.sums, (*self.before, *loop, *self.after))
 
     def copies(self, site: NestedStore, full: Load) -> Body:
         """The TMA loads that fill a tile: one for each panel, or several where a panel is taller than a box can be."""

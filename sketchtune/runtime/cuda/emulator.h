@@ -12,12 +12,12 @@
 #define __global__
 #define __device__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads() emulator::wait(emulator::AT_BARRIER, __LINE__)
 
 #define FUNCTION(name) double name(double) noexcept; float name##f(float) noexcept;
 extern "C" {
-FUNCTION(exp) FUNCTION(log) FUNCTION(sqrt) FUNCTION(tanh) FUNCTION(erf) FUNCTION(sin) FUNCTION(cos)
+FUNCTION(exp) FUNCTION(exp2) FUNCTION(log) FUNCTION(sqrt) FUNCTION(tanh) FUNCTION(erf) FUNCTION(sin) FUNCTION(cos)
 FUNCTION(log2) FUNCTION(log10) FUNCTION(floor) FUNCTION(ceil) FUNCTION(rint) FUNCTION(fabs)
 double pow(double, double) noexcept, fmod(double, double) noexcept, copysign(double, double) noexcept;
 double ldexp(double, int) noexcept;
@@ -80,7 +80,7 @@ enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_MEETING, AT_MBARRIER, DONE };
 struct Thread {
   jmp_buf context;
   State state;
-  int line, distance;
+  int line, source;  // the lane whose value a shuffle takes
   unsigned mask;
   Word offered, received;
   Copy* copies;  // under way, the oldest first
@@ -230,7 +230,7 @@ inline bool exchange(int count) {
       if (!(arrived >> lane & 1)) continue;
       Thread& me = threads[threadIdx.x = first + lane];
       if (me.mask != arrived) FAIL(me.line, "shuffles with the lanes %08x, but %08x arrive", me.mask, arrived);
-      int source = lane + me.distance;
+      int source = me.source;
       me.received = source >= WARP ? me.offered : arrived >> source & 1 ? threads[first + source].offered : ~0ull;
       me.state = READY, any = true;
     }
@@ -350,11 +350,19 @@ template <int latest> void wait_for_copies(int line = __builtin_LINE()) {
   __builtin_memmove(me.copies, me.copies + done, (me.pending -= done) * sizeof(Copy));
 }
 
-template <class T> T __shfl_down_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
+template <class T> T shuffle(unsigned mask, T value, int source, int line) {
   emulator::Thread& me = emulator::threads[threadIdx.x];
-  me.mask = mask, me.distance = distance;
+  me.mask = mask, me.source = source;
   __builtin_memcpy(&me.offered, &value, sizeof value);
   emulator::wait(emulator::AT_SHUFFLE, line);
   __builtin_memcpy(&value, &me.received, sizeof value);
   return value;
+}
+
+template <class T> T __shfl_down_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
+  return shuffle(mask, value, threadIdx.x % emulator::WARP + distance, line);
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
+  return shuffle(mask, value, threadIdx.x % emulator::WARP ^ bits, line);
 }

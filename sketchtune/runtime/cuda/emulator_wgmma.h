@@ -6,6 +6,7 @@ namespace emulator {
 
 const int WARPGROUP = 4 * WARP, PRODUCT_ROWS = 64, PRODUCT_BYTES = 32;  // the last: one instruction's K, in bytes
 int committed[MAX_THREADS];  // groups of products
+bool readied[MAX_THREADS];   // whether an operand in registers still waits for its fence
 
 // The address of a matrix's piece, which starts at this row (of A; of B, the column) and term.
 template <class T> char* piece_of(Word descriptor, bool transposed, int row, int term) {
@@ -42,30 +43,32 @@ template <Word layout, class T> Word describe(const Span<T>& span, At at) {
 
 inline void meet_warpgroup(int line) { meet<WARPGROUP>(&line, line); }
 
-}  // namespace emulator
+// A thread's part in one instruction. It has either a descriptor of A, or registers that hold its elements of A.
+template <class C, class A> struct Share { C* c; Word a, b; A* held; };
 
-template <int columns, int a_transposed, int b_transposed, emulator::Word a_layout, emulator::Word b_layout, class C,
-          class A, class B>
-void wgmma_async(const emulator::Span<C>& c, emulator::At i, const emulator::Span<A>& a, emulator::At j,
-                     const emulator::Span<B>& b, emulator::At k) {
-  using namespace emulator;
+template <int columns, class C, class A, class B>
+void multiply(const Span<C>& c, At i, const Span<A>& a, At j, const Span<B>& b, At k, Share<C, A> mine,
+              bool a_transposed, bool b_transposed) {
   static_assert(CAN_MULTIPLY<C, A, B>, "wgmma does not take these types");
-  static_assert(sizeof(A) == 2 || !(a_transposed || b_transposed), "wgmma transposes only 16-bit elements");
   static_assert(0 < columns && columns <= 256 && columns % (sizeof(A) == 1 && columns > 32 ? 16 : 8) == 0,
                 "wgmma has no such shape");
   if (c.sums == UNFENCED) FAIL(i.line, "multiplies into sums that it has used since its last wgmma.fence, if any");
   c.sums = FENCED;  // products into the same sums may follow each other
-  struct Lane { C* c; Word a, b; };
-  Lane mine = {registers(c, i, columns / 2), describe<a_layout>(a, j), describe<b_layout>(b, k)};
+  mine.c = registers(c, i, columns / 2);
   c.sums = BUSY;
-  Lane** lanes = meet<WARPGROUP>(&mine, i.line);
+  Share<C, A>** lanes = meet<WARPGROUP>(&mine, i.line);
   if (!lanes) return;
 
   typedef decltype(widened(*a.start)) Sum;
   typedef Sum Pair __attribute__((vector_size(8), aligned(4)));  // a lane's sums are neighbours two by two
-  const int depth = PRODUCT_BYTES / sizeof(A);
+  const int depth = PRODUCT_BYTES / sizeof(A), packed = 4 / sizeof(A);
   Sum left[depth][PRODUCT_ROWS], right[depth][columns];
-  read_operand(left, a, mine.a, a_transposed, true, j.line);
+  if (!mine.held) read_operand(left, a, mine.a, a_transposed, true, j.line);
+  for (int thread = 0; mine.held && thread < WARPGROUP; ++thread)
+    for (int n = 0, lane = thread % WARP; n < 4 * packed; ++n) {
+      int word = n / packed, term = lane % 4 * packed + n % packed + word / 2 * depth / 2;
+      left[term][thread / WARP * 16 + lane / 4 + word % 2 * 8] = widened(lanes[thread]->held[n]);
+    }
   read_operand(right, b, mine.b, b_transposed, false, k.line);
   for (int thread = 0; thread < WARPGROUP; ++thread) {
     if (lanes[thread]->a != mine.a || lanes[thread]->b != mine.b)
@@ -79,8 +82,37 @@ void wgmma_async(const emulator::Span<C>& c, emulator::At i, const emulator::Spa
   }
 }
 
+}  // namespace emulator
+
+template <int columns, int a_transposed, int b_transposed, emulator::Word a_layout, emulator::Word b_layout, class C,
+          class A, class B>
+void wgmma_async(const emulator::Span<C>& c, emulator::At i, const emulator::Span<A>& a, emulator::At j,
+                     const emulator::Span<B>& b, emulator::At k) {
+  using namespace emulator;
+  static_assert(sizeof(A) == 2 || !(a_transposed || b_transposed), "wgmma transposes only 16-bit elements");
+  Share<C, A> mine = {nullptr, describe<a_layout>(a, j), describe<b_layout>(b, k), nullptr};
+  multiply<columns>(c, i, a, j, b, k, mine, a_transposed, b_transposed);
+}
+
+template <int columns, int b_transposed, emulator::Word b_layout, class C, class A, class B>
+void wgmma_from_registers(const emulator::Span<C>& c, emulator::At i, const emulator::Span<A>& a, emulator::At j,
+                          const emulator::Span<B>& b, emulator::At k) {
+  using namespace emulator;
+  static_assert(sizeof(A) == 2 || !b_transposed, "wgmma transposes only 16-bit elements");
+  if (a.sums != FENCED || readied[threadIdx.x])
+    FAIL(j.line, "multiplies registers that it has used since its last wgmma.fence, if any");
+  Share<C, A> mine = {nullptr, 0, describe<b_layout>(b, k), registers(a, j, PIECE / sizeof(A))};
+  a.sums = FENCED;
+  multiply<columns>(c, i, a, j, b, k, mine, false, b_transposed);
+}
+
+template <class A> void wgmma_operand(const emulator::Span<A>& a, emulator::At) {
+  a.sums = emulator::FENCED, emulator::readied[threadIdx.x] = true;
+}
+
 template <class C> void wgmma_fence(const emulator::Span<C>& c, emulator::At at) {
   emulator::meet_warpgroup(at.line);
+  emulator::readied[threadIdx.x] = false;
   if (c.sums == emulator::UNFENCED) c.sums = emulator::FENCED;
 }
 

@@ -2,6 +2,7 @@
 
 from sketchtune.space import argmax, inline, intrinsics, loop_nests, postprocess
 from sketchtune.space.cuda import (
+    attention,
     binding,
     classic,
     contraction,
@@ -25,6 +26,7 @@ _CLASSIC: list[Rule] = [
     binding.auto_bind,
 ]
 _HARDWARE: list[Rule] = [
+    attention.fuse_attention,
     intrinsics.use_intrinsics(tensor_cores.tile_for_intrinsics),
     contraction.tile_for_warps,
     inline.inline_either_way,

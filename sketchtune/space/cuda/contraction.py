@@ -14,7 +14,7 @@ import logging
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, reads, writes
 from sketchtune.analysis.dependence import used_vars
-from sketchtune.analysis.launch import PIPELINE_STAGES
+from sketchtune.analysis.launch import DYNAMIC_SHARED, PIPELINE_STAGES
 from sketchtune.ir.index import MEMORY
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
@@ -22,7 +22,6 @@ from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import branch
 from sketchtune.space.cuda.classic import FETCH
 from sketchtune.space.cuda.copies import LANES
-from sketchtune.space.cuda.kernels import DYNAMIC_SHARED
 from sketchtune.space.cuda.tiles import Side, WarpPlan, WarpTiling, best_tilings
 from sketchtune.target import Target
 from sketchtune.target.cuda import CP_ASYNC_FEATURE

@@ -10,9 +10,6 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.space.cuda.classic import MAX_THREADS, MIN_THREADS
 from sketchtune.target import Target
 
-# On a block: its kernel may use all the shared memory that the target has, not only the static 48 KiB.
-DYNAMIC_SHARED = "sketchtune.dynamic_shared"
-
 # Each virtual thread is another copy of the code, and what is past a thread's 255 registers spills to memory.
 # Both limits are well past what is ever fast, and keep the compiler from taking minutes.
 MAX_VIRTUAL_THREADS = 64
@@ -35,7 +32,7 @@ def _faults(kernel: Stmt, target: Target) -> Iterator[str]:
     least, most = attrs.get(MIN_THREADS, 1), min(attrs.get(MAX_THREADS, limits.max_threads), limits.max_threads)
     if not least <= shape.threads <= most:
         yield f"{shape.threads} threads in a block, and should have {least} to {most}"
-    room = target.l1_bytes - SCRATCH_BYTES if DYNAMIC_SHARED in attrs else limits.static_shared_bytes
+    room = target.l1_bytes - SCRATCH_BYTES if launch.DYNAMIC_SHARED in attrs else limits.static_shared_bytes
     for amount, limit, what in (
         *zip(shape.grid, launch.MAX_GRID, (f"blocks along {axis}" for axis in "xyz")),
         *zip(shape.block, launch.MAX_BLOCK, (f"threads along {axis}" for axis in "xyz")),

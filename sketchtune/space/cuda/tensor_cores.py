@@ -17,11 +17,11 @@ from typing import NamedTuple
 from sketchtune.analysis import launch, stage
 from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, has_aligned_rows, without_padding
-from sketchtune.analysis.launch import PIPELINE_STAGES, STORE_SLOTS, TMA_LOADS
+from sketchtune.analysis.launch import DYNAMIC_SHARED, PIPELINE_STAGES, STORE_SLOTS, TMA_LOADS
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Load
 from sketchtune.ir.index import ZERO, Index, Var
-from sketchtune.ir.instructions import WARP
+from sketchtune.ir.instructions import WARP, WARPGROUP_A
 from sketchtune.ir.rewrite import substitute
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
@@ -29,7 +29,6 @@ from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import inline, intrinsics, patterns, tiling
 from sketchtune.space.branching import attempt, branch
 from sketchtune.space.cuda.binding import bind_spatial
-from sketchtune.space.cuda.kernels import DYNAMIC_SHARED
 from sketchtune.space.cuda.tensor_tiles import TensorPlan, TensorTiling, best_tilings
 from sketchtune.space.intrinsics import Fit
 from sketchtune.target import Target
@@ -78,7 +77,9 @@ def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], targ
 
 
 def _is_for_tensor_cores(fit: Fit) -> bool:
-    return launch.lanes_of(fit.pattern.c.scope) > 1 and min(fit.extents["m"], fit.extents["n"]) >= MIN_SIDE
+    """`wgmma` with A in registers is left out: it pays only where A is made there, as attention's weights are."""
+    takes_tiles = launch.lanes_of(fit.pattern.c.scope) > 1 and fit.pattern.a.scope != WARPGROUP_A
+    return takes_tiles and min(fit.extents["m"], fit.extents["n"]) >= MIN_SIDE
 
 
 def _facing_output(definition: Definition, fits: list[Fit]) -> list[Fit]:

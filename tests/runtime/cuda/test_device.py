@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sketchtune
+from harness import attention
 from harness.formulas import example
 from sketchtune import Error, Target, workloads
 from sketchtune.runner.bench import Bench
@@ -246,3 +247,10 @@ def test_a_kernel_with_ranges_is_called_and_checked_at_several_sizes(tmp_path):
         a = np.random.default_rng(0).random(shape, np.float32)
         assert_array_equal(on_device(kernel, a), a * 2)
     assert sketchtune.measure(sch, target="cuda", database=tmp_path / "ranges.db").error is None
+
+
+@pytest.mark.parametrize("style", ["late", "softmax", "wide"])
+def test_fused_attention_passes_the_check(style, tmp_path):
+    sch = sketchtune.Schedule(attention.program(attention.CAUSAL, 45, heads=1, dim=16, style=style))
+    sch.fuse_attention("top", "mma", keys=32)
+    assert sketchtune.measure(sch, target="cuda", database=tmp_path / "attention.db").error is None
