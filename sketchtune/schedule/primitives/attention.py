@@ -98,16 +98,17 @@ class _Matcher:
         totals = [formula for formula, own in found.values() if not own.values]
         if len(columns) != 1 or any(size(total.spatial) != size(rows) for total in totals):
             raise self.refusal("its values must have one axis of their own")
-        if len({(self.rate(own), frozenset(own.conditions)) for _, own in found.values()}) != 1:
+        mask = masks.mask_of(self.x, dataflow(self.root))
+        hidden = mask.condition if mask and mask.fill == -inf else ops.TRUE
+        known = set(ops.conjuncts(hidden))
+        if len({(self.rate(own), frozenset(own.conditions - known)) for _, own in found.values()}) != 1:
             raise self.refusal("all its sums must have the same weights")
         if not q.dtype == k.dtype == v.dtype or q.dtype not in dtypes.HALVES:
             raise self.refusal("its queries, keys and values must all be float16, or all bfloat16")
 
         sums = {formula.output: self.finished(MIXED if own.values else TOTAL, own) for formula, own in found.values()}
         last, output, result = self.epilogue(mixed, sums)
-        mask = masks.mask_of(self.x, dataflow(self.root))
-        hidden = mask.condition if mask and mask.fill == -inf else ops.TRUE
-        counted = ops.all_of(sorted(term.conditions.difference(ops.conjuncts(hidden)), key=repr))
+        counted = ops.all_of(sorted(term.conditions - known, key=repr))
         x = ops.cast(_replaced(self.x, {score: SCORE}), "float32")
         if not self.later.union([score.buffer]).isdisjoint(ops.loaded(x, counted, q, k, v)):
             raise self.refusal("its masks and its values must not depend on its scores")
