@@ -177,7 +177,8 @@ class _Matcher:
         """Sort the factors of a term. `around` are the conditions outside which this part of it is not evaluated."""
         if self.key not in ops.variables(expr):
             facts, complete = facts_of(ops.all_of(around))
-            if not (complete and masks.leaves_a_term(facts, [self.key])):  # A row without terms is 0, not 0 times it.
+            # The sum of a row without terms is 0, and not 0 times this factor.
+            if around and not (complete and masks.leaves_a_term(facts, [self.key])):
                 raise self.refusal("a mask that may hide a whole row must not stand around the division by the total")
             found.outside.append((operator, expr))
             return
