@@ -25,6 +25,9 @@ STORE_SLOTS = "sketchtune.store_slots"
 DYNAMIC_SHARED = "sketchtune.dynamic_shared"
 # On any loop of a kernel: the blocks that must fit a multiprocessor at once. The compiler then spills for no more.
 RESIDENT_BLOCKS = "sketchtune.resident_blocks"
+# On any loop of a kernel: a row that several of its stages load in the same way is loaded once, into registers.
+KEEP_ROWS = "sketchtune.keep_rows"
+MAX_ROW_BYTES = 256  # of all the rows that one thread keeps: a quarter of its registers
 SLOT_BYTES = 16 * 128  # the most that one such slot takes
 SPARE_SHARED_BYTES = 2048  # what a kernel on tensor cores loses to its mbarriers and to aligning its tiles
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sketchtune.analysis.constants import LAYOUT_FREE
 from sketchtune.builder import Compiled
 from sketchtune.builder.cuda import nvrtc
 from sketchtune.builder.cuda.compiled import CudaCompiled
@@ -183,19 +184,25 @@ class GpuKernel:
         self._program = Program(code)
         self._status = Statuses(1).pointer(0)  # unread: a failed check shows as a wrong result
         self._watches: dict[tuple[int, int], Stopwatch] = {}
+        self._is_packed = False
 
     def poison(self) -> None:
         self._workspace.fill(SCRATCH)
+        self._is_packed = False
 
     def seconds(self, check: Check, calls: int) -> float:
-        """The time of one call, as the mean of about so many in a row."""
+        """The time of one call, as the mean of about so many in a row. Weights are packed once after `poison`."""
         calls = min(1 << calls.bit_length() - 1, MOST_CALLS)  # few different graphs are then recorded
-        if (key := (id(arrays := check.arrays), calls)) not in self._watches:
-            values: list[Any] = [
-                a if buffer.scalar else self._device.pointer(a) for buffer, a in zip(self._func.buffers, arrays)
-            ]
-            values += [*by_value(check.sizes), self._workspace.pointer, self._status]
-            self._watches[key] = Stopwatch(partial(self._program.launch, values), calls)
+        arrays, code, workspace = check.arrays, self._program.code, self._workspace.pointer
+        values = [a if buffer.scalar else self._device.pointer(a) for buffer, a in zip(self._func.buffers, arrays)]
+        constants = {at: values[at] for at in self._func.attrs.get(LAYOUT_FREE, ())}
+        packed = workspace if code.can_prepare(constants) else None
+        if packed is not None and not self._is_packed:
+            self._program.prepare(constants, packed)
+            self._is_packed = True
+        if (key := (id(arrays), calls)) not in self._watches:
+            values += [*by_value(check.sizes), workspace + code.packed_bytes * (packed is not None), self._status]
+            self._watches[key] = Stopwatch(partial(self._program.launch, values, packed), calls)
         return max(self._watches[key].seconds(), 1e-9) / calls
 
     def mistake(self) -> str | None:

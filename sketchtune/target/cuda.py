@@ -63,6 +63,7 @@ class GpuRates(NamedTuple):
     fragment_store_bytes_per_cycle: int = 16  # from fragments, whose rows take a sector each whatever the type [eye]
     pack_bytes_per_cycle: int = 8  # read and written by a kernel that packs an operand [eye]
     gather_cycles: float = 0.25  # for each element of a tile that threads fetch on its own [eye]
+    unpack_cycles: float = 0.06  # for each quantised element that a warp makes a half float of [guess]
     load_cycles: int = 400  # until one load from global memory arrives [guess]
     tile_fetch_cycles: int = 1200  # until the first bytes of a tensor-core tile arrive in shared memory [eye]
     drain_cycles: int = 120  # that a block idles at each fetch's barriers, unless another block uses them [guess]

@@ -9,7 +9,7 @@ from math import prod
 
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer, carried, conflicting
-from sketchtune.analysis.launch import MAX_GRID, RESIDENT_BLOCKS, bound_loops, bound_to
+from sketchtune.analysis.launch import KEEP_ROWS, MAX_GRID, RESIDENT_BLOCKS, bound_loops, bound_to
 from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, serial
 from sketchtune.builder.cuda.kernels import allocated, count_of, written
@@ -47,7 +47,7 @@ def find_kernels(func: PrimFunc, target: Target) -> PrimFunc:
 def _plain(loop: For) -> Body:
     if loop.kind == "thread_binding" and loop.thread not in THREADS:
         raise Error(f"loop {loop.var} is bound to {loop.thread!r}; the thread axes are {', '.join(THREADS)}")
-    if loop.extent == 1:
+    if loop.extent == 1 and KEEP_ROWS not in loop.attrs:
         return Rewrite({loop.var: ZERO}).body(loop.body)
     return (serial(loop) if loop.kind == "parallel" else loop,)
 
@@ -85,8 +85,8 @@ def check_threads(func: PrimFunc, target: Target) -> PrimFunc:
 def form_grids(kernel: For, target: Target) -> For:
     """Turn a kernel's block loops into digits of its one loop. A grid in x alone may be 2^31 - 1 blocks long."""
     loops = sorted(bound_loops(kernel.body, "blockIdx"), key=lambda loop: loop.thread or "", reverse=True)
-    asked = [count_of(loop, RESIDENT_BLOCKS, 1) for loop in loops_in(kernel.body) if RESIDENT_BLOCKS in loop.attrs]
-    attrs = {RESIDENT_BLOCKS: max(asked)} if asked else {}
+    hints = [(loop, key) for loop in loops_in(kernel.body) for key in (RESIDENT_BLOCKS, KEEP_ROWS) if key in loop.attrs]
+    attrs = {key: count_of(loop, key, 1) for loop, key in hints}
     if not loops:
         return replace(kernel, kind="thread_binding", thread="blockIdx.x", attrs=attrs)
     body = kernel.body

@@ -1,6 +1,7 @@
 """Write a lowered program as CUDA C that needs no headers, and say how to launch it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from sketchtune.analysis.boxes import BOX_ALIGNMENT
@@ -24,7 +25,7 @@ from sketchtune.builder.cuda.plan_shared import OFFSETS, packed_bytes
 from sketchtune.builder.cuda.prelude import MmaSignature, with_prelude
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.builder.cuda.unroll import MAX_UNROLLED
-from sketchtune.builder.workspace import pack
+from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
@@ -49,17 +50,21 @@ class Emitted(NamedTuple):
     launches: tuple[Launch, ...]
     workspace_bytes: int
     alignments: tuple[int, ...]  # in bytes, that each parameter's address must have
+    packed_bytes: int
 
 
 def emit(variants: Sequence[Variant], whole: PrimFunc, target: Target) -> Emitted:
-    """Write the lowered variants of the program `whole` as one source."""
+    """Write the program `whole` as one source, from its lowered parts: the one that prepares, and then its variants."""
     count, sizes = len(whole.buffers), size_variables(whole.original)
     texts, launches, products, workspace_bytes = list[str](), list[Launch](), list[MmaSignature](), 0
     alignments = [buffer.itemsize for buffer in whole.buffers]
-    for func, ends, positions, _ in variants:
+    sized = (byte_size(buffer, WORKSPACE_ALIGNMENT) for buffer in variants[0].func.buffers[count:])
+    *starts, packed = accumulate(sized, initial=0)
+    for number, (func, ends, positions, _) in enumerate(variants):
         workspace, kernels = kernels_of(func)
-        offsets = pack(workspace, tuple(kernels), WORKSPACE_ALIGNMENT)
-        places: Places = {buffer: (position, 0) for position, buffer in enumerate(func.buffers)}
+        offsets = dict(zip(func.buffers[count:], starts))
+        offsets |= {buffer: packed + at for buffer, at in pack(workspace, tuple(kernels), WORKSPACE_ALIGNMENT).items()}
+        places: Places = {buffer: (position, 0) for position, buffer in enumerate(func.buffers[:count])}
         places |= {size: (count + position, 0) for size, position in positions.items()}
         places |= {buffer: (count + len(sizes), offset) for buffer, offset in offsets.items()}
         places[STATUS] = count + len(sizes) + 1, 0
@@ -71,14 +76,15 @@ def emit(variants: Sequence[Variant], whole: PrimFunc, target: Target) -> Emitte
             shape = blocks, kernel.attrs[THREAD].extent, size, size * (size > target.limits.static_shared_bytes)
             maps = {expr: _tensor_map(expr, places, in_call) for expr in ptx.calls(kernel.body, ptx.TENSOR_MAP)}
             name, passed = f"{identifier(whole.name)}_kernel{len(launches)}", tuple(map(places.__getitem__, arguments))
-            launches.append(Launch(name, *shape, passed, tuple(maps.values()), ends))
+            launches.append(Launch(name, *shape, passed, tuple(maps.values()), ends, prepares=number == 0))
             texts.append(_KernelWriter(scalars, list(maps)).text(kernel, launches[-1], arguments))
         for buffer, alignment in _wide_accesses(tuple(kernels)):
             if (position := places.get(buffer, (count,))[0]) < count:
                 alignments[position] = max(alignments[position], alignment)
         products += map(_product, ptx.calls(tuple(kernels), ptx.MMA, ptx.WGMMA, ptx.WGMMA_RS))
-        workspace_bytes = max(workspace_bytes, packed_bytes(offsets))
-    return Emitted(with_prelude("\n".join(texts), products), tuple(launches), workspace_bytes, tuple(alignments))
+        workspace_bytes = max(workspace_bytes, packed, packed_bytes(offsets))
+    source = with_prelude("\n".join(texts), products)
+    return Emitted(source, tuple(launches), workspace_bytes, tuple(alignments), packed)
 
 
 def _arguments(kernel: For, places: Places) -> list[Buffer | Size]:

@@ -32,6 +32,7 @@ class Launch(NamedTuple):
     arguments: tuple[tuple[int, int], ...]
     maps: tuple[TensorMap, ...] = ()  # passed by value, after the arguments
     ends: tuple[int, ...] = ()  # the upper end of each size, in the variant that this kernel belongs to
+    prepares: bool = False  # it packs constant weights, for all variants
 
     def at(self, sizes: Mapping[Size, int]) -> "Launch":
         def known(*numbers: int) -> tuple[int, ...]:

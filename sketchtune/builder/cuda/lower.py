@@ -11,13 +11,14 @@ from sketchtune.builder.clear_buffers import clear_buffers
 from sketchtune.builder.clip_parameters import guard_stores, mask_loads
 from sketchtune.builder.cuda.bindings import check_threads, find_kernels, form_grids, settle_rebinding
 from sketchtune.builder.cuda.idle_trips import skip_idle_trips
+from sketchtune.builder.cuda.keep_rows import keep_rows
 from sketchtune.builder.cuda.live_blocks import find_live_blocks
 from sketchtune.builder.cuda.pipeline import pipeline
 from sketchtune.builder.cuda.place_barriers import place_barriers
 from sketchtune.builder.cuda.place_buffers import place_buffers
 from sketchtune.builder.cuda.plan_shared import plan_shared
-from sketchtune.builder.cuda.ranges import skip_unread_workspace, spell_steps
 from sketchtune.builder.cuda.reductions import exchange_partials, split_reductions
+from sketchtune.builder.cuda.spell_steps import spell_steps
 from sketchtune.builder.cuda.spread_fragments import check_instructions, spread_fragments
 from sketchtune.builder.cuda.swizzle_tiles import swizzle_tiles
 from sketchtune.builder.cuda.threads import form_phases, inject_virtual_threads, widen_phases
@@ -27,6 +28,7 @@ from sketchtune.builder.cuda.unroll import unroll
 from sketchtune.builder.cuda.vectorize import vectorize
 from sketchtune.builder.cuda.wgmma_fences import fence_async_proxy, fence_wgmma
 from sketchtune.builder.cuda.whole_tiles import whole_tiles
+from sketchtune.builder.cuda.workspace_guards import skip_unread_workspace
 from sketchtune.builder.flatten_buffers import flatten_buffers, resolve_strides
 from sketchtune.builder.hoist_guards import hoist_guards
 from sketchtune.builder.open_blocks import open_blocks
@@ -56,6 +58,7 @@ PASSES = (
     form_phases,
     widen_phases,
     exchange_partials,
+    keep_rows,
     mask_loads,
     skip_idle_trips,
     find_live_blocks,

@@ -15,7 +15,7 @@ from sketchtune.runtime.arguments import bind, check_form, exporter, returned
 from sketchtune.runtime.bound import Bound
 from sketchtune.runtime.caller import Caller
 from sketchtune.runtime.cuda.borrowed import hold
-from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, by_value
+from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, by_value, packed_once
 from sketchtune.runtime.cuda.emulator import emulate
 from sketchtune.runtime.parameter import Parameter, overlap_error
 from sketchtune.target.cuda import cupy, current_device
@@ -30,7 +30,7 @@ class DeviceCaller(Caller):
 
     def __init__(self, func: PrimFunc, compiled: CudaCompiled, bound: Bound) -> None:
         super().__init__(func, compiled, bound)
-        self._loaded: dict[int, tuple[Program, dict[int, Any]]] = {}  # by device: the code and the bound arguments
+        self._loaded: dict[int, tuple[Program, dict[int, Any], Any]] = {}  # by device: code, bound and packed arrays
 
     def _set_sizes(self, sizes: tuple[int, ...]) -> None:
         super()._set_sizes(sizes)
@@ -91,20 +91,17 @@ class DeviceCaller(Caller):
                 )
         if device not in self._loaded:
             uploads = {at: _DeviceParameter(self.func, at).upload(memory) for at, memory in self.bound.memory.items()}
-            self._loaded[device] = Program(self.compiled), uploads
-        program, uploads = self._loaded[device]
+            self._loaded[device] = (program := Program(self.compiled)), uploads, packed_once(program, uploads)
+        program, uploads, packed = self._loaded[device]
         values = uploads | {p.position: a if p.is_scalar else a.data for p, a in zip(self._on_device, usable)}
         # CuPy's pool hands freed memory only to later work on the same stream, so a call can have its own workspace.
-        workspace = allocate(self.compiled.workspace_bytes, f"the workspace of {self.func.name}")
+        size = self.compiled.workspace_bytes - self.compiled.packed_bytes * (packed is not None)
+        workspace = allocate(size, f"the workspace of {self.func.name}")
         copies = [(a, used) for p, a, used in zip(self._on_device, arrays, usable) if p.is_written and used is not a]
         borrowed = [a for p, a, arg in zip(self._on_device, arrays, given) if not p.is_scalar and a is not arg]
-        arguments = [
-            *(values[at] for at in sorted(values)),
-            *by_value(self.sizes),
-            workspace,
-            status and status.pointer(0),
-        ]
-        return partial(program.launch, arguments), given, copies, borrowed
+        arguments = [*(values[at] for at in sorted(values)), *by_value(self.sizes)]
+        arguments += [workspace, status and status.pointer(0)]
+        return partial(program.launch, arguments, packed), given, copies, borrowed
 
 
 def on_host(name: str, given: Any) -> Any:

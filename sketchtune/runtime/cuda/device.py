@@ -1,6 +1,6 @@
 """A program on the current CUDA device, and a clock for it. A process that has used these must not fork."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from sketchtune.builder.check_indices import STATUS_BYTES
 from sketchtune.builder.cuda import nvrtc
 from sketchtune.builder.cuda.compiled import CudaCompiled
+from sketchtune.builder.cuda.launches import Launch
 from sketchtune.errors import Error
 from sketchtune.runtime.cuda.tensor_maps import encode
 from sketchtune.target import Target
@@ -84,7 +85,7 @@ class Program:
 
     def __init__(self, code: CudaCompiled) -> None:
         require_device(code.target)
-        module = _module(code.object_code)
+        self.code, module = code, _module(code.object_code)
         self._functions = {launch.name: module.get_function(launch.name) for launch in code.launches}
         self._sizes = slice(len(code.alignments), len(code.alignments) + len(code.sizes))
         self._launches_at = lru_cache(KEPT_SIZES)(code.launches_at)
@@ -92,16 +93,43 @@ class Program:
             if launch.dynamic_bytes:
                 cupy().cuda.driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.dynamic_bytes)
 
-    def launch(self, values: Sequence[Any]) -> None:
+    def launch(self, values: Sequence[Any], packed: Any = None) -> None:
         """Queue the kernels on the current stream.
 
         `values` has a `MemoryPointer`, or for a scalar a NumPy array, for each parameter. After those come the
         sizes, as NumPy arrays of int64, the workspace and, if the program checks indices, the status.
+        If `packed` holds what `prepare` made, nothing is packed again, and the workspace needs no room for that.
         """
         for launch in self._launches_at(tuple(map(int, values[self._sizes]))):
-            arguments = [values[slot] + offset if offset else values[slot] for slot, offset in launch.arguments]
-            arguments += [encode(each, values[each.place[0]].ptr + each.place[1]) for each in launch.maps]
-            self._functions[launch.name]((launch.blocks,), (launch.threads,), arguments, launch.dynamic_bytes)
+            if not (launch.prepares and packed is not None):
+                self._queue(launch, values, packed)
+
+    def prepare(self, constants: Mapping[int, Any], packed: Any) -> None:
+        """Queue the kernels that pack the weights into `packed`, from the parameters at these positions."""
+        scratch = allocate(self.code.workspace_bytes - self.code.packed_bytes, "packing the weights")
+        values = [*map(constants.get, range(self._sizes.stop)), scratch]
+        for launch in self.code.launches:
+            if launch.prepares:
+                self._queue(launch, values, packed)
+
+    def _queue(self, launch: Launch, values: Sequence[Any], packed: Any) -> None:
+        def at(slot: int, offset: int) -> Any:
+            start, size = values[slot], self.code.packed_bytes
+            if slot == self._sizes.stop and packed is not None:
+                start, offset = (packed, offset) if offset < size else (start, offset - size)
+            return start + offset if offset else start
+
+        arguments = [*(at(*place) for place in launch.arguments), *(encode(m, at(*m.place).ptr) for m in launch.maps)]
+        self._functions[launch.name]((launch.blocks,), (launch.threads,), arguments, launch.dynamic_bytes)
+
+
+def packed_once(program: Program, constants: Mapping[int, Any]) -> Any:
+    """Pack a program's weights from these parameters, and return the memory; None if they are not all that it takes."""
+    if not program.code.can_prepare(constants):
+        return None
+    program.prepare(constants, packed := allocate(program.code.packed_bytes, "the packed weights"))
+    cupy().cuda.runtime.deviceSynchronize()  # later calls may come on any stream
+    return packed
 
 
 def by_value(sizes: Sequence[int]) -> list[Any]:

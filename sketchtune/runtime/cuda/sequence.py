@@ -15,9 +15,9 @@ from sketchtune.builder.cuda.compiled import CudaCompiled
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.runtime.cuda.caller import from_device, is_on_device
-from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, capture_graph
+from sketchtune.runtime.cuda.device import Program, Statuses, Stopwatch, allocate, capture_graph, packed_once
 from sketchtune.runtime.model.inputs import dense_array
-from sketchtune.runtime.model.plan import Code, Parts, Place, Port
+from sketchtune.runtime.model.plan import Code, Parts, Place, Port, Step
 from sketchtune.runtime.model.shapes import Shapes
 from sketchtune.target.cuda import cupy, current_device
 
@@ -48,6 +48,7 @@ class DeviceSequence:
         self._programs = [Program(cast(CudaCompiled, kernel)) for kernel in kernels]
         self._weights = [cupy().asarray(weight) for weight in parts.weights]
         self._scratch = allocate(max((k.workspace_bytes for k in kernels), default=0), "the model's workspace")
+        self._packed = [packed_once(self._programs[step.kernel], self._weights_of(step)) for step in self.plan.steps]
         self._statuses = Statuses(len(self.plan.steps))
         checks = [kernels[step.kernel].checks for step in self.plan.steps]
         self._checks = {number: each for number, each in enumerate(checks) if each}
@@ -94,6 +95,10 @@ class DeviceSequence:
         finally:
             cupy().cuda.get_current_stream().synchronize()
 
+    def _weights_of(self, step: Step) -> dict[int, Any]:
+        places = enumerate(step.arguments)
+        return {at: self._weights[place.at].data for at, place in places if place and place.kind == "weight"}
+
     def _require_own_device(self) -> None:
         if (device := current_device().number) != self._device:
             raise Error(
@@ -132,7 +137,7 @@ class DeviceSequence:
             arguments = [*map(pointer, step.arguments), *(np.array(values[n], np.int64) for n in step.sizes)]
             arguments += [self._scratch, self._statuses.pointer(number)]
             cleared = [(arguments[at], values[nbytes]) for at, nbytes in step.cleared]
-            steps.append(partial(_queue, self._programs[step.kernel], arguments, cleared))
+            steps.append(partial(_queue, self._programs[step.kernel], arguments, self._packed[number], cleared))
         inputs = [array(port, Place("input", n)) for n, port in enumerate(plan.inputs)]
         outputs = [array(port, copied.get(n, Place("output", n))) for n, port in enumerate(plan.outputs)]
         return _Recording(inputs, outputs, steps, capture_graph(steps))
@@ -146,7 +151,7 @@ class DeviceSequence:
         return self._block
 
 
-def _queue(program: Program, arguments: list[Any], cleared: list[tuple[Any, int]]) -> None:
+def _queue(program: Program, arguments: list[Any], packed: Any, cleared: list[tuple[Any, int]]) -> None:
     for pointer, size in cleared:
         pointer.memset_async(0, size)
-    program.launch(arguments)
+    program.launch(arguments, packed)

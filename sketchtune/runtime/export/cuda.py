@@ -42,6 +42,8 @@ def header(interface: Interface, compiled: CudaCompiled) -> str:
             f"This kernel checks indices that come from data, so both do wait for the stream. They return "
             f"{OUT_OF_RANGE} if one is out of range; the results are then void."
         )
+    if compiled.packed_bytes:
+        paragraphs.append("Each call packs the constant weights anew.")
     if interface.sizes:
         paragraphs.append(f"With nothing queued, they return {BAD_SIZE} if a size is outside its range.")
     declarations = ["struct CUstream_st;", f"{interface.prototype()};", f"{interface.prototype(*ON_STREAM)};"]
@@ -117,10 +119,12 @@ def _launcher(interface: Interface, compiled: CudaCompiled, space: str) -> list[
     if compiled.checks:
         lines += ["int *checks = 0, failed = 0;", _step("cudaMallocAsync(&checks, sizeof failed, stream)")]
         lines.append(_step("cudaMemsetAsync(checks, 0, sizeof failed, stream)"))
-    for number, (ends, launches) in enumerate(groupby(compiled.launches, lambda launch: launch.ends)):
+    keyword = ""
+    for ends, launches in groupby(compiled.launches, lambda launch: launch.ends):
         steps = [line for launch in launches for line in _launch(launch, values, space, spelling)]
         holds = " && ".join(f"{name} <= {end}" for name, end in zip(interface.sizes.values(), ends))
-        lines += _if(holds, steps, "else " * (number > 0)) if ends else steps
+        lines += _if(holds, steps, keyword) if ends else steps
+        keyword = "else " * bool(ends)
     if compiled.workspace_bytes:
         lines.append("if (workspace) cudaFreeAsync(workspace, stream);")
     if compiled.checks:

@@ -32,6 +32,7 @@ _HARDWARE: list[Rule] = [
     inline.inline_either_way,
     rows.reduce_rows,
     inline.inline_either_way,  # again, into the copies out of registers that have just been made
+    rows.keep_rows,
     scatters.bind_scatter,
     streaming.element_wise,
     recurrences.thread_per_row,

@@ -7,15 +7,17 @@ for blockIdx.x, threadIdx.y:                            a row each
 """
 
 import logging
+from collections import Counter
 from math import gcd, log2, prod
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, accesses, reads, writes
 from sketchtune.analysis.dependence import used_vars
+from sketchtune.analysis.launch import KEEP_ROWS, bound_to
 from sketchtune.errors import ScheduleError
 from sketchtune.ir import ops
 from sketchtune.schedule.primitives import finding
-from sketchtune.schedule.primitives.cursor import Cursor, refind
+from sketchtune.schedule.primitives.cursor import Cursor, child_blocks, refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import patterns, tiling
@@ -58,6 +60,22 @@ def reduce_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]
         with branch(sch, results) as split:
             _in_two_kernels(split, block, target, 1 << (length // parts).bit_length() - 1, along)
     return results or [sch]
+
+
+def keep_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
+    """Add a sketch that keeps rows in registers, for a kernel in which several stages read the same input."""
+    at = sch.cursor(block)
+    if patterns.is_root(at) or not at.loops or not bound_to(grid := at.loops[0], "blockIdx"):
+        return [sch]
+    stages = child_blocks((grid,))
+    inputs = Counter(buffer for each in stages for buffer in reads(each.definition) if buffer.scope == "global")
+    has_rows = any(
+        stage.is_reduction(each.definition) and writes(each.definition)[0].scope == "shared" for each in stages
+    )
+    if at.block is not stages[-1] or not has_rows or max(inputs.values(), default=0) < 2:
+        return [sch]
+    (kept := sch.copy()).annotate(kept.get_loops(block)[0], KEEP_ROWS, 1)
+    return [sch, kept]
 
 
 def _in_two_kernels(sch: Schedule, block: BlockRV, target: Target, part: int, along: bool) -> None:

@@ -8,18 +8,23 @@ for blockIdx.x, threadIdx.y:                a warp or a warpgroup, whose lanes t
             A_fragment, B_fragment = ...    unless the instruction reads shared memory itself
             sums += ...                     the instruction
     C = epilogue(sums)
+
+With split-K, each part of the sum has blocks of its own, which take the fetches in turns. A second kernel adds the
+parts in order, and has the epilogue. A quantised operand is fetched as it is stored, and unpacked into its fragment.
 """
 
 import logging
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis import launch, stage
 from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, has_aligned_rows, without_padding
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.launch import DYNAMIC_SHARED, PIPELINE_STAGES, STORE_SLOTS, TMA_LOADS
-from sketchtune.ir import dtypes
-from sketchtune.ir.expr import Load
+from sketchtune.ir import dtypes, ops
+from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions import WARP, WARPGROUP_A
 from sketchtune.ir.rewrite import substitute
@@ -38,6 +43,9 @@ _log = logging.getLogger(__name__)
 GREED = 8  # a tiling is drawn in proportion to its speed to this power
 MAX_SLOWDOWN = 1.35  # a plan gets a sketch if it comes this close to the best; the best of `mma.sync` always does
 MIN_SIDE = 4  # with fewer rows or columns it is a product with a vector, and bound by memory
+MIN_THIN_WORK = 1 << 16  # elements of such a product's matrix; with fewer, its time is that of a launch
+SPLIT_OUTPUTS = 2048  # for each multiprocessor: half of a good tile. Split-K is offered for a result with fewer.
+MIN_SPLIT_DEPTH = 512
 MOSTLY_USEFUL = 0.5  # with more padding than this, ordinary tiles stay in the running
 PACK_THREADS = 256
 
@@ -48,6 +56,8 @@ class OperandLayout(NamedTuple):
     along_depth: bool  # or along its rows or columns
     in_vectors: bool  # of 16 bytes, in a direction in which the instruction can take it
     is_box: bool
+    narrow: Buffer | None = None  # the quantised array that it is made of, if that can be fetched in vectors
+    is_constant: bool = False
 
 
 def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
@@ -61,17 +71,21 @@ def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], targ
     own = len(results)
     matrices = _facing_output(sch.get(block).definition, [fit for fit in fits if _is_for_tensor_cores(fit)])
     if not matrices or not (probed := _probe(sch, block, matrices[0])):
-        reason = "its operands cannot be packed" if matrices else f"none fits it with {MIN_SIDE} rows and columns"
+        reason = "its operands cannot be packed" if matrices else "none fits it, or it is too small"
         _log.debug("block %s gets no tensor-core instruction: %s", sch.get(block).name, reason)
         return [*results, sch]
     sources, result = probed
-    rated = [(best_tilings(plan, target), plan) for fit in matrices for plan in _plans(fit, sources, result, target)]
-    rated = sorted((pair for pair in rated if pair[0]), key=lambda pair: pair[0][0][0])
+    plans = [plan for fit in matrices for plan in _plans(fit, sources, result, target)]
+    rated = _rated(plans, target)
     portable = next((plan for _, plan in rated if plan.lanes == WARP), None)
-    for tilings, plan in rated:
-        if tilings[0][0] <= MAX_SLOWDOWN * rated[0][0][0][0] or plan is portable:
-            with branch(sch, results) as tiled:
-                _tile(tiled, block, plan, sources, tilings)
+    offered = [pair for pair in rated if pair[0][0][0] <= MAX_SLOWDOWN * rated[0][0][0][0] or pair[1] is portable]
+    # The model has never been held against timings of the next kinds, so they are added, and displace nothing.
+    unpacking = _unpacking(plans, sources)
+    for kind in unpacking, _split(plans, target), _split(unpacking, target):
+        offered += _rated(kind, target)[:1]
+    for tilings, plan in offered:
+        with branch(sch, results) as tiled:
+            _tile(tiled, block, plan, sources, tilings)
     suffices = len(results) > own and max(fit.useful for fit in matrices) >= MOSTLY_USEFUL
     return results if suffices else [*results, sch]
 
@@ -79,7 +93,37 @@ def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], targ
 def _is_for_tensor_cores(fit: Fit) -> bool:
     """`wgmma` with A in registers is left out: it pays only where A is made there, as attention's weights are."""
     takes_tiles = launch.lanes_of(fit.pattern.c.scope) > 1 and fit.pattern.a.scope != WARPGROUP_A
-    return takes_tiles and min(fit.extents["m"], fit.extents["n"]) >= MIN_SIDE
+    thin, wide = sorted(fit.extents[x] for x in "mn")
+    is_large = wide * fit.extents["k"] >= MIN_THIN_WORK and wide >= MIN_SIDE
+    return takes_tiles and (thin >= MIN_SIDE or (is_large and fit.pattern.a.scope != "shared"))
+
+
+def _rated(plans: list[TensorPlan], target: Target) -> list[tuple[list[tuple[float, TensorTiling]], TensorPlan]]:
+    """The plans that have tilings, with those, the fastest first."""
+    rated = ((best_tilings(plan, target), plan) for plan in plans)
+    return sorted((pair for pair in rated if pair[0]), key=lambda pair: pair[0][0][0])
+
+
+def _split(plans: list[TensorPlan], target: Target) -> list[TensorPlan]:
+    return [
+        plan._replace(split=True, staged=False, result_bytes=dtypes.itemsize(plan.fit.pattern.c.dtype))
+        for plan in plans
+        if prod(plan.fit.extents[x] for x in "bmn") <= SPLIT_OUTPUTS * target.cores
+        and plan.fit.extents["k"] >= MIN_SPLIT_DEPTH
+    ]
+
+
+def _unpacking(plans: list[TensorPlan], sources: list[OperandLayout]) -> list[TensorPlan]:
+    """The plans of `mma.sync` in which quantised operands are unpacked on their way from shared memory."""
+    found = []
+    for plan in (plan for plan in plans if plan.lanes == WARP and any(source.narrow for source in sources)):
+        extents = plan.fit.extents
+        shares = (s.narrow.nbytes / (extents[x] * extents["k"]) if s.narrow else 0 for s, x in zip(sources, "mn"))
+        packed, gathered = (
+            tuple(own and not s.narrow for own, s in zip(way, sources)) for way in (plan.packed, plan.gathered)
+        )
+        found.append(plan._replace(packed=packed, gathered=gathered, narrow_bytes=tuple(min(x, 1) for x in shares)))
+    return found
 
 
 def _facing_output(definition: Definition, fits: list[Fit]) -> list[Fit]:
@@ -106,8 +150,24 @@ def _probe(sch: Schedule, block: BlockRV, fit: Fit) -> tuple[list[OperandLayout]
     """Pack a copy of the schedule, to see how A and B lie in memory and which stage writes the result."""
     with attempt(probe := sch.copy()):
         a, b, c = _packed(probe, block, fit, {})
-        return [_source(probe.get(a).definition, -1), _source(probe.get(b).definition, -2)], probe.get(c).definition
+        constants, sides = constant_buffers(sch.func), ((probe.get(a).definition, -1), (probe.get(b).definition, -2))
+        sources = [
+            _source(copy, depth_at)._replace(narrow=_narrow(copy), is_constant=constants.issuperset(reads(copy)))
+            for copy, depth_at in sides
+        ]
+        return sources, probe.get(c).definition
     return None
+
+
+def _narrow(copy: Definition) -> Buffer | None:
+    """The array of integers that an operand of half floats is made of, if its rows are whole vectors."""
+    found = {(access.buffer, access.indices) for access in patterns.inputs(copy)}
+    largest = max((buffer for buffer, _ in found), key=lambda buffer: buffer.nbytes, default=None)
+    places = [indices for buffer, indices in found if buffer is largest]
+    if largest is None or writes(copy)[0].dtype not in dtypes.HALVES or largest.dtype not in dtypes.INTEGERS:
+        return None
+    is_plain = len(places) == 1 and places[0] and not ops.loaded(*places[0])
+    return largest if is_plain and largest.shape[-1] * largest.itemsize % BOX_ALIGNMENT == 0 else None
 
 
 def _source(copy: Definition, depth_at: int) -> OperandLayout:
@@ -135,6 +195,7 @@ def _plans(fit: Fit, sources: list[OperandLayout], result: Definition, target: T
     staged = "sm_90a" in target.features and in_rows and output.shape[-1] * size % BOX_ALIGNMENT == 0
     staged = staged and has_aligned_rows(output)
     plain = TensorPlan(fit, by_tma=False, packed=neither, gathered=slow, staged=staged, result_bytes=size)
+    plain = plain._replace(constant=tuple(source.is_constant for source in sources))
     plans = [plain, plain._replace(packed=slow, gathered=neither)] if any(slow) else [plain]
     if fit.pattern.a.scope == "shared" and len(fit.axes["b"]) + 2 <= MAX_RANK:  # the rank even if packed
         plans.append(plain._replace(by_tma=True, packed=tuple(not s.is_box for s in sources), gathered=neither))
@@ -149,14 +210,34 @@ def _tile(
     rated: list[tuple[float, TensorTiling]],
 ) -> None:
     weights = [max(round((rated[0][0] / cycles) ** GREED, 4), 1e-4) for cycles, _ in rated]
-    drawn = dict(zip(TensorTiling._fields, sch.sample_tuple([list(tiling) for _, tiling in rated], weights)))
+    fields = TensorTiling._fields[: None if plan.split else -2]
+    drawn = dict(zip(fields, sch.sample_tuple([list(tiling[: len(fields)]) for _, tiling in rated], weights)))
     pattern = plan.fit.pattern
-    copies = _packed(sch, block, plan.fit, {"m": drawn["rows"], "n": drawn["columns"], "k": drawn["depth"]})
-    sch.set_scope(block, 0, pattern.c.scope)
+    multiples = {"m": drawn["rows"], "n": drawn["columns"], "k": drawn["round" if plan.split else "depth"]}
+    copies = _packed(sch, block, plan.fit, multiples)
+    if plan.split:
+        turns, part, _ = sch.split(sch.get_loops(block)[-1], [None, drawn["parts"], drawn["depth"]])
+        sch.reorder(part, *sch.get_loops(block)[:-3], turns)
+        total, block = block, sch.rfactor(part, 0)
+        sch.fuse(*sch.get_loops(block)[-2:])
+        _add_parts(sch, total, copies.c)
+        copies = copies._replace(c=sch.cache_write(block, 0, pattern.c.scope))
+    else:
+        sch.set_scope(block, 0, pattern.c.scope)
     lanes = BOX_ALIGNMENT // dtypes.itemsize(pattern.a.dtype)
 
-    tiles, fragments = list[tuple[BlockRV, bool]](), list[BlockRV]()
-    for copy, operand, source, packed in zip(copies, pattern.operands, sources, plan.packed):
+    tiles, fragments = list[tuple[BlockRV, bool, int]](), list[BlockRV]()
+    for copy, operand, source, packed, narrow in zip(copies, pattern.operands, sources, plan.packed, plan.narrow_bytes):
+        if narrow and source.narrow:
+            stored = sch.cache_read(copy, reads(sch.get(copy).definition).index(source.narrow), "shared", [copy])
+            sch.set_scope(copy, 0, operand.scope)
+            # Lanes read down a column, and would meet in one bank unless rows are an odd number of vectors apart.
+            vector = BOX_ALIGNMENT // source.narrow.itemsize
+            if len(source.narrow.shape) > 1:
+                sch.storage_align(stored, 0, -2, 2 * vector, vector)
+            tiles.append((stored, False, vector))
+            fragments.append(copy)
+            continue
         along_depth = source.along_depth or (packed and dtypes.itemsize(operand.dtype) == 1)
         is_turned = along_depth != operand.axes.endswith("k")
         if packed:
@@ -164,7 +245,7 @@ def _tile(
             _pack_in_kernel(sch, copy, lanes, is_turned, along_depth != source.along_depth)
         else:
             sch.set_scope(tile := copy, 0, "shared")
-        tiles.append((tile, is_turned))
+        tiles.append((tile, is_turned, lanes))
         if operand.scope != "shared":
             fragments.append(_read(sch, block, tile, operand.scope))
 
@@ -178,14 +259,14 @@ def _tile(
     for fragment in fragments:
         sch.compute_at(fragment, step, preserve_unit_loops=True)
     sch.bind(warps, "threadIdx.y")
-    for tile, is_turned in tiles:
+    for tile, is_turned, width in tiles:
         sch.compute_at(tile, fetch, preserve_unit_loops=True)
         loops = _last_two(sch, tile, is_turned)
         if not plan.by_tma:
-            _, *threads, vector = sch.split(sch.fuse(*loops), [None, drawn["warps"], plan.lanes, lanes])
+            _, *threads, within = sch.split(sch.fuse(*loops), [None, drawn["warps"], plan.lanes, width])
             for loop, axis in zip(threads, ("threadIdx.y", "threadIdx.x")):
                 sch.bind(loop, axis)
-            sch.vectorize(vector)
+            sch.vectorize(within)
     sch.bind(grid, "blockIdx.x")
     sch.annotate(copies.c, DYNAMIC_SHARED, 1)
     sch.annotate(fetch, PIPELINE_STAGES, drawn["stages"])
@@ -197,6 +278,15 @@ def _tile(
     for loop in (step, m[3], n[2]):
         sch.unroll(loop)
     sch.tensorize(m[4], plan.fit.name)
+
+
+def _add_parts(sch: Schedule, total: BlockRV, result: BlockRV) -> None:
+    """Make the kernel in which each thread adds up the parts of one element, and writes that."""
+    grid, threads = sch.split(sch.fuse(*sch.get_loops(result)), [None, PACK_THREADS])
+    sch.compute_at(total, threads)
+    sch.set_scope(total, 0, "local")
+    sch.bind(grid, "blockIdx.x")
+    sch.bind(threads, "threadIdx.x")
 
 
 def _read(sch: Schedule, block: BlockRV, producer: BlockRV, scope: str) -> BlockRV:

@@ -18,6 +18,8 @@ SPARE_REGISTERS = 56  # for operands, addresses and counters
 DEPTH_BYTES = (32, 64, 128, 256)  # K blocking: the bytes of a row of A in one fetch
 STAGES = (2, 3, 4, 6)
 SLOTS = (0, 2, 4)  # staging slots of each warp, from which TMA stores the result
+PARTS = (2, 4, 8, 16, 32, 64, 128)  # of a split sum
+MIN_FETCHES_IN_PART = 2
 BAND = 16  # rows of tiles that blocks go down before they move right, so that those running at once share operands
 
 
@@ -30,6 +32,9 @@ class TensorPlan(NamedTuple):
     gathered: tuple[bool, ...]  # element by element, for want of aligned vectors
     staged: bool  # whether TMA can write the result
     result_bytes: int  # of an element
+    split: bool = False  # whether blocks share the sum, and a second kernel adds their parts
+    narrow_bytes: tuple[float, ...] = (0, 0)  # of an element that is fetched as it is stored, and unpacked in registers
+    constant: tuple[bool, ...] = (False, False)  # so that packing is done once, ahead of the calls
 
     @property
     def lanes(self) -> int:
@@ -51,6 +56,8 @@ class TensorTiling(NamedTuple):
     stages: int
     band: int
     slots: int
+    parts: int = 1
+    round: int = 0  # the depth of one fetch of each part
 
 
 def best_tilings(plan: TensorPlan, target: Target) -> list[tuple[float, TensorTiling]]:
@@ -63,9 +70,22 @@ def best_tilings(plan: TensorPlan, target: Target) -> list[tuple[float, TensorTi
             continue  # one warp covers that side, and the others would idle
         rows, columns, depth = down * tall * m, right * wide * n, depth // size
         band = gcd(-(-extents["m"] // rows), BAND)
-        for slots in SLOTS if plan.staged else SLOTS[:1]:
+        for slots, parts in product(SLOTS if plan.staged else SLOTS[:1], PARTS if plan.split else [1]):
             tiling = TensorTiling(
-                rows, columns, depth, down * right, down, right, tall, wide, depth // k, stages, band, slots
+                rows,
+                columns,
+                depth,
+                down * right,
+                down,
+                right,
+                tall,
+                wide,
+                depth // k,
+                stages,
+                band,
+                slots,
+                parts,
+                parts * depth,
             )
             if (time := cycles(plan, tiling, target)) < inf:
                 rated.append((time, tiling))
@@ -76,8 +96,10 @@ def cycles(plan: TensorPlan, tiling: TensorTiling, target: Target) -> float:
     """The estimated cycles of the busiest multiprocessor; infinite if the tiling does not fit it."""
     extents, size = plan.fit.extents, dtypes.itemsize(plan.fit.pattern.a.dtype)
     sides, threads = (tiling.rows, tiling.columns), tiling.warps * plan.lanes
-    outputs, fetches = tiling.rows * tiling.columns, -(-extents["k"] // tiling.depth)
-    fetched = sum(sides) * tiling.depth * size
+    outputs, fetches = tiling.rows * tiling.columns, -(-extents["k"] // tiling.round)
+    fetched = int(sum(side * (narrow or size) for side, narrow in zip(sides, plan.narrow_bytes)) * tiling.depth)
+    if plan.split and fetches < MIN_FETCHES_IN_PART:
+        return inf
     staging = tiling.slots * launch.SLOT_BYTES * threads // WARP
     ring = fetched * (tiling.stages if plan.by_tma else min(tiling.stages, fetches))
     shared = (ring + staging if plan.by_tma else max(ring, staging)) + launch.SPARE_SHARED_BYTES
@@ -89,17 +111,19 @@ def cycles(plan: TensorPlan, tiling: TensorTiling, target: Target) -> float:
     if (plan.by_tma and fetches == 1) or (tiling.slots > SLOTS[1] and staging > written):  # no loop; idle slots
         return inf
 
-    blocks = extents["b"] * -(-extents["m"] // tiling.rows) * -(-extents["n"] // tiling.columns)
+    blocks = extents["b"] * -(-extents["m"] // tiling.rows) * -(-extents["n"] // tiling.columns) * tiling.parts
     occupancy = launch.occupancy(blocks, threads, resident, target)
     # A warp loads each operand once for its whole tile; `wgmma` reads both anew in every instruction.
     reads = tiling.warps_across * tiling.rows + tiling.warps_down * tiling.columns
     reads += (tiling.tiles_down - 1) * tiling.warps_down * tiling.columns * (plan.lanes > WARP)
     gathers = sum(side for side, gathered in zip(sides, plan.gathered) if gathered) * tiling.depth
+    uses = tiling.warps_across * tiling.rows, tiling.warps_down * tiling.columns
+    unpacked = sum(count for count, narrow in zip(uses, plan.narrow_bytes) if narrow) * tiling.depth
     busy = launch.overlapped(
         outputs * tiling.depth * size / (launch.tensor_core_rate(plan.lanes) * occupancy.tensor_core_share),
         (reads * tiling.depth * size + fetched) / RATES.l1_bytes_per_cycle,
         fetched / RATES.l2_line_bytes_per_cycle * max(launch.LINE_BYTES / (tiling.depth * size), 1) ** 0.5,
-        gathers * RATES.gather_cycles,
+        gathers * RATES.gather_cycles + unpacked * RATES.unpack_cycles / occupancy.issue_share,
     )
     step = launch.step_cycles(busy, plan.by_tma, 2 if gathers else tiling.stages, occupancy.active)
     store_rate = RATES.fragment_store_bytes_per_cycle
@@ -109,6 +133,8 @@ def cycles(plan: TensorPlan, tiling: TensorTiling, target: Target) -> float:
         stores = outputs * max(plan.result_bytes, 4) / store_rate
     ends = stores + RATES.tile_fetch_cycles * (not plan.by_tma)
     tile = launch.overlapped(fetches * step + ends / occupancy.active, written / RATES.dram_bytes_per_cycle)
-    packs = [extents["b"] * extents[x] * extents["k"] * size for x, packed in zip("mn", plan.packed) if packed]
+    each_call = (packed and not constant for packed, constant in zip(plan.packed, plan.constant))
+    packs = [extents["b"] * extents[x] * extents["k"] * size for x, packed in zip("mn", each_call) if packed]
+    packs += [extents["b"] * extents["m"] * extents["n"] * tiling.parts * plan.result_bytes // 2] * plan.split
     packing = sum(RATES.extra_kernel_cycles + 2 * n / (RATES.pack_bytes_per_cycle * target.cores) for n in packs)
     return float(occupancy.turns * tile + RATES.tile_fetch_cycles + packing)
