@@ -15,6 +15,7 @@ from sketchtune import Error, Target, workloads
 from sketchtune.runner.bench import Bench
 from sketchtune.runner.gpu import require_gpu
 from sketchtune.runner.local import LocalRunner
+from sketchtune.runtime.cuda.device import Program
 from sketchtune.target.cuda import CUDA_ARCHS, cupy
 from sketchtune.verify.check import Check
 from tests.builder.cuda.schedules import build, doubling, in_tiles, matmul, on_device, whole_numbers
@@ -254,3 +255,25 @@ def test_fused_attention_passes_the_check(style, tmp_path):
     sch = sketchtune.Schedule(attention.program(attention.CAUSAL, 45, heads=1, dim=16, style=style))
     sch.fuse_attention("top", "mma", keys=32)
     assert sketchtune.measure(sch, target="cuda", database=tmp_path / "attention.db").error is None
+
+
+PACKS = """
+def main(A: T.Buffer(8), W: T.Buffer(8), B: T.Buffer(8)):
+    T.func_attr({"layout_free_buffers": [1]})
+    P = T.alloc_buffer(8)
+    Q = T.alloc_buffer(8)
+    for t in T.thread_binding(8, thread="threadIdx.x"): P[t] = W[7 - t]
+    for t in T.thread_binding(8, thread="threadIdx.x"): Q[t] = A[t] * P[t]
+    for t in T.thread_binding(8, thread="threadIdx.x"): B[t] = Q[7 - t] + P[t]
+"""
+
+
+def test_bound_weights_are_packed_once_and_others_in_each_call(monkeypatch, tmp_path):
+    kernel, launched, queue = build(PACKS, Target("cuda")), [], Program._queue
+    monkeypatch.setattr(Program, "_queue", lambda self, *args: (launched.append(args[0].prepares), queue(self, *args)))
+    a, w = whole_numbers(kernel.func)
+    bound = kernel.bind(W=w)
+    for result in on_device(bound, a), on_device(bound, a), on_device(kernel, a, w), bound.emulate(a):
+        assert_array_equal(result, a[::-1] * w + w[::-1])
+    assert launched == [True, False, False, False, False, True, False, False]
+    assert sketchtune.measure(kernel.func, target="cuda", database=tmp_path / "packs.db").error is None
