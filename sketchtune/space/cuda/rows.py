@@ -140,7 +140,8 @@ def _shape_consumer(sch: Schedule, block: BlockRV, reduction: Cursor, target: Ta
     rows, threads = _draw_shape(sch, reduction, _lanes(reduction, target), target)
     sch.reorder(*outer, *inner)
     if inner:
-        widest = target.vector_bytes // max(access.buffer.itemsize for access in found)
+        along = [access for access in found if inner[-1].value in used_vars(access)] or found
+        widest = target.vector_bytes // max(access.buffer.itemsize for access in along)
         lanes = gcd(widest, _lanes(reduction, target), inner[-1].value.extent)
         columns = tiling.fuse(sch, inner)
     else:

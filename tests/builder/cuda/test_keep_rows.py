@@ -61,9 +61,11 @@ def test_one_kernel_loads_each_row_once_and_holds_it_in_registers(run, name):
     assert len(code.launches) == 1 and ".local" not in code.assembly
     first_pass, _, rest = code.source.partition("shuffle_down<float, ")
     assert "_row_[" in first_pass and "_row_[" in rest and not re.search(r"\b(data|dy|A)_[,\[]", rest)
-    inputs = [np.random.default_rng(0).standard_normal(p.shape).astype(p.dtype) for p in func.params[:-1]]
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(p.shape).astype(p.dtype) for p in func.params[:-1]]
     expected = sketchtune.evaluate(func, *inputs)
-    np.testing.assert_allclose(run(sch, *inputs), expected, rtol=0, atol=20 * np.finfo(expected.dtype).eps)
+    atol = 8 * np.finfo(expected.dtype).eps * np.abs(expected).max()
+    np.testing.assert_allclose(run(sch, *inputs), expected, rtol=0, atol=atol)
 
 
 def test_a_row_whose_length_has_a_range_is_kept_up_to_that_length():
