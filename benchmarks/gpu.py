@@ -9,7 +9,6 @@ Workloads are spelt as on the command line. `,result=float16` at the end adds a 
 """
 
 import argparse
-import statistics
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -19,8 +18,8 @@ import torch
 
 import sketchtune
 from benchmarks import with_torch
+from benchmarks.gpu_timing import beside, device, random_tensor
 from benchmarks.table import print_head, print_row
-from benchmarks.timing import ROUNDS
 from sketchtune import te, workloads
 from sketchtune.analysis.flops import flops
 from sketchtune.cli.spelling import defined
@@ -43,11 +42,13 @@ WORKLOADS = {
     f"c2d:batch=16,h=56,w=56,ci=64,co=64,kernel=3,stride=1,padding=1,{HALF}": 15,
     f"tbg:batch=8,seq=512,{HALF}": 10,
 }
+THIN = [
+    *(f"gmm:m={rows},n=4096,k=4096,{HALF}" for rows in (1, 16, 64)),
+    f"gmm:m=128,n=128,k=65536,{HALF}",
+    *(f"{name}:m=4096,n={length}" for name in ("lnorm", "sfm") for length in (1024, 4096)),
+]
 OTHER_SECONDS = 10
 TOLERANCE = 1e-4  # of the largest value: well above float32's rounding in these sums, and below TF32's
-TURN = 0.01  # seconds of calls in one graph
-MOST_CALLS = 256
-DELAY_CYCLES = 300_000  # the events and the graph are queued behind this, so that queueing them takes no device time
 HEADINGS = "Workload", "Tuned for", "Kernel", "GFLOP/s", "PyTorch", "Speed / PyTorch", "Right", "Trials", "Failed"
 
 
@@ -68,13 +69,6 @@ def with_cast(func, dtype):
     body = func.root.body + Rewrite(buffers={cast.buffers[0]: sums}).body(cast.root.body)
     root = replace(func.root, body=body, allocs=(*func.root.allocs, sums))
     return replace(func, buffers=(*inputs, cast.buffers[1]), root=root)
-
-
-def random_tensor(param):
-    dtype = getattr(torch, param.dtype)
-    if dtype.is_floating_point:
-        return torch.randn(param.shape, dtype=dtype, device="cuda")
-    return torch.randint(torch.iinfo(dtype).min, torch.iinfo(dtype).max, param.shape, dtype=dtype, device="cuda")
 
 
 def peer(name, sizes, inputs, dtype):
@@ -105,30 +99,6 @@ def is_right(actual, name, sizes, inputs):
     return bool((actual.reshape(expected.shape) - expected).abs().max() <= tolerance * expected.abs().max())
 
 
-def torch_timer(call, calls):
-    """A function that gives the seconds that so many calls take."""
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):  # cuDNN picks its algorithm, and cuBLAS gets its workspace, before the recording
-            call()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(calls):
-            call()
-
-    def seconds():
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(DELAY_CYCLES)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
-
-    return seconds
-
-
 def run(spelling, target, options):
     """Print one workload's row, and return whether all was right."""
     func, name, sizes = program(spelling)
@@ -143,11 +113,7 @@ def run(spelling, target, options):
 
     result.kernel(*arrays)
     right = is_right(output, name, sizes, inputs)
-    calls = max(1, min(MOST_CALLS, int(TURN / result.latency)))
-    sides = [partial(result.kernel.time, *arrays, repeats=calls)]
-    sides += [torch_timer(call, calls) for call in in_each_layout(their_call)]
-    turns = [[side() / calls for side in sides] for _ in range(ROUNDS)]
-    ours, *layouts = map(statistics.median, zip(*turns))
+    ours, *layouts = beside(result, arrays, in_each_layout(their_call))
     theirs = min(layouts)
     speeds = duration(ours), figure(flops(func) / ours / 1e9), duration(theirs), f"{theirs / ours:.2f}"
     failed = ", ".join(f"{count} {kind}" for kind, count in outcomes.items() if kind) or 0
@@ -158,22 +124,15 @@ def run(spelling, target, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"by default {' '.join(WORKLOADS)}")
+    parser.add_argument("--thin", action="store_true", help="thin products and norms in place of those")
     parser.add_argument("--time-limit", type=float, help="seconds of tuning for each; by default 5 to 20")
     parser.add_argument("--db", help="a new file to keep the records in; by default they are not kept")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    try:
-        target = sketchtune.Target("cuda")
-    except sketchtune.Error as error:
-        sys.exit(str(error))
-
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
-    torch.manual_seed(options.seed)
-    print(f"{target.model}, {target.arch}; PyTorch {torch.__version__}, TF32 off; seed {options.seed}.\n")
+    target = device(options.seed)
     print_head(HEADINGS)
     failures = []
-    for spelling in options.workloads or WORKLOADS:
+    for spelling in options.workloads or (THIN if options.thin else WORKLOADS):
         try:
             if not run(spelling, target, options):
                 failures.append(f"{spelling}: a kernel or a candidate gave a wrong result")

@@ -23,9 +23,9 @@ def factors(store: Store | None) -> tuple[Expr, Expr] | None:
     """Return `a` and `b` if the store is `x = x + a * b`, each in the narrowest type known to hold its value."""
     match store and stage.reducer(store):
         case "add", Op("mul", (a, b)):
-            return _narrowest(a), _narrowest(b)
+            return narrowest(a), narrowest(b)
         case "add", Op("if_then_else", (mask, Op("mul", (a, b)), Const(0))) if _is_a_tail(mask, a, b):
-            a, b = _narrowest(a), _narrowest(b)
+            a, b = narrowest(a), narrowest(b)
             return ops.op("if_then_else", mask, a, 0), ops.op("if_then_else", mask, b, 0)
     return None
 
@@ -36,10 +36,13 @@ def _is_a_tail(mask: Expr, a: Expr, b: Expr) -> bool:
     return any(map(is_size, used)) and all(map(is_size, used - (ops.variables(a) & ops.variables(b) - {MEMORY})))
 
 
-def _narrowest(factor: Expr) -> Expr:
+def narrowest(factor: Expr) -> Expr:
+    """Return the same value in the narrowest type known to hold it."""
     match factor:
+        case Op("if_then_else", (mask, inner, Const(0))) if (narrow := narrowest(inner)).dtype in dtypes.HALVES:
+            return ops.op("if_then_else", mask, narrow, 0)
         case Op("cast", (inner,)) if dtypes.holds(factor.dtype, inner.dtype):
-            return _narrowest(inner)
+            return narrowest(inner)
         case Op() if factor.dtype != "int16" and dtypes.holds(factor.dtype, "int16"):
             # A byte less its zero point is written in the type of the sums, but needs only 9 bits.
             if dtypes.fits(*ops.value_range(factor), "int16"):

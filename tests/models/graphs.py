@@ -46,6 +46,19 @@ class Built:
             np.testing.assert_allclose(actual, wanted, atol=1e-4, rtol=1e-4, strict=True)
 
 
+def in_float16(built):
+    """The same model, with float16 wherever it has float32."""
+    model, single, half = onnx.load(built.path), onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
+    for tensor in (each for each in model.graph.initializer if each.data_type == single):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.float16(onnx.numpy_helper.to_array(tensor)), tensor.name))
+    for kind in (value.type.tensor_type for value in (*model.graph.input, *model.graph.output)):
+        kind.elem_type = half if kind.elem_type == single else kind.elem_type
+    for target in (node.attribute[0] for node in model.graph.node if node.op_type == "Cast"):
+        target.i = half if target.i == single else target.i
+    onnx.save(model, path := built.path.with_name("half.onnx"))
+    return sketchtune.from_onnx(path)
+
+
 def residual(folder, channels=4, side=8, batch=1):
     """ResNet's stem, one of its blocks, and its head."""
     text = f"""g (float[{batch}, 3, {4 * side}, {4 * side}] x) => (float[{batch}, 10] y) {{

@@ -27,6 +27,7 @@ _CLASSIC: list[Rule] = [
 ]
 _HARDWARE: list[Rule] = [
     attention.fuse_attention,
+    tensor_cores.inline_widening,
     intrinsics.use_intrinsics(tensor_cores.tile_for_intrinsics),
     contraction.tile_for_warps,
     inline.inline_either_way,

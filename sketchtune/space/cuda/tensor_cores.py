@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from sketchtune.analysis import launch, stage
+from sketchtune.analysis import launch, products, stage
 from sketchtune.analysis.access import reads, writes
 from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, boxed, has_aligned_rows, without_padding
 from sketchtune.analysis.constants import constant_buffers
@@ -58,6 +58,15 @@ class OperandLayout(NamedTuple):
     is_box: bool
     narrow: Buffer | None = None  # the quantised array that it is made of, if that can be fetched in vectors
     is_constant: bool = False
+
+
+def inline_widening(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
+    """Inline a stage that only widens or pads half floats, so that the product which reads it has half floats again."""
+    at = sch.cursor(block)
+    if (store := stage.sole_store(at.definition)) and store.value.dtype not in dtypes.HALVES:
+        if products.narrowest(store.value).dtype in dtypes.HALVES:
+            inline.try_inline(sch, block)
+    return [sch]
 
 
 def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:

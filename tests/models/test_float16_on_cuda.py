@@ -1,0 +1,26 @@
+"""A model in float16 has its products on tensor cores, and each of its layers is one kernel."""
+
+import numpy as np
+import pytest
+
+import sketchtune
+from sketchtune import Target
+from sketchtune.builder import compile_func
+from sketchtune.space.cuda import RULE_SETS
+from tests.models.graphs import encoder, in_float16, residual
+
+SM_80 = Target("cuda", arch="sm_80")
+
+
+@pytest.mark.parametrize(("make", "sizes", "emulated"), [(residual, (16, 4), 2), (encoder, (37, 2, 16), 3)])
+def test_each_layer_is_one_kernel_and_each_product_is_on_tensor_cores(tmp_path, make, sizes, emulated):
+    for number, workload in enumerate(in_float16(make(tmp_path, *sizes)).workloads):
+        sch = sketchtune.design_space(func := workload.func, SM_80, RULE_SETS["default"][0])[0].sample(0)
+        code, operators = compile_func(sch.func, SM_80), {node.operator for node in workload.layers[0].nodes}
+        assert sum(not launch.prepares for launch in code.launches) == 1, func.name
+        assert ("mma_sync" in code.source) == bool(operators & {"Conv", "MatMul"}), func.name
+        if number == emulated:  # a padded convolution, or the attention
+            rng = np.random.default_rng(0)
+            inputs = [rng.normal(0, 0.5, param.shape).astype(param.dtype) for param in func.params[:-1]]
+            actual = sketchtune.build(sch, SM_80).emulate(*inputs)
+            np.testing.assert_allclose(actual, sketchtune.evaluate(func, *inputs), rtol=2e-3, atol=2e-3)
