@@ -23,9 +23,9 @@ TMA_LOADS = "sketchtune.copy_engine"
 STORE_SLOTS = "sketchtune.store_slots"
 # On a block: its kernel may use all the shared memory that the target has, not only the static 48 KiB.
 DYNAMIC_SHARED = "sketchtune.dynamic_shared"
-# On any loop of a kernel: the blocks that must fit a multiprocessor at once. The compiler then spills for no more.
+# On a kernel's block loop: the blocks that must fit a multiprocessor at once. The compiler then spills for no more.
 RESIDENT_BLOCKS = "sketchtune.resident_blocks"
-# On any loop of a kernel: a row that several of its stages load in the same way is loaded once, into registers.
+# On the same loop: a row that several of its stages load in the same way is loaded once, into registers.
 KEEP_ROWS = "sketchtune.keep_rows"
 MAX_ROW_BYTES = 256  # of all the rows that one thread keeps: a quarter of its registers
 SLOT_BYTES = 16 * 128  # the most that one such slot takes

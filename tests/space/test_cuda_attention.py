@@ -84,6 +84,19 @@ def test_the_built_in_workload_is_fused_and_keeps_float32s_precision():
     assert_close(build(fused(func, "wgmma_tma")).emulate(*inputs), expected)
 
 
+def test_a_batch_and_a_length_with_ranges_launch_only_their_own_tiles():
+    func = workloads.get("ATT", dtype="float16", batch=range(1, 5), heads=2, seq=range(1, 513), dim=16)
+    kernel, sizes = build(fused(func, "wgmma_tma")), {"batch": 3, "seq": 70}
+    inputs = inputs_for(func.specialize(sizes), Random(0))
+    assert_close(kernel.emulate(*inputs), FORMULAS["ATT"](*(a.astype("float64") for a in inputs), seq=70, dim=16))
+    assert [launch.blocks for launch in kernel._compiled.launches_at((3, 70))] == [3 * 2 * 2]
+
+
+def test_a_single_chunk_is_fetched_by_all_threads():
+    source = build(fused(attention.program(attention.CAUSAL, 64), "wgmma_tma")).source
+    assert "tma_load" not in source and "load_vector<8>" in source
+
+
 def test_a_softmax_in_half_floats_and_a_bias_from_data():
     bias = te.placeholder((M, N), "float16", "bias")
     func = one_head(lambda s, i, j: s * 0.25 + bias[i, j], bias, dtype="float16")

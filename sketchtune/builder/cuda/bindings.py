@@ -25,6 +25,8 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives.marks import THREADS
 from sketchtune.target import Target
 
+KERNEL_HINTS = KEEP_ROWS, RESIDENT_BLOCKS  # annotations that move from a loop to its kernel
+
 
 def find_kernels(func: PrimFunc, target: Target) -> PrimFunc:
     """Each top-level nest that binds a loop is a kernel, and so is each run of nests that bind none."""
@@ -47,7 +49,7 @@ def find_kernels(func: PrimFunc, target: Target) -> PrimFunc:
 def _plain(loop: For) -> Body:
     if loop.kind == "thread_binding" and loop.thread not in THREADS:
         raise Error(f"loop {loop.var} is bound to {loop.thread!r}; the thread axes are {', '.join(THREADS)}")
-    if loop.extent == 1 and KEEP_ROWS not in loop.attrs:
+    if loop.extent == 1 and loop.attrs.keys().isdisjoint(KERNEL_HINTS):
         return Rewrite({loop.var: ZERO}).body(loop.body)
     return (serial(loop) if loop.kind == "parallel" else loop,)
 
@@ -85,7 +87,7 @@ def check_threads(func: PrimFunc, target: Target) -> PrimFunc:
 def form_grids(kernel: For, target: Target) -> For:
     """Turn a kernel's block loops into digits of its one loop. A grid in x alone may be 2^31 - 1 blocks long."""
     loops = sorted(bound_loops(kernel.body, "blockIdx"), key=lambda loop: loop.thread or "", reverse=True)
-    hints = [(loop, key) for loop in loops_in(kernel.body) for key in (RESIDENT_BLOCKS, KEEP_ROWS) if key in loop.attrs]
+    hints = [(loop, key) for loop in loops_in(kernel.body) for key in KERNEL_HINTS if key in loop.attrs]
     attrs = {key: count_of(loop, key, 1) for loop, key in hints}
     if not loops:
         return replace(kernel, kind="thread_binding", thread="blockIdx.x", attrs=attrs)

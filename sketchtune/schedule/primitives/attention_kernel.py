@@ -112,6 +112,7 @@ class _Writer:
         # Parts take the chunks in turns, so that each gets its share of any length.
         self.chunk = Var("chunk", -(-found.key.extent // (tiling.keys * tiling.parts)))
         self.first_key = (value_of(self.chunk) * tiling.parts + self.part) * tiling.keys
+        self.by_tma = method.by_tma and self.chunk.extent > 1  # A single chunk has no loop for TMA to feed.
         self.shift = FLOAT16_SHIFT * (found.v.dtype == "float16" and not found.has_rounded_weights)
 
         self.operands, self.sums = (MATRIX_A, SUMS) if method.lanes == WARP else (WARPGROUP_A, WARPGROUP_SUMS)
@@ -133,13 +134,13 @@ class _Writer:
             *_fill(self.total, lambda i: 0),
             *_fill(self.top, lambda i: floor),
         )
-        attrs = {launch.PIPELINE_STAGES: self.tiling.stages, launch.RESIDENT_BLOCKS: 1}
-        attrs |= {launch.TMA_LOADS: 1} if self.method.by_tma else {}
+        attrs = {launch.PIPELINE_STAGES: self.tiling.stages} | ({launch.TMA_LOADS: 1} if self.by_tma else {})
         loop = For(self.chunk, branch(self.has_live_keys(), self.one_chunk()), attrs=attrs)
         allocs, end = (self.queries, self.mixed, self.top, self.total), self.finish()
         work = Definition("attention", (), (*start, loop, *end), allocs=allocs, attrs={launch.DYNAMIC_SHARED: 1})
-        kernel = _bound(self.block, "blockIdx.x", _bound(self.warp, "threadIdx.y", (Block(work),)))
-        return kernel + (self.merge() if self.tiling.parts > 1 else ())
+        warps = _bound(self.warp, "threadIdx.y", (Block(work),))
+        kernel = For(self.block, warps, "thread_binding", "blockIdx.x", {launch.RESIDENT_BLOCKS: 1})
+        return kernel, *(self.merge() if self.tiling.parts > 1 else ())
 
     def place(self, **within: Index) -> tuple[Rewrite, list[Expr]]:
         """The program's axes at a place in this warp's tile, and the conditions that the place is no padding."""
@@ -232,7 +233,7 @@ class _Writer:
     def fetch(self, tile: Buffer, element: Callable[[Index, Index], Expr], is_turned: bool) -> Body:
         """Fill a tile in the direction of its source's memory."""
         step = -1 if is_turned else 1
-        if self.method.by_tma:
+        if self.by_tma:
             loops = [Var(name, extent) for name, extent in zip(("line", "place"), tile.shape[::step])]
             row, column = (var.index for var in loops[::step])
             return nest(loops, (Store(tile, (row, column), element(row, column)),))

@@ -62,10 +62,9 @@ class OperandLayout(NamedTuple):
 
 def inline_widening(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     """Inline a stage that only widens or pads half floats, so that the product which reads it has half floats again."""
-    at = sch.cursor(block)
-    if (store := stage.sole_store(at.definition)) and store.value.dtype not in dtypes.HALVES:
-        if products.narrowest(store.value).dtype in dtypes.HALVES:
-            inline.try_inline(sch, block)
+    store = stage.sole_store(sch.get(block).definition)
+    if store and store.value.dtype not in dtypes.HALVES and products.narrowest(store.value).dtype in dtypes.HALVES:
+        inline.try_inline(sch, block)
     return [sch]
 
 

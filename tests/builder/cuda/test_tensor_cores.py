@@ -166,7 +166,7 @@ def test_the_space_holds_only_what_the_target_has(arch, dtype, names):
         ({}, "sm_75", "needs the feature sm_80"),
         ({"name": WGMMA}, "sm_100", "needs the feature sm_90a"),
         ({"warps": "threadIdx.x"}, "sm_90", "bind warps to threadIdx.y"),
-        ({"tma": True}, "sm_90", "TMA cannot feed loop k_0: it must hold copies .* then loops of wgmma"),
+        ({"tma": True}, "sm_90", "TMA cannot feed loop k_0: it must hold copies .* and then wgmma"),
         ({"name": WGMMA, "tma": True, "count": 8}, "sm_90", "room for one more warp, within 1,024 threads"),
     ],
 )
