@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sketchtune.analysis import launch
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.dependence import used_vars
-from sketchtune.analysis.launch import bound_to
+from sketchtune.analysis.launch import bound_loops, bound_to
 from sketchtune.builder.flatten_buffers import strides_of
 from sketchtune.cost_model import warp
 from sketchtune.cost_model.feature import Feature
@@ -40,6 +40,8 @@ ADDRESS_OPERATIONS = 5  # for each access to global memory; digits and condition
 FETCH_TRIPS = 3  # that one operand's copy to shared memory costs with its barriers, if there is no pipeline
 OVERLAP = 2.2  # the units' times add up as this norm: 1 would be their sum, and infinity the longest
 TMA_OVERLAP = 6  # that norm where TMA fetches; set by the times of some float16 products at 4096^3
+# Rows in registers have not been timed, so they rank just behind the same kernel without, and are tried right after it.
+UNTIMED = 1.02
 
 
 class KernelUsage(NamedTuple):
@@ -94,6 +96,7 @@ def describe(stores: Sequence[PlacedStore], target: Target) -> list[tuple[list[F
     rows, demands = zip(*(_store(store, kernel, target) for store in stores))
     total, alone = Demand(*map(sum, zip(*demands))), [_cycles(kernel, demand) for demand in demands]
     seconds = RATES.launch_seconds + _cycles(kernel, total) / RATES.hertz
+    seconds *= UNTIMED if any(launch.KEEP_ROWS in loop.attrs for loop in bound_loops((stores[0].nest,), "")) else 1
     shape, (_, warps, resident, active, waves) = kernel.shape, kernel.occupancy
     occupancy = active * warps * WARP / target.limits.threads_per_multiprocessor
     common: list[Feature] = [

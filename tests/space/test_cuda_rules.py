@@ -253,7 +253,7 @@ def test_threads_may_take_a_fused_loop_that_is_split_across_its_seams():
     ("func", "reason"),
     [
         (matmul(4, 4, 256), "gets no warp tiles, which need at least 64 outputs"),
-        (workloads.get("GMM", m=2, n=256, k=256, dtype="float16"), "gets no tensor-core instruction"),
+        (workloads.get("GMM", m=2, n=64, k=256, dtype="float16"), "gets no tensor-core instruction"),
         (matmul(2, 2, 4), "threads cannot share a row"),
     ],
     ids=["few outputs", "thin product", "short rows"],

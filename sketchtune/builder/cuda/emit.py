@@ -129,7 +129,8 @@ def _has_own_trips(loop: For) -> bool:
     """Whether a loop should stop short of its extent. For a mere tail it keeps that, so that NVRTC can unroll it."""
     trips = trips_of(loop)
     is_sized = any(is_size(var) for stop in trips.stops for var in stop.vars)
-    if (trips.starts or trips.stops) and ptx.calls(loop.body, ptx.WAIT_FOR_COPIES, ptx.MBARRIER_WAIT):
+    is_pipelined = any(ptx.is_call(s, ptx.WAIT_FOR_COPIES) or ptx.is_call(s, ptx.MBARRIER_WAIT) for s in trips.body)
+    if is_pipelined and (trips.starts or trips.stops):
         return True
     is_long = trips.before != ops.TRUE and loop.extent > MAX_UNROLLED
     return trips.is_loaded or is_sized or is_long or usual_trips(loop) < loop.extent
