@@ -125,12 +125,16 @@ def _changed(body: Body) -> set[Buffer]:
     return written(body) | {target.buffer for target in targets if isinstance(target, Load)}
 
 
+def _is_pipelined(loop: For) -> bool:
+    """Whether each trip starts by waiting for a fetch. Unrolling such a loop gains nothing."""
+    return any(ptx.is_call(trips_of(loop).body[0], wait) for wait in (ptx.WAIT_FOR_COPIES, ptx.MBARRIER_WAIT))
+
+
 def _has_own_trips(loop: For) -> bool:
     """Whether a loop should stop short of its extent. For a mere tail it keeps that, so that NVRTC can unroll it."""
     trips = trips_of(loop)
     is_sized = any(is_size(var) for stop in trips.stops for var in stop.vars)
-    is_pipelined = any(ptx.is_call(s, ptx.WAIT_FOR_COPIES) or ptx.is_call(s, ptx.MBARRIER_WAIT) for s in trips.body)
-    if is_pipelined and (trips.starts or trips.stops):
+    if _is_pipelined(loop) and (trips.starts or trips.stops):
         return True
     is_long = trips.before != ops.TRUE and loop.extent > MAX_UNROLLED
     return trips.is_loaded or is_sized or is_long or usual_trips(loop) < loop.extent
@@ -233,7 +237,7 @@ class _KernelWriter(Expressions):
         before, _, _, condition, body = trips_of(loop)
         if before != ops.TRUE:
             self.lines.append(f"{indent}if ({self.bare(before)})")
-        self.lines += [f"{indent}#pragma unroll 1"] * bool(ptx.calls(body, ptx.WAIT_FOR_COPIES, ptx.MBARRIER_WAIT))
+        self.lines += [f"{indent}#pragma unroll 1"] * _is_pipelined(loop)
         var, end = self.name(loop.var), self.name(Var(f"{loop.var.name}_end", loop.extent))
         start, stop = first_trip(loop), end_of_trips(loop)  # Both are clamped, so they fit the variable's type.
         test = f"{var} < {end}" + f" && {self.expr(condition)}" * (condition != ops.TRUE)

@@ -242,7 +242,7 @@ class _Matcher:
         last, output = mixed, mixed.output
         while len(own := readers(self.root, last.buffer)) == 1:
             reader = next((f for f in self.known.values() if f.origin in own and not f.operator), None)
-            loads = set(loads_of(last.buffer, reader and reader.term))
+            loads = set(loads_of(last.buffer, reader.term if reader else None))
             if not reader or len(loads) != 1 or size(reader.spatial) != size(mixed.spatial):
                 break
             at = inverse((load := loads.pop()).indices, reader.spatial, output.indices)

@@ -14,7 +14,7 @@ parts in order, and has the epilogue. A quantised operand is fetched as it is st
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -142,7 +142,7 @@ def _facing_output(definition: Definition, fits: list[Fit]) -> list[Fit]:
     return facing or [fit for fit in fits if not fit.swapped]
 
 
-def _packed(sch: Schedule, block: BlockRV, fit: Fit, multiples: dict[str, int | ExprRV]) -> intrinsics.Copies:
+def _packed(sch: Schedule, block: BlockRV, fit: Fit, multiples: Mapping[str, int | ExprRV]) -> intrinsics.Copies:
     """Make the block a product of padded matrices, and merge the element-wise stages around it into the copies."""
     copies = intrinsics.pack(sch, block, fit, multiples)
     for copy in (copies.a, copies.b):
