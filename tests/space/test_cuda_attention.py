@@ -140,7 +140,7 @@ def test_huge_scores_do_not_overflow_and_a_nan_stays_in_its_row():
         (lambda: one_head(lambda s, i, j: s, weight=lambda w, i, j: w * w), "the one weight"),
         (
             lambda: one_head(lambda s, i, j: s, term=lambda w, v, i, j: te.if_then_else(j <= i, w * v, 0.0)),
-            "same weights",
+            "depends on the row",
         ),
     ],
 )
