@@ -6,7 +6,7 @@ GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-gpu lint bench bench-operators bench-models bench-starting bench-serving bench-tvm sketches
-.PHONY: bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised gpu-list
+.PHONY: bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -56,10 +56,13 @@ bench-gpu-thin: $(GPU_VENV)/.installed
 bench-gpu-attention bench-gpu-quantised: bench-gpu-%: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/python -m benchmarks.gpu_layers $* $(ARGS)
 
+bench-gpu-models: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_models $(ARGS)
+
 # All that waits for a device, the most urgent first. It goes on after a failure, and gpu.db keeps every candidate.
 gpu-list:
 	-$(MAKE) test-gpu
-	$(MAKE) -k -j1 bench-gpu bench-gpu-attention bench-gpu-thin bench-gpu-quantised ARGS="--db gpu.db"
+	$(MAKE) -k -j1 bench-gpu bench-gpu-attention bench-gpu-thin bench-gpu-quantised bench-gpu-models ARGS="--db gpu.db"
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

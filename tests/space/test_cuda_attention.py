@@ -25,17 +25,23 @@ def fused(func, method="mma", **tiling):
     return sch
 
 
-def one_head(change, *extra, weight=lambda w, i, j: w, term=lambda w, v, i, j: w * v, dtype="float32", also=False):
+def one_head(
+    change, *extra, weight=lambda w, i, j: w, term=lambda w, v, i, j: w * v, dtype="float32", also=False, floors=None
+):
     """Attention whose softmax is in `dtype`, with keys stored by columns."""
+
+    def at_least(value, which):
+        return te.max(value, floors[which]) if floors else value
+
     q, k, v = (te.placeholder(shape, "float16", name) for name, shape in zip("QKV", [(M, D), (D, N), (N, D)]))
     c, t = te.reduce_axis((0, D), "c"), te.reduce_axis((0, N), "t")
     scores = te.compute((M, N), lambda i, j: te.sum(q[i, c].astype(dtype) * k[c, j].astype(dtype), c), "S")
     x = te.compute((M, N), lambda i, j: change(scores[i, j], i, j), "X")
     top = te.compute((M,), lambda i: te.max(x[i, t], t), "top")
-    w = te.compute((M, N), lambda i, j: weight(te.exp(x[i, j] - top[i]), i, j), "W")
+    w = te.compute((M, N), lambda i, j: weight(te.exp(x[i, j] - at_least(top[i], 0)), i, j), "W")
     total = te.compute((M,), lambda i: te.sum(w[i, t], t), "total")
     mixed = te.compute((M, D), lambda i, d: te.sum(term(w[i, t], v[t, d].astype(dtype), i, t), t), "mixed")
-    out = te.compute((D, M), lambda d, i: (mixed[i, d] / total[i]).astype("float16"), "O")
+    out = te.compute((D, M), lambda d, i: (mixed[i, d] / at_least(total[i], 1)).astype("float16"), "O")
     return te.create_prim_func([q, k, v, *extra, out, *[total] * also])
 
 
@@ -121,6 +127,14 @@ def test_a_length_from_data_ends_the_loop_and_hides_what_lies_beyond(length):
     assert re.search(r"chunk_end_ = .*n_\[0\]", build(fused(func)).source)
     actual = agrees_with_evaluator(func, np.array([length], "int32"), edit=lambda q, k, v: v[length:].fill(np.nan))
     assert np.isnan(actual).all() == (length == 0)
+
+
+def test_a_softmax_that_gives_zeros_for_a_row_that_is_all_masked():
+    def change(score, i, j):
+        return te.if_then_else(j < i, score, -te.infinity("float32"))
+
+    actual = agrees_with_evaluator(one_head(change, floors=(-3e38, 1.0)))
+    assert not actual[:, 0].any() and actual[:, 1:].all()
 
 
 def test_huge_scores_do_not_overflow_and_a_nan_stays_in_its_row():

@@ -43,8 +43,7 @@ def test_the_parts_of_one_row_take_no_memory_for_its_padding():
 
 
 def test_quantised_weights_reach_shared_memory_as_they_are_stored():
-    sketches = sketchtune.design_space(quantised.program(1, 4096, 4096, "int4"), SM_90)
-    sketch = next(sketch for sketch in sketches if "tensorize" in str(sketch) and "storage_align" in str(sketch))
+    sketch = sketchtune.design_space(quantised.program(1, 4096, 4096, "int4"), SM_90)[0]
     source = build(sketch.candidate(Random(0), {})).source
     assert re.search(r"copy_async<16>\(words_shared_, .*, words_,", source) and "Shared<unsigned char" in source
 

@@ -101,7 +101,7 @@ class _Matcher:
         mask = masks.mask_of(self.x, dataflow(self.root))
         hidden = mask.condition if mask and mask.fill == -inf else ops.TRUE
         known = set(ops.conjuncts(hidden))
-        if len({(self.rate(own), frozenset(own.conditions - known)) for _, own in found.values()}) != 1:
+        if len({(self.weight(own), frozenset(own.conditions - known)) for _, own in found.values()}) != 1:
             raise self.refusal("all its sums must have the same weights")
         if not q.dtype == k.dtype == v.dtype or q.dtype not in dtypes.HALVES:
             raise self.refusal("its queries, keys and values must all be float16, or all bfloat16")
@@ -114,10 +114,11 @@ class _Matcher:
             raise self.refusal("its masks and its values must not depend on its scores")
         bits = min(SIGNIFICAND_BITS.get(dtype, SINGLE_BITS) for dtype in (*term.roundings, output.dtype))
         batch = tuple(var for var in rows if var in ops.variables(k) | ops.variables(v))
+        floor, rate = self.weight(term)
         assert isinstance(top.start, Const)
         return Attention(
             *(batch, tuple(var for var in rows if var not in batch), self.key, depth, columns[0], q, k, v, x),
-            *(top.start.value, self.rate(term), hidden, counted, bits, bool(term.roundings), output, result),
+            *(max(top.start.value, floor), rate, hidden, counted, bits, bool(term.roundings), output, result),
             *self.remaining(last, ops.loaded(q, k, v, x, counted, result)),
         )
 
@@ -210,17 +211,20 @@ class _Matcher:
             case _:
                 raise self.refusal("its sums' terms must be products of a weight, a value and factors for whole rows")
 
-    def rate(self, term: _Term) -> float:
-        """Return c if a term has one weight, whose exponent is `c * (x - maximum)` wherever it counts."""
+    def weight(self, term: _Term) -> tuple[float, float]:
+        """Return the floor and c if a term has one weight, `exp(c * (x - max(maximum, floor)))` wherever it counts."""
+        own, top = _plain(self.x, term.conditions), self.top.output
 
-        def of(exponent: Expr) -> float:
+        def of(exponent: Expr, rate: float = 1) -> tuple[float, float]:
             match exponent:
-                case Op("sub", (x, top)) if top == self.top.output and x == _plain(self.x, term.conditions):
-                    return 1
+                case Op("sub", args) if args == (own, top):
+                    return -inf, rate
+                case Op("sub", (x, Op("max", (shift, Const(floor))))) if (x, shift) == (own, top):
+                    return floor, rate
                 case Op("mul", (inner, Const(c)) | (Const(c), inner)) if 0 < c < inf:
-                    return of(inner) * c
+                    return of(inner, rate * c)
                 case Op("div", (inner, Const(c))) if 0 < c < inf:
-                    return of(inner) / c
+                    return of(inner, rate / c)
             raise self.refusal("each of its sums must have the one weight exp(x - maximum of x)")
 
         return of(_plain(term.weights[0], term.conditions) if len(term.weights) == 1 else ops.TRUE)

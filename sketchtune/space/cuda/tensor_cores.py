@@ -89,6 +89,8 @@ def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], targ
     offered = [pair for pair in rated if pair[0][0][0] <= MAX_SLOWDOWN * rated[0][0][0][0] or pair[1] is portable]
     # The model has never been held against timings of the next kinds, so they are added, and displace nothing.
     unpacking = _unpacking(plans, sources)
+    if unpacking and min(matrices[0].extents[x] for x in "mn") < MIN_SIDE:
+        offered = []  # Weights that are read once must not be gathered element by element, nor packed first.
     for kind in unpacking, _split(plans, target), _split(unpacking, target):
         offered += _rated(kind, target)[:1]
     for tilings, plan in offered:
