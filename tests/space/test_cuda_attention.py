@@ -1,6 +1,7 @@
 """Attention from its plain formula, as one kernel on tensor cores."""
 
 import re
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 import sketchtune
 from harness import attention
 from harness.formulas import FORMULAS
-from sketchtune import Schedule, ScheduleError, Target, te, workloads
+from sketchtune import Error, Schedule, ScheduleError, Target, te, workloads
 from sketchtune.builder import compile_func
+from sketchtune.runtime.kernel import Kernel
 from sketchtune.space.cuda.attention import fuse_attention
 from tests.builder.cuda import attention_sweep
 from tests.builder.cuda.attention_sweep import assert_close, inputs_for
@@ -101,6 +103,13 @@ def test_a_batch_and_a_length_with_ranges_launch_only_their_own_tiles():
 def test_a_single_chunk_is_fetched_by_all_threads():
     source = build(fused(attention.program(attention.CAUSAL, 64), "wgmma_tma")).source
     assert "tma_load" not in source and "load_vector<8>" in source
+
+
+def test_the_emulator_finds_weights_that_wgmma_takes_without_a_fence():
+    kernel = build(fused(func := attention.program(attention.CAUSAL, 64, heads=1, dim=32), "wgmma"))
+    code = replace(kernel._compiled, source=kernel.source.replace("wgmma_operand(weights_, 0);", ""))
+    with pytest.raises(Error, match="multiplies registers that it has used since its last wgmma"):
+        Kernel(func, code).emulate(*inputs_for(func, Random(0)))
 
 
 def test_a_softmax_in_half_floats_and_a_bias_from_data():

@@ -9,6 +9,7 @@ from sketchtune.space.cuda import (
     copies,
     cross_thread,
     kernels,
+    operands,
     recurrences,
     rows,
     scatters,
@@ -27,7 +28,7 @@ _CLASSIC: list[Rule] = [
 ]
 _HARDWARE: list[Rule] = [
     attention.fuse_attention,
-    tensor_cores.inline_widening,
+    operands.inline_widening,
     intrinsics.use_intrinsics(tensor_cores.tile_for_intrinsics),
     contraction.tile_for_warps,
     inline.inline_either_way,

@@ -1,15 +1,15 @@
 """Attention on half floats as one kernel on tensor cores. `schedule/primitives/attention_kernel.py` has its shape."""
 
+from sketchtune.analysis import stage
 from sketchtune.analysis.boxes import MAX_BOX, boxed
 from sketchtune.errors import ScheduleError
 from sketchtune.ir import dtypes
 from sketchtune.ir.instructions import WARP
 from sketchtune.schedule.primitives.attention import FEW_ROWS, Attention, attention_at
 from sketchtune.schedule.primitives.attention_kernel import KEYS, METHODS, Method, pieces_of, runs_along
-from sketchtune.schedule.primitives.formulas import Formula, formulas, size
+from sketchtune.schedule.primitives.formulas import size
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
-from sketchtune.space import patterns
 from sketchtune.space.branching import branch, pass_over
 from sketchtune.target import Target
 
@@ -24,10 +24,9 @@ BLOCKS_PER_MULTIPROCESSOR = 4  # that splitting aims at, so that enough fetches 
 def fuse_attention(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     """Make a sketch for each instruction that can hold the state of a tile of rows in registers."""
     at = sch.cursor(block)
-    tops = (
-        [] if patterns.is_root(at) else [f for f in formulas(at.root.definition).values() if f.origin is at.definition]
-    )
-    if not _may_be_attention(tops, sch) or "sm_80" not in target.features:
+    reducer = (store := stage.sole_store(at.definition)) and stage.reducer(store)
+    has_halves = any(buffer.dtype in dtypes.HALVES for buffer in (*sch.func.buffers, *sch.func.root.allocs))
+    if not (reducer and reducer[0] == "max" and has_halves and "sm_80" in target.features):
         return pass_over(sch, "it is no maximum in a program on half floats, or the target has no tensor cores")
     try:
         found = attention_at(at)
@@ -38,11 +37,6 @@ def fuse_attention(sch: Schedule, block: BlockRV, target: Target) -> list[Schedu
         with branch(sch, results) as fused:
             _tile(fused, block, found, name, tiles, target)
     return results or [sch]
-
-
-def _may_be_attention(tops: list[Formula], sch: Schedule) -> bool:
-    buffers = *sch.func.buffers, *sch.func.root.allocs
-    return any(top.operator == "max" for top in tops) and any(buffer.dtype in dtypes.HALVES for buffer in buffers)
 
 
 def _methods(found: Attention, target: Target) -> list[tuple[str, int]]:

@@ -180,10 +180,12 @@ def main(A: T.Buffer((16, 16), "float32"), B: T.Buffer((16, 16), "float32")):
     for b in T.thread_binding(1, thread="blockIdx.x"):
         F = T.alloc_buffer((16, 16), scope="wmma.accumulator")
         L = T.alloc_buffer(16, scope="local")
+        R = T.alloc_buffer(16, scope="wmma.accumulator")
         for j in range(16): L[j] = A[0, j]
         for i, j in T.grid(16, 16): F[i, j] = A[i, j]
         %s
 """
+ROW_SUMS = "for i in range(16): R[i] = 1.0\n        for i, j in T.grid(16, 13): R[i] += F[i, j]\n        "
 
 
 @pytest.mark.parametrize(
@@ -192,6 +194,11 @@ def main(A: T.Buffer((16, 16), "float32"), B: T.Buffer((16, 16), "float32")):
         ("for j, i in T.grid(16, 16): B[j, i] = F[i, j] * 2", lambda a: 2 * a.T),
         ("for i, j in T.grid(5, 11): B[i, j] = F[i, j]", lambda a: np.pad(a[:5, :11], [(0, 11), (0, 5)])),
         ("for j in range(16): B[7, j] = F[0, j]", lambda a: np.pad(a[:1], [(7, 8), (0, 0)])),
+        (
+            ROW_SUMS + "for i, j in T.grid(16, 16): B[i, j] = F[i, j] - R[i]",
+            lambda a: a - 1 - a[:, :13].sum(1)[:, None],
+        ),
+        (ROW_SUMS + "for i in range(16): B[i, i] = R[i]", lambda a: np.diag(1 + a[:, :13].sum(1))),
     ],
 )
 def test_ordinary_loops_over_a_fragment_are_shared_out_among_the_lanes(run, use, expected):
@@ -204,6 +211,8 @@ def test_ordinary_loops_over_a_fragment_are_shared_out_among_the_lanes(run, use,
     [
         ("for i, j in T.grid(16, 16): B[i, j] = F[i, j] + F[j, i]", "cannot share out a use of the fragment F"),
         ("for i, j in T.grid(16, 16): B[i, 0] = F[i, j]", "cannot share out"),
+        (ROW_SUMS + "for i, j in T.grid(16, 16): B[i, j] = F[i, j] + R[j]", "cannot share out a use of the fragment R"),
+        ("for i, j in T.grid(16, 16): R[i] = F[i, j]\n        for i in range(16): B[i, 0] = R[i]", "cannot share out"),
         ("for i, j in T.grid(15, 16): B[i, j] = F[i + 1, j]", "cannot share out"),
         ("for i, j in T.grid(16, 16): B[i, j] = F[i, j] + L[j]", "L is local to one thread"),
         ('for i in T.thread_binding(16, thread="threadIdx.y"): B[i, 0] = F[i, 0]', "F would pass between warps"),
