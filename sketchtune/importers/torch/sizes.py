@@ -17,7 +17,7 @@ Symbol: TypeAlias = Any  # one of SymPy's
 # A range reaches this far, or to `HEADROOM` times the value that was seen. Most sequences are no longer.
 REACH, HEADROOM = 512, 4
 # It stops short where a tensor would have more elements than this, since kernels are checked at their largest sizes.
-ELEMENTS = 1 << 23
+ELEMENTS = 1 << 25
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": lambda a, b: a + b,
@@ -107,7 +107,10 @@ def element_counts(graph: Graph) -> set[Any]:
 def ranges_for(
     values: Mapping[Symbol, int], allowed: Mapping[Symbol, range], counts: Iterable[Any], reached: Mapping[Symbol, int]
 ) -> dict[Symbol, range]:
-    """Return a range around each value, which ends no sooner than `reached` says. The ends are doubled in turns."""
+    """Return a range around each value, which ends no sooner than `reached` says.
+
+    All get their headroom first. Then the largest reach further, since a length varies more than a batch does.
+    """
     counts = [count for count in counts if count.free_symbols <= values.keys()]
 
     def largest(ends: Mapping[Symbol, int]) -> int:
@@ -117,11 +120,17 @@ def ranges_for(
         return min(end, allowed[symbol][-1])
 
     ends = {each: within(each, max(1 << (n - 1).bit_length(), reached.get(each, 0))) for each, n in values.items()}
-    limit, growing = max(ELEMENTS, 2 * largest(values)), sorted(values, key=str)
-    while growing:
-        symbol = growing.pop(0)
-        wider = ends | {symbol: within(symbol, 2 * ends[symbol])}
-        if ends[symbol] < wider[symbol] <= max(REACH, HEADROOM * values[symbol]) and largest(wider) <= limit:
-            ends = wider
-            growing.append(symbol)
+    limit, order = max(ELEMENTS, 2 * largest(values)), sorted(values, key=lambda each: (-values[each], str(each)))
+
+    def double(symbol: Symbol, furthest: int) -> bool:
+        wider = within(symbol, 2 * ends[symbol])
+        if fits := ends[symbol] < wider <= furthest and largest(ends | {symbol: wider}) <= limit:
+            ends[symbol] = wider
+        return fits
+
+    while sum(double(symbol, HEADROOM * values[symbol]) for symbol in order):
+        pass
+    for symbol in order:
+        while double(symbol, REACH):
+            pass
     return {symbol: range(allowed[symbol].start, end + 1, allowed[symbol].step) for symbol, end in ends.items()}

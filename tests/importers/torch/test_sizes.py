@@ -1,8 +1,10 @@
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 
 from harness.torch_cases import assert_agree, compiled
+from sketchtune.importers.torch.sizes import ranges_for
 from tests.importers.torch.nets import WORDS, Transformer, conv_net
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -24,6 +26,13 @@ def test_images_of_any_size_share_a_plan(compile, plans):
         x = torch.randn(shape)
         assert_agree(run(x), net(x))
     assert [plan.left for plan in plans] == [{}, {}]  # Dynamo first takes the sizes to be fixed
+
+
+def test_a_length_gets_its_reach_before_a_batch_does():
+    batch, length = sympy.symbols("batch length")
+    allowed = dict.fromkeys((batch, length), range(2, 1 << 30))
+    ranges = ranges_for({batch: 3, length: 50}, allowed, [12 * batch * length**2], {})
+    assert ranges == {batch: range(2, 9), length: range(2, 513)}
 
 
 def test_a_call_beyond_the_range_widens_it_once(plans):
