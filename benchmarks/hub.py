@@ -23,10 +23,14 @@ class Source(NamedTuple):
 
 
 def _export(model, shape, path, sizes=()):
-    """`sizes` names the dimensions of the input that are left open."""
+    """`sizes` names the dimensions of the input that are left open. The first of them is the output's too."""
     import torch
 
-    names = {"input_names": ["input"], "dynamic_axes": {"input": dict(sizes)}}
+    names = {
+        "input_names": ["input"],
+        "output_names": ["output"],
+        "dynamic_axes": {"input": dict(sizes), "output": dict(list(dict(sizes).items())[:1])},
+    }
     torch.onnx.export(model.eval(), (torch.zeros(shape),), path, dynamo=False, **names)
 
 

@@ -6,15 +6,17 @@ A variant is a schedule of the same program with lower upper ends. A call takes 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
+from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import layout_free, phases
 from sketchtune.analysis.key import structural_key
 from sketchtune.errors import Error
 from sketchtune.ir.function import Function
-from sketchtune.ir.index import SPAN, ZERO, Size
-from sketchtune.ir.sizes import size_variables, usual_sizes
-from sketchtune.ir.stmt import Block, Body, Definition, For
+from sketchtune.ir.index import SPAN, ZERO, Size, Symbolic
+from sketchtune.ir.sizes import real_shape, size_variables, usual_sizes
+from sketchtune.ir.stmt import Block, Body, Definition, For, definitions
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.schedule import replayed
 from sketchtune.schedule.trace import Trace
@@ -23,6 +25,7 @@ VARIANTS = "sketchtune.variants"  # on the root: as JSON text, the upper ends an
 WHOLE = "sketchtune.variant_of"  # on a variant with weights: the usual sizes of the program for the whole range
 
 MAX_VARIANTS = 5  # with the one for the whole range. Of a longer range, the largest sizes share a schedule.
+MANY_ROWS = 32  # a few tiles for each of a few cores
 
 Ends = tuple[int, ...]  # an upper end for each of a function's `size_variables`
 
@@ -38,13 +41,28 @@ def variant_ends(func: Function) -> list[Ends]:
     """The upper ends that a program is tuned for, the lowest first, without its own.
 
     The sizes with the longest ranges shrink first: a batch of up to 8 needs no schedule of its own while lengths vary.
+    Short ranges have a variant only if the program is so small at their lower ends that its tiles must change.
     """
     ranges, found = [size.values for size in size_variables(func.original)], list[Ends]()
-    while ranges and (longest := max(values[-1] / max(values[0], 1) for values in ranges)) >= SPAN / 2:
-        is_long = [values[-1] / max(values[0], 1) > longest / 2 for values in ranges]
-        ranges = [_shortened(values) if long else values for values, long in zip(ranges, is_long)]
+    while ranges and (longest := max(map(_ratio, ranges))) >= SPAN / 2:
+        if longest <= SPAN and _fewest_rows(func.original) >= MANY_ROWS:
+            break
+        ranges = [_shortened(values) if _ratio(values) > longest / 2 else values for values in ranges]
         found.append(tuple(values[-1] for values in ranges))
     return found[::-1][: MAX_VARIANTS - 1]
+
+
+def _ratio(values: range) -> float:
+    return values[-1] / max(values[0], 1)
+
+
+def _fewest_rows(func: Function) -> int:
+    """How many rows a function's outputs have at least, if their length is the same in every call; otherwise 0."""
+    shapes = [real_shape(buffer) for buffer in writes(func.root)]
+    reduced = [axis.var for own in definitions(func.root.body) for axis in own.axes if axis.reduce]
+    if any(isinstance(var.extent, Symbolic) for var in reduced) or any(n.terms for shape in shapes for n in shape[-1:]):
+        return 0
+    return min((prod(size.lo for size in shape[:-1]) for shape in shapes), default=0)
 
 
 def _shortened(values: range) -> range:
@@ -63,10 +81,13 @@ def up_to(func: PrimFunc, ends: Ends) -> PrimFunc:
     return own.with_attr(WHOLE, [usual[size.name] for size in size_variables(own)]) if layout_free(func) else own
 
 
-def deciding_sizes(func: Function) -> list[dict[Size, int]] | None:
-    """If variants share a program's packed weights, the sizes for which each of them must choose the layout."""
-    if not (layout_free(func) and (WHOLE in func.attrs or variant_ends(func))):
-        return None
+def shares_weights(func: Function) -> bool:
+    """Whether a program has variants, or is one, and so must pack its weights as they all do."""
+    return bool(layout_free(func) and (WHOLE in func.attrs or variant_ends(func)))
+
+
+def deciding_sizes(func: Function) -> list[dict[Size, int]]:
+    """The sizes to choose an algorithm for, alike in all variants that share weights: the least, and the usual."""
     sizes = size_variables(func.original)
     return [{size: size.lo for size in sizes}, dict(zip(sizes, _whole_usual(func)))]
 

@@ -7,7 +7,8 @@ from collections.abc import Collection
 
 from sketchtune.analysis import guards, masks
 from sketchtune.analysis.dataflow import Dataflow, dataflow
-from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.index import MEMORY, Index, Padded, Var
+from sketchtune.ir.rewrite import substitute
 from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
@@ -24,7 +25,7 @@ MAX_SHARE, MIN_LENGTH = 0.75, 32
 def skip_masked_terms(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     at = sch.cursor(block)
     guarded = masks.skipping(at.definition, dataflow(at.scope.definition)) if patterns.is_plain_reduction(at) else None
-    if not (guarded and (is_masked(guarded) or any(map(_is_a_size, masks.guard_facts(guarded))))):
+    if not (guarded and (is_masked(guarded) or _ends_at_a_size(guarded))):
         return pass_over(sch, "it is not a reduction with a length or a triangle that masks its terms")
     sch.skip_zero_terms(block)
     return [sch]
@@ -41,17 +42,17 @@ def is_uneven(definition: Definition, rows: Collection[Var]) -> bool:
 
 
 def is_masked(definition: Definition) -> bool:
-    """Whether a reduction has a guard that may spare it much of its work."""
+    """Whether a reduction has a guard that may spare it much of its work, at the upper ends of any sizes."""
+    facts = (substitute(f, {v: Index(v.hi) for v in f.vars if is_size(v)}) for f in masks.guard_facts(definition))
     return any(
-        MEMORY in fact.vars or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH)
-        for fact in masks.guard_facts(definition)
-        if not _is_a_size(fact)
+        MEMORY in fact.vars or (guards.share(fact) <= MAX_SHARE and fact.hi - fact.lo >= MIN_LENGTH) for fact in facts
     )
 
 
-def _is_a_size(fact: Index) -> bool:
-    """Whether a fact only ends an axis at the call's size, which is the same for every row."""
-    return any(map(is_size, fact.vars)) and sum(not is_size(var) for var in fact.vars) == 1
+def _ends_at_a_size(definition: Definition) -> bool:
+    """Whether a reduction's guard leaves out the padding of one of its axes."""
+    padded = [axis.var for axis in definition.axes if isinstance(axis.var, Padded)]
+    return any(var.size - 1 - var.index in masks.guard_facts(definition) for var in padded)
 
 
 def would_save(definition: Definition, flow: Dataflow) -> bool:

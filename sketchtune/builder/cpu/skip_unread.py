@@ -154,12 +154,14 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var], outs
     """
     moving = [(index, place) for index, place in zip(indices, places) if index.terms and MEMORY not in index.vars]
 
-    def restated(value: Index) -> Index:
+    def restated(value: Index, is_fact: bool = True) -> Index:
         for index, place in moving:
             atom, step = index.terms[0]
             weight = value.coefficient(atom)
             if isinstance(atom, Digit) and (fused := atom.source.atom):  # a value may hold its digits already joined
                 weight += value.coefficient(fused) * atom.divisor
+            if weight % step and is_fact and _is_a_tail(value):  # as under a stride: a multiple says the same
+                value, weight = value * abs(step), weight * abs(step)
             value += (place.index - index) * (weight // step)
         return value
 
@@ -168,7 +170,7 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var], outs
         for index, place in moving if own.terms else ():
             if index // (rows := -(-place.extent // max(extent, 1))) == own:
                 return place.index // rows
-        return restated(own)
+        return restated(own, is_fact=False)
 
     moved = Rewrite(on_load=lambda load: Load(load.buffer, tuple(map(coordinate, load.indices, load.buffer.shape))))
     found = []

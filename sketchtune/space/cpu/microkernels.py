@@ -8,7 +8,7 @@ from sketchtune.analysis.access import Access, own_accesses, writes
 from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import operations_in
 from sketchtune.ir import ops
-from sketchtune.ir.index import Atom, Digit, Index, Var
+from sketchtune.ir.index import ZERO, Atom, Digit, Index, Var, real_extent
 from sketchtune.ir.stmt import Definition
 from sketchtune.space import patterns
 from sketchtune.space.planning import Choose
@@ -65,8 +65,8 @@ class RegisterTiles:
             sums = self._results * self._vectors(self._ordered(dict(sides)), self._output)
             heights = heights[: max(self._registers // sums - 1, 0)]
         # Each axis that a tile does not divide doubles the code.
-        has_tail = any(axis.extent % side for axis, side in rows)
-        return [1, *(n for n in heights if not (has_tail and var.extent % n) and self._fits(dict(sides) | {var: n}))]
+        has_tail = any(_has_tail(axis, side) for axis, side in rows)
+        return [1, *(n for n in heights if not (has_tail and _has_tail(var, n)) and self._fits(dict(sides) | {var: n}))]
 
     def _ordered(self, tile: Tile) -> Tile:
         rows = [var for var in self._names if var in self._rows]
@@ -91,6 +91,10 @@ class RegisterTiles:
         if self.window in loops:
             again = min(again, loops.index(self.window) - 1)
         return self._vectors(tile, used.intersection(loops[again + 1 :]))
+
+
+def _has_tail(var: Var, side: int) -> bool:
+    return real_extent(var) % side != ZERO
 
 
 def evenly(extent: int, most: int) -> int:

@@ -19,7 +19,7 @@ from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Definition, If
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
-from sketchtune.schedule.variants import deciding_sizes
+from sketchtune.schedule.variants import shares_weights
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt, pass_over
 from sketchtune.space.cpu import lanes, loops, microkernels, neighbours, padding, panels, tilings, widening
@@ -86,7 +86,7 @@ class TilePlanner:
         constants, parameters = constant_buffers(sch.func), sch.func.buffers
         axes, names = _vector_axes(definition, constants, target), microkernels.axis_names(definition)
         # All variants of a program with ranges read one copy of the weights, so no size may change their panels.
-        pinned = _weight_axes(definition, axes, constants)[:1] if deciding_sizes(sch.func) else []
+        pinned = _weight_axes(definition, axes, constants)[:1] if shares_weights(sch.func) else []
         self._reduction = reduction = Reduction(definition, self._producers.keys(), constants, target, bool(pinned))
         self._vectors = {names[var]: var for var in pinned or axes}
         self._tilings = cache(lambda name: Tilings(reduction, self._vectors[name]))

@@ -13,7 +13,7 @@ from sketchtune.analysis.convolution import WINDOW, Convolution, convolution
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import WINOGRAD
 from sketchtune.ir.index import real_extent
-from sketchtune.ir.sizes import has_ranges, size_variables, value_at
+from sketchtune.ir.sizes import has_ranges, value_at
 from sketchtune.ir.stmt import Block
 from sketchtune.schedule.primitives import tile_guard
 from sketchtune.schedule.primitives.cursor import child_blocks
@@ -41,7 +41,7 @@ MAX_SLOWDOWN = 1.35  # a second tile is offered if it looks no slower than this,
 def use_winograd(sch: Schedule, target: Target) -> list[Schedule]:
     """Give every convolution its best tile; then its second best, if any has one; then leave the direct sums.
 
-    Variants that share their packed weights get the first of these alone, which is the same for them all.
+    With ranges, only the first of these is offered: a time at one size cannot choose for all, and variants must agree.
     """
     if not sch.func.attrs.get(WINOGRAD, True):
         return [sch]
@@ -55,16 +55,15 @@ def use_winograd(sch: Schedule, target: Target) -> list[Schedule]:
                 _rewrite(copy, copy.find(block), tiles[min(rank, len(tiles) - 1)], target)
         if copy.func is not sch.func:
             results.append(copy)
-    return [*results, sch][: 1 if deciding_sizes(sch.func) else None]
+    return [*results, sch][: 1 if has_ranges(sch.func) else None]
 
 
 def _tiles(sch: Schedule, conv: Convolution, target: Target) -> list[Sides]:
     """Return the sides of the tiles that look faster than the direct sum, the best first."""
     inputs, outputs = (prod(var.extent for var in axes) for axes in (conv.inputs, conv.outputs))
     is_constant = constant_buffers(sch.func).issuperset(ops.loaded(conv.weight))
-    sizes = deciding_sizes(sch.func) or [{size: size.usual for size in size_variables(sch.func.original)}]
     axes = [*conv.batch, *(slide.place for slide in conv.slides)]
-    images = [[max(value_at(real_extent(var), values), 1) for var in axes] for values in sizes]
+    images = [[max(value_at(real_extent(var), values), 1) for var in axes] for values in deciding_sizes(sch.func)]
 
     def product_cycles(places: int, rows: int, columns: int) -> float:
         """A product waits for its arithmetic or for its weights, whichever takes longer."""
