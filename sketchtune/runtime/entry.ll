@@ -23,7 +23,8 @@
 @call_name = internal constant [5 x i8] c"call\00"
 @sketchtune_call = constant %method { ptr @call_name, ptr @call_from_python, i32 ${meth_fastcall}, ptr null }
 
-; `call(arrays, repeats, prepare)`, whose `self` is a bytes object that holds a %plan.
+; `call(arrays, repeats, prepare, vouches)`, whose `self` is a bytes object that holds a %plan. A caller that `vouches`
+; for them may give addresses in place of arrays.
 define internal ptr @call_from_python(ptr %self, ptr %arguments, i64 %count) nounwind {
   %plan = call ptr @PyBytes_AsString(ptr %self)
   %arrays = call ptr @item(ptr %arguments, i64 0)
@@ -31,7 +32,9 @@ define internal ptr @call_from_python(ptr %self, ptr %arguments, i64 %count) nou
   %repeats = call i64 @PyLong_AsLongLong(ptr %number)
   %flag = call ptr @item(ptr %arguments, i64 2)
   %prepares = icmp eq ptr %flag, @python_true
-  %elapsed = call i64 @call(ptr %plan, ptr %arrays, i64 %repeats, i1 %prepares)
+  %last_flag = call ptr @item(ptr %arguments, i64 3)
+  %vouches = icmp eq ptr %last_flag, @python_true
+  %elapsed = call i64 @call(ptr %plan, ptr %arrays, i64 %repeats, i1 %prepares, i1 %vouches)
   %result = call ptr @PyLong_FromLongLong(i64 %elapsed)
   ret ptr %result
 }
@@ -39,7 +42,7 @@ define internal ptr @call_from_python(ptr %self, ptr %arguments, i64 %count) nou
 ; Prepares a kernel for a tuple of arrays, runs it %repeats times over, and returns the nanoseconds of those runs.
 ; Returns -1, with nothing run, unless the arrays are exactly as the plan says and none that is written overlaps another.
 ; Returns -1 less the kernel's status if an index from data was out of range.
-define internal i64 @call(ptr %plan, ptr %arrays, i64 %repeats, i1 %prepares) nounwind {
+define internal i64 @call(ptr %plan, ptr %arrays, i64 %repeats, i1 %prepares, i1 %vouches) nounwind {
 entry:
   %header = load %plan, ptr %plan
   %preparation = extractvalue %plan %header, 0
@@ -60,11 +63,23 @@ check:
   %following = add i64 %n, 1
   %array = call ptr @PyTuple_GetItem(ptr %arrays, i64 %n)
   %param = call ptr @item(ptr %params, i64 %n)
+  %class_field = getelementptr %head, ptr %array, i64 0, i32 1
+  %class = load ptr, ptr %class_field
+  %is_number = icmp eq ptr %class, @python_int
+  %is_address = and i1 %is_number, %vouches
+  br i1 %is_address, label %address, label %examine
+address:
+  %given_data = call ptr @PyLong_AsVoidPtr(ptr %array)
+  br label %keep
+examine:
   %fits = call i1 @fits(ptr %array, ptr %param)
-  br i1 %fits, label %keep, label %refuse
-keep:
+  br i1 %fits, label %open, label %refuse
+open:
   %data_field = getelementptr %array, ptr %array, i64 0, i32 1
-  %data = load ptr, ptr %data_field
+  %own_data = load ptr, ptr %data_field
+  br label %keep
+keep:
+  %data = phi ptr [%given_data, %address], [%own_data, %open]
   %slot = call ptr @slot(ptr %args, ptr %param)
   store ptr %data, ptr %slot
   br label %others
@@ -209,6 +224,8 @@ define internal ptr @item(ptr %pointers, i64 %n) nounwind {
 
 @numpy_ndarray = external global i8
 @python_true = external global i8
+@python_int = external global i8
+declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyBytes_AsString(ptr)
 declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyLong_FromLongLong(i64)

@@ -30,7 +30,7 @@ class _Frame:
 
 
 class _Entry(NamedTuple):
-    call: Callable[[tuple[object, ...], int, bool], int]  # the built-in function of entry.ll
+    call: Callable[[tuple[object, ...], int, bool, bool], int]  # the built-in function of entry.ll
     args: Array  # keeps alive the table that the function's %plan points to
 
 
@@ -69,10 +69,7 @@ class HostCaller(Caller):
 
         Without `prepare`, the weights are those that the last call packed into the workspace.
         """
-        try:
-            frame = self._idle.pop()
-        except IndexError:
-            frame = self._new_frame()
+        frame = self._frame()
         try:
             if keywords or self._scalars:
                 arrays = self._completed(self.matched(args, keywords) if keywords else args)
@@ -81,14 +78,14 @@ class HostCaller(Caller):
             else:
                 arrays = args if len(args) == self._count else self._completed(args)
             prepare, call = prepare and self._prepares, (self._entries.get(frame) or self._new_entry(frame)).call
-            if (elapsed := call(arrays, repeats, prepare)) >= 0:
+            if (elapsed := call(arrays, repeats, prepare, False)) >= 0:
                 return arrays, elapsed
             if elapsed == _REFUSED:
                 # The native check only says no. Here we find out why, and convert what can be converted.
                 if len(arrays) != self._count or any(array is None for array in arrays):
                     arrays = self.matched(args, keywords)
                 with self.staged(arrays) as usable:
-                    if (elapsed := call(usable, repeats, prepare)) == _REFUSED:
+                    if (elapsed := call(usable, repeats, prepare, False)) == _REFUSED:
                         raise overlap_error(self.parameters, usable)
             self.require_in_range(max(_REFUSED - elapsed, 0))
             return arrays, elapsed
@@ -96,6 +93,23 @@ class HostCaller(Caller):
             raise Error(f"there is not enough memory for the outputs of {self.func.name}; use smaller sizes") from None
         finally:
             self._idle.append(frame)
+
+    def run_at(self, addresses: tuple[object, ...]) -> bool:
+        """Run on memory that the caller vouches for, with an array for each scalar. False if two arguments overlap."""
+        frame = self._frame()
+        try:
+            elapsed = (self._entries.get(frame) or self._new_entry(frame)).call(addresses, 1, self._prepares, True)
+        finally:
+            self._idle.append(frame)
+        if elapsed < _REFUSED:
+            self.require_in_range(_REFUSED - elapsed)
+        return elapsed >= 0
+
+    def _frame(self) -> _Frame:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._new_frame()
 
     def _completed(self, args: tuple[object, ...]) -> tuple[object, ...]:
         """Complete the arguments of a positional call, on a fast path: allocate outputs, and make arrays of numbers."""

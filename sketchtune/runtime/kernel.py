@@ -5,6 +5,10 @@ the kernel again, and the bytes of what is bound.
 """
 
 import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +17,7 @@ import numpy as np
 from sketchtune.builder import Compiled, CpuCompiled, compile_func
 from sketchtune.builder.cached import code_of
 from sketchtune.errors import Error, needs_memory
-from sketchtune.forks import no_fork
+from sketchtune.forks import cached_property, no_fork
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.sizes import has_ranges, real_shape
 from sketchtune.language.func import PrimFunc
@@ -23,6 +27,7 @@ from sketchtune.runtime.cuda.caller import DeviceCaller, on_host
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.native import runtime
 from sketchtune.runtime.parameter import aligned_bytes
+from sketchtune.runtime.signature import Signature
 from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.target import Target, host_runs
@@ -42,6 +47,8 @@ class Kernel:
 
     A CUDA kernel takes CuPy arrays or DLPack tensors, and queues its work on CuPy's current stream. It waits for that
     work only if it has checked indices from data.
+
+    If the first array is a PyTorch tensor, so are the outputs, and PyTorch's threads or current stream do the work.
     """
 
     def __init__(
@@ -83,13 +90,29 @@ class Kernel:
         return replayed(self.func, self._trace)
 
     def __call__(self, /, *args: object, **keywords: object) -> Any:
-        return self._call(args, keywords)
+        if (args and type(args[0]) is np.ndarray) or not _starts_with_a_tensor((*args, *keywords.values())):
+            return self._call(args, keywords)
+        return self._on_tensors(args, keywords)
 
-    def _resolved(
-        self, args: tuple[object, ...], keywords: dict[str, object]
-    ) -> tuple[Caller, tuple[object, ...], dict[str, object]]:
-        """Return the caller for the sizes of these arguments, and what to pass to it."""
-        return (*self._ranged.resolved(args, keywords), {}) if self._ranged else (self._caller, args, keywords)
+    @cached_property
+    def _on_tensors(self) -> Callable[[tuple[object, ...], dict[str, object]], Any]:
+        with no_fork():
+            from sketchtune.runtime.pytorch.calls import TensorCalls
+
+        return TensorCalls(partial(_resolved, self._caller, self._ranged)).call
+
+    def as_torch_op(self, name: str, backward: "Kernel | Callable[..., Any] | None" = None) -> Any:
+        """Register the kernel as the PyTorch operator "library::name", which takes its parameters but the outputs.
+
+        `backward` is a kernel that takes those and the outputs' gradients, and gives the gradients of the float arrays.
+        Or it is a function `(ctx, *gradients)`, whose `ctx.saved_tensors` are the tensors passed and then the outputs.
+        """
+        if not find_spec("torch"):
+            raise Error("an operator needs PyTorch; install it with pip install torch")
+        with no_fork():
+            from sketchtune.runtime.pytorch.operator import register
+
+        return register(self, Signature(self.func, self._bound.memory), name, backward)
 
     def time(self, *args: object, repeats: int = 1) -> float:
         """The seconds that `repeats` runs in a row take together, on the device's clock and with no Python between.
@@ -98,7 +121,7 @@ class Kernel:
         """
         if not isinstance(repeats, int | np.integer) or not 0 < repeats < 2**63:
             raise Error(f"repeats must be a whole number from 1 up, not {repeats!r}")
-        caller, args, _ = self._resolved(args, {})
+        caller, args, _ = _resolved(self._caller, self._ranged, args, {})
         return caller.time(args, repeats)
 
     @needs_memory("explain the kernel")
@@ -111,7 +134,9 @@ class Kernel:
         with no_fork():
             from sketchtune.runtime.explain import explain
 
-        caller, args, keywords = self._resolved(args, keywords) if args or keywords else (self._caller, (), {})
+        caller, args, keywords = (
+            _resolved(self._caller, self._ranged, args, keywords) if args or keywords else (self._caller, (), {})
+        )
         return explain(caller, self.schedule, args, keywords)
 
     @needs_memory("emulate the kernel")
@@ -120,7 +145,7 @@ class Kernel:
 
         An access that is out of bounds or misaligned, a race, or a barrier that not all threads reach, is an `Error`.
         """
-        caller, args, keywords = self._resolved(args, keywords)
+        caller, args, keywords = _resolved(self._caller, self._ranged, args, keywords)
         return caller.emulate(args, keywords)
 
     @needs_memory("bind these arrays")
@@ -170,6 +195,21 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.func.name}({', '.join(param.name for param in self.params)}) for {self.target}>"
+
+
+def _resolved(
+    usual: Caller, ranged: RangedCaller | None, args: tuple[object, ...], keywords: dict[str, object]
+) -> tuple[Caller, tuple[object, ...], dict[str, object]]:
+    """Return the caller for the sizes of these arguments, and what to pass to it."""
+    return (*ranged.resolved(args, keywords), {}) if ranged else (usual, args, keywords)
+
+
+def _starts_with_a_tensor(args: tuple[object, ...]) -> bool:
+    """Whether the first of these that is no number is a tensor of PyTorch's, which is then in use already."""
+    for arg in args if (torch := sys.modules.get("torch")) else ():
+        if torch and not isinstance(arg, int | float):
+            return isinstance(arg, torch.Tensor)
+    return False
 
 
 @needs_memory("unpickle the kernel")

@@ -36,7 +36,7 @@ _PAUSE = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @l
 _ENTRIES = ("entry.ll", "allocate.ll", "model/loop.ll", "model/call.ll")
 _EXPORTS = (
     PARALLEL,
-    *(f"sketchtune_{name}" for name in ("call", "allocate", "run_model", "set_threads", "after_fork")),
+    *(f"sketchtune_{name}" for name in ("call", "allocate", "run_model", "set_threads", "share_team", "after_fork")),
 )
 
 # From the binary interfaces of Python and NumPy, which both keep stable. NumPy's functions are entries of a table.
@@ -100,6 +100,11 @@ class Runtime:
         self.set_threads(threads)
         os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(self._library["sketchtune_after_fork"]))
 
+    def share_team(self, library: ctypes.CDLL) -> None:
+        """From now on, run parallel loops on the OpenMP threads of this library, and as many as it allows."""
+        share = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(self._library["sketchtune_share_team"])
+        share(library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)
+
     def function(self, name: Literal["call", "allocate", "run_model"], table: Sequence[int]) -> Any:
         """Make a Python built-in of the function in entry.ll, allocate.ll or call.ll, with `table` as its `self`."""
         return self._new_function(self._library[f"sketchtune_{name}"], struct.pack(f"{len(table)}P", *table), None)
@@ -119,6 +124,7 @@ def _imports(source: str) -> dict[str, int]:
         "numpy_byte": id(np.dtype("uint8")),
         "python_true": id(True),
         "python_none": id(None),
+        "python_int": id(int),
     }
     for name in re.findall(r"^declare \w+ @(\w+)", source, re.MULTILINE):
         function = numpy_api[_NUMPY_API[name]] if name in _NUMPY_API else ctypes.pythonapi[name]

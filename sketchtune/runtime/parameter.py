@@ -58,7 +58,7 @@ class Parameter:
         self.description = np.array(numbers, np.int64)  # a %param of entry.ll
 
     @property
-    def _is_all_written(self) -> bool:
+    def is_all_written(self) -> bool:
         """Whether the kernel is sure to write each element, and to do so before it reads it."""
         func = padded(self._func) if has_ranges(self._func) else self._func
         return func.buffers[self.position] in _all_written(func.root)
@@ -66,7 +66,7 @@ class Parameter:
     @cached_property
     def allocate(self) -> Callable[[], Array]:
         """A function that allocates this output in its declared layout, with zeros where the kernel does not write."""
-        table = [self.nbytes, not self._is_all_written, id(self.dtype), len(self.shape), *self.shape, *self.strides]
+        table = [self.nbytes, not self.is_all_written, id(self.dtype), len(self.shape), *self.shape, *self.strides]
         return cast(Callable[[], Array], runtime().function("allocate", table))  # an %output of allocate.ll
 
     def view(self, given: object) -> Array:

@@ -4,6 +4,9 @@
 ; meets the same data on every call. The caller takes back any share that is not started when its own is done. It never
 ; waits for a worker to wake up, or for one that could not be created.
 ;
+; Where another library already has a team of OpenMP threads, as PyTorch does, the shares go to those instead. Two pools
+; would each spin on the cores that the other needs.
+;
 ; The placeholders are filled in by native.py.
 
 ; The state of a worker's share is 0 (none), 1 (posted) or 2 (running). Each worker has cache lines of its own.
@@ -12,6 +15,10 @@
 ;           task args workspace stride iterations shares
 %job = type { ptr, ptr, ptr, i64, i64, i64 }
 
+;              GOMP_parallel, omp_get_thread_num, omp_get_num_threads; all null unless a team is shared
+%openmp = type { ptr, ptr, ptr }
+
+@openmp = internal global %openmp zeroinitializer, align 8
 @workers = internal global [${max_threads} x %worker] zeroinitializer, align 128
 @job = internal global %job zeroinitializer, align 128
 @busy = internal global i32 0, align 128
@@ -24,8 +31,16 @@ define void @sketchtune_set_threads(i64 %count) nounwind {
   ret void
 }
 
-; A child process has none of its parent's threads, whatever they were doing.
+define void @sketchtune_share_team(ptr %parallel, ptr %thread_number, ptr %team_size) nounwind {
+  store ptr %thread_number, ptr getelementptr (%openmp, ptr @openmp, i64 0, i32 1)
+  store ptr %team_size, ptr getelementptr (%openmp, ptr @openmp, i64 0, i32 2)
+  store atomic ptr %parallel, ptr @openmp release, align 8
+  ret void
+}
+
+; A child process has none of its parent's threads, whatever they were doing. OpenMP would wait for them for ever.
 define void @sketchtune_after_fork() nounwind {
+  store ptr null, ptr @openmp
   store i32 0, ptr @busy
   store i64 1, ptr @started
   ret void
@@ -34,17 +49,11 @@ define void @sketchtune_after_fork() nounwind {
 ; Calls task(args, workspace + thread * stride, start, end) over range(iterations), on at most %threads threads.
 define void @sketchtune_parallel(ptr %task, ptr %args, ptr %workspace, i64 %stride, i64 %iterations, i64 %threads) nounwind {
 entry:
+  %own_job = alloca %job
   %limit = load atomic i64, ptr @limit monotonic, align 8
   %shares = call i64 @llvm.umin.i64(i64 %threads, i64 %limit)
   %several = icmp ugt i64 %shares, 1
-  br i1 %several, label %acquire, label %alone
-acquire:
-  %was_busy = atomicrmw xchg ptr @busy, i32 1 acquire
-  %free = icmp eq i32 %was_busy, 0
-  br i1 %free, label %describe, label %alone
-alone:
-  call void %task(ptr %args, ptr %workspace, i64 0, i64 %iterations)
-  ret void
+  br i1 %several, label %describe, label %alone
 describe:
   %job1 = insertvalue %job poison, ptr %task, 0
   %job2 = insertvalue %job %job1, ptr %args, 1
@@ -52,6 +61,22 @@ describe:
   %job4 = insertvalue %job %job3, i64 %stride, 3
   %job5 = insertvalue %job %job4, i64 %iterations, 4
   %job6 = insertvalue %job %job5, i64 %shares, 5
+  %fork = load atomic ptr, ptr @openmp acquire, align 8
+  %has_team = icmp ne ptr %fork, null
+  br i1 %has_team, label %team, label %acquire
+team:
+  ; The whole team is asked for, since OpenMP ends the threads that a smaller one leaves out.
+  store %job %job6, ptr %own_job
+  call void %fork(ptr @in_team, ptr %own_job, i32 0, i32 0)
+  ret void
+acquire:
+  %was_busy = atomicrmw xchg ptr @busy, i32 1 acquire
+  %free = icmp eq i32 %was_busy, 0
+  br i1 %free, label %pool, label %alone
+alone:
+  call void %task(ptr %args, ptr %workspace, i64 0, i64 %iterations)
+  ret void
+pool:
   store %job %job6, ptr @job
   %core = call i32 @sched_getcpu()
   store atomic i32 %core, ptr @callers_core monotonic, align 4
@@ -60,6 +85,28 @@ describe:
   call void @each_worker(ptr @take_back, i64 %shares)
   call void @each_worker(ptr @await, i64 %shares)
   store atomic i32 0, ptr @busy release, align 4
+  ret void
+}
+
+define internal void @in_team(ptr %own_job) nounwind {
+entry:
+  %job = load %job, ptr %own_job
+  %functions = load %openmp, ptr @openmp
+  %thread_number = extractvalue %openmp %functions, 1
+  %team_size = extractvalue %openmp %functions, 2
+  %number = call i32 %thread_number()
+  %size = call i32 %team_size()
+  %thread = zext i32 %number to i64
+  %members = zext i32 %size to i64
+  %wanted = extractvalue %job %job, 5
+  %shares = call i64 @llvm.umin.i64(i64 %wanted, i64 %members)
+  %has_share = icmp ult i64 %thread, %shares
+  br i1 %has_share, label %run, label %done
+run:
+  %fitted = insertvalue %job %job, i64 %shares, 5
+  call void @run_part(%job %fitted, i64 %thread, i64 %thread)
+  br label %done
+done:
   ret void
 }
 
@@ -79,6 +126,11 @@ done:
 
 define internal void @run_share(i64 %share, i64 %thread) nounwind {
   %job = load %job, ptr @job
+  call void @run_part(%job %job, i64 %share, i64 %thread)
+  ret void
+}
+
+define internal void @run_part(%job %job, i64 %share, i64 %thread) nounwind {
   %task = extractvalue %job %job, 0
   %args = extractvalue %job %job, 1
   %workspace = extractvalue %job %job, 2

@@ -37,6 +37,15 @@ class Signature:
         given = bind(self.params, args, keywords)
         return given[: self.count], given[self.count :]
 
+    def is_array(self, param: Param) -> bool:
+        return param.name in self._shapes
+
+    def unchecked_sizes(self, args: Sequence[Any]) -> dict[Size, Any]:
+        """Solve for the sizes of a call without outputs. Its shapes and numbers may be another library's symbols."""
+        passed = [param for param in self.params if param.role != "output"]
+        shapes = {param.name: arg.shape for param, arg in zip(passed, args) if self.is_array(param)}
+        return self._reader.solved(shapes, args[len(args) - len(self._reader.passed) :])
+
     def numbers(self, sizes: Sequence[int]) -> list[Array]:
         """What a call at these sizes passes after the program's own arguments."""
         return [np.array(sizes[self._reader.sizes.index(size)], np.int64) for size in self._reader.passed]

@@ -41,27 +41,32 @@ class SizeReader:
 
     def read(self, shapes: Mapping[str, Sequence[int]], numbers: Sequence[object] = ()) -> dict[Size, int]:
         """Return each size, in order, once all the shapes have been checked."""
-        values: dict[Size, int] = {}
+        numbers = [number[()] if isinstance(number, np.ndarray) else number for number in numbers]
         for size, number in zip(self.passed, numbers, strict=True):
-            number = number[()] if isinstance(number, np.ndarray) else number
             if isinstance(number, bool) or not isinstance(number, Integral) or int(number) not in size.values:
                 raise Error(f"size {size.name} is {number!r}, and must be a whole number in {size.values}")
-            values[size] = int(number)
         for name, shape in shapes.items():
             if len(shape) != len(self._shapes[name]):
                 raise Error(f"{self._described(name, shapes)}, but the program is for {self._declared(name)}")
+        values = {size: int(value) for size, value in self.solved(shapes, numbers).items()}
         for size, (name, dim) in self._sources.items():
-            extent = self._shapes[name][dim]
-            value, rest = divmod(shapes[name][dim] - value_at(extent, values | {size: 0}), extent.coefficient(size))
-            if rest or value not in size.values:
+            if values[size] not in size.values or value_at(self._shapes[name][dim], values) != shapes[name][dim]:
                 raise Error(
                     f"{self._described(name, shapes)}, but the program is for {self._declared(name)} with {size.name} "
                     f"in {size.values}; compile it for a range that holds this size"
                 )
-            values[size] = value
         for name, shape in shapes.items():
             self.require(name, self._shapes[name], shape, values, shapes)
         return {size: values[size] for size in self.sizes}
+
+    def solved(self, shapes: Mapping[str, Sequence[Any]], numbers: Sequence[Any]) -> dict[Size, Any]:
+        """Return each size as its source gives it, with nothing checked."""
+        values = dict(zip(self.passed, numbers))
+        for size, (name, dim) in self._sources.items():
+            extent = self._shapes[name][dim]
+            rest = polynomials.evaluated(extent, values | {size: 0})
+            values[size] = (shapes[name][dim] - rest) // extent.coefficient(size)
+        return values
 
     def require(
         self,

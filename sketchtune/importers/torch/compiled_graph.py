@@ -18,6 +18,7 @@ from sketchtune.importers.torch.options import Options
 from sketchtune.importers.torch.plan import make_plan
 from sketchtune.importers.torch.sizes import Sizes, Symbols
 from sketchtune.importers.torch.weights import Snapshot, stamp
+from sketchtune.runtime.pytorch.threads import share_threads
 
 _log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class CompiledGraph:
         """Return the graph as a function of one list of arguments, which is what AOTAutograd calls."""
 
         def call(args: list[Any]) -> Any:
+            share_threads()
             with self._lock:
                 sizes, run = self._sizes_of(args), self._plan_for(args)
             try:

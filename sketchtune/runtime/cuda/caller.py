@@ -130,7 +130,7 @@ def from_device(name: str, given: Any, is_written: bool = False) -> Any:
 class _DeviceParameter(Parameter):
     def new_output(self) -> Any:
         array = self._empty()
-        if not self._is_all_written:
+        if not self.is_all_written:
             array.data.memset_async(0, self.nbytes)
         return array
 

@@ -1,0 +1,1 @@
+"""Kernels among PyTorch's tensors, threads and operators. Nothing imports this before PyTorch itself is in use."""
