@@ -8,6 +8,7 @@ import numpy as np
 from sketchtune.analysis.roles import Param
 from sketchtune.errors import Error
 from sketchtune.ir.dtypes import Array
+from sketchtune.ir.index import Size
 from sketchtune.ir.sizes import real_shape, size_variables
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime import dlpack

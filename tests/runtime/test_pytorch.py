@@ -36,7 +36,8 @@ def test_tensors_give_tensors_on_a_first_call_and_on_later_ones(dtype, rows):
     for count in [5] * 3 if rows == 5 else (5, 9, 5, 9):
         a, b = torch.randint(-4, 5, (2, count, 4)).to(getattr(torch, dtype))
         torch.testing.assert_close(kernel(a, b, 2), a * b * 2)
-        assert kernel(a, b, 3.0, out := torch.empty_like(a)) is out
+        out = torch.empty_like(a)
+        assert kernel(a, b, 3.0, out) is out
         torch.testing.assert_close(out, a * b * 3)
         torch.testing.assert_close(kernel(A=a, B=b, scale=1), a * b)
 

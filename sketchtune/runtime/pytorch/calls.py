@@ -1,4 +1,4 @@
-"""Calling a kernel on PyTorch's tensors: its outputs are tensors, and it runs on PyTorch's threads or current stream."""
+"""Calling a kernel on PyTorch's tensors: outputs are tensors, and it runs on PyTorch's threads or current stream."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,12 +30,12 @@ class TensorCalls:
     def __init__(self, resolve: Resolve) -> None:
         """`resolve` gives the caller for a call's sizes, and what to pass to it."""
         self._resolve = resolve
-        self._forms: dict[tuple[object, ...], _Form] = {}
+        self._forms: dict[tuple[object, ...] | None, _Form] = {}
 
     def call(self, args: Arguments, keywords: dict[str, Any]) -> Any:
         share_threads()
         key = None if keywords else _key(args)
-        if form := key and self._forms.get(key):
+        if form := self._forms.get(key):
             given = list(args)
             for place, allocate in form.allocations:
                 given.insert(place, allocate())
