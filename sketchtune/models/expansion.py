@@ -30,8 +30,8 @@ class Expansion:
         self.inputs: dict[str, Operand] = {}
         for name in filter(None, node.inputs):
             shape, dtype = types[name].dims, types[name].dtype
-            if name in constants and prod(shape) == 1 and not node.implementation.custom:
-                self.inputs[name] = _literal(constants[name])
+            if name in constants and _is_literal(node, types[name], constants[name]):
+                self.inputs[name] = _literal(types[name], constants[name])
             else:
                 self.inputs[name] = placeholder(shape, dtype, hints.get(name, name))
         returned = node.implementation.function(*map(self.inputs.get, node.inputs), **node.settings)
@@ -82,7 +82,8 @@ class Use:
         own = {name: str(position) for position, name in enumerate(node.inputs + node.outputs) if name}
         inputs, outputs = (tuple(own.get(name, "") for name in side) for side in (node.inputs, node.outputs))
         given = [name for name in node.inputs if name]
-        literals = {own[name]: constants[name]() for name in given if name in constants and prod(types[name].dims) == 1}
+        uniform = [name for name in given if name in constants and _is_literal(node, types[name], constants[name])]
+        literals = {own[name]: np.array(constants[name]().flat[0]) for name in uniform}
         hints = {own[name]: "weight" if name in constants else "data" for name in given}
         parts = (
             replace(node, inputs=inputs, outputs=outputs),
@@ -127,10 +128,24 @@ def _frozen(value: Any) -> Hashable:
     return type(value).__name__, repr(value) if isinstance(value, float | np.floating) else value
 
 
-def _literal(constant: Constant) -> InlineTensor:
-    """Return a constant of one element as a literal in the formulas, so that kernels take no buffer for it."""
-    value = te.const((array := constant()).item(), array.dtype.name)
-    return InlineTensor(array.shape, array.dtype.name, lambda at: value)
+def _is_literal(node: Node, type: TensorType, constant: Constant) -> bool:
+    """Whether a constant is one number, and goes into the formulas so that kernels take no buffer for it.
+
+    Each layer has scales and zero points of its own, which as literals would keep layers from sharing a workload. The
+    exceptions are the zero points of symmetric or unsigned numbers, since kernels that know them do less.
+    """
+    count = prod(type.dims)
+    if not node.implementation.quantised:
+        return count == 1 and not node.implementation.custom
+    if not count or type.dtype not in ("int8", "uint8"):
+        return False
+    first = int((array := constant()).flat[0])
+    return (first % 128 == 0 or count > 1) and array.flat[-1] == first and bool((array == first).all())
+
+
+def _literal(type: TensorType, constant: Constant) -> InlineTensor:
+    value = te.const(constant().flat[0].item(), type.dtype)
+    return InlineTensor(type.dims, type.dtype, lambda at: value)
 
 
 def _sources(results: Iterable[Operand]) -> set[Buffer]:

@@ -163,6 +163,11 @@ class GraphBuilder:
         """Find the outputs of a node that depends only on constants and sizes. Return whether they replace the node."""
         if not all(self.is_known(name) or name in self._varying for name in expansion.inputs):
             return False
+        if (
+            node.implementation is OPERATORS["DequantizeLinear"]
+            and sum(n > 1 for n in self.types[outputs[0]].shape) > 1
+        ):
+            return False  # weights stay quantised in memory
         func, inputs = expansion.as_func(outputs)
         if all(name in self.constants for name in inputs) and not size_variables(func):
             for name, array in zip(outputs, self._evaluated(node, func, inputs, outputs)):

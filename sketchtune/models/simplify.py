@@ -6,7 +6,7 @@ from itertools import islice
 from math import prod
 from typing import Any
 
-from sketchtune.ir import ops
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
@@ -73,7 +73,11 @@ def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     value = formula.value
     renames = _renames(formula)
     is_link = len(readers) == 1 and readers[0].reads_one_to_one(formula.output)
-    if formula.reduce_axes or formula.attrs or not (renames or is_link or _is_of_positions(formula)):
+    if (
+        formula.reduce_axes
+        or formula.attrs
+        or not (renames or is_link or _is_of_positions(formula) or _widens(formula))
+    ):
         return []
     expand = partial(substituted, buffer=formula.output, axes=formula.axes, value=value)
     merged = [replace(reader.with_loads(expand), nodes=nodes_of([formula, reader])) for reader in readers]
@@ -81,13 +85,25 @@ def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     return [] if is_too_large or (not formula.loads and any(map(_loses_check, readers, merged))) else merged
 
 
+def _widens(formula: Formula) -> bool:
+    """Whether a formula makes floats of narrower integers by plain arithmetic, which is cheaper than loading them."""
+    largest = max(
+        (load.buffer for load in formula.loads), key=lambda buffer: prod(buffer.shape), default=formula.output
+    )
+    is_narrow = largest.dtype in dtypes.INTEGERS and largest.itemsize < formula.output.itemsize
+    return is_narrow and dtypes.is_float(formula.output.dtype) and not _is_dear(formula)
+
+
+def _is_dear(formula: Formula) -> bool:
+    return any(isinstance(e, Op) and e.name in (*ops.MATH, "div") for e in ops.subexpressions(formula.value))
+
+
 def _is_of_positions(formula: Formula) -> bool:
     """Whether a formula is cheaper than a load, as positions and masks are. With fixed sizes it would be a constant."""
     if formula.loads:
         return False
     is_one_number = all(map(is_size, ops.variables(formula.value)))
-    is_dear = (isinstance(e, Op) and e.name in (*ops.MATH, "div") for e in ops.subexpressions(formula.value))
-    return is_one_number or not any(is_dear)
+    return is_one_number or not _is_dear(formula)
 
 
 def _loses_check(old: Formula, new: Formula) -> bool:

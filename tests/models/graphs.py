@@ -12,7 +12,9 @@ from sketchtune.ir.sizes import size_of, value_at
 
 def save_model(folder, text, opset=18, **weights):
     """Write a model given in ONNX's text syntax, with arrays as its weights, and return its path."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "my": 1]> {text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}, "my": 1, "com.microsoft": 1]> {text}'
+    )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(a), name) for name, a in weights.items())
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"

@@ -7,6 +7,7 @@ from typing import Any
 from sketchtune.errors import Error
 from sketchtune.importers.onnx.file import load, opsets
 from sketchtune.importers.onnx.inputs import input_types, tied
+from sketchtune.importers.onnx.levels import check_outputs
 from sketchtune.importers.onnx.walk import Scope, Walk, operator_of
 from sketchtune.models.graph import Graph
 from sketchtune.models.graph_builder import GraphBuilder
@@ -16,6 +17,7 @@ from sketchtune.models.operators.registry import custom_implementation
 def convert(path: str, shapes: Mapping[str, Any], operators: Mapping[str, Any]) -> Graph:
     custom = {name: custom_implementation(name, given) for name, given in operators.items()}
     model, weights = load(path)
+    check_outputs(model.graph)
     # Old exporters list the weights among the inputs.
     inputs = input_types([each for each in model.graph.input if each.name not in weights], shapes)
     outputs = [each.name for each in model.graph.output]

@@ -14,7 +14,7 @@ import onnx
 from numpy.typing import NDArray
 
 from sketchtune.errors import Error
-from sketchtune.importers.onnx import definitions
+from sketchtune.importers.onnx import definitions, levels
 from sketchtune.importers.onnx.dtypes import dtype_of
 from sketchtune.importers.onnx.file import domain_of, opsets, to_array
 from sketchtune.models.dims import Mismatch
@@ -90,6 +90,7 @@ class Walk:
             raise Error(f"functions and branches are nested more than {MAX_DEPTH} deep")
         operator, schema = operator_of(proto.op_type, proto), definitions.schema_of(proto, scope.opsets)
         node = replace(node, settings={attribute.name: self._attribute(attribute) for attribute in proto.attribute})
+        node = node if operator in self.custom else levels.in_bytes(operator, node, self.builder)
         builder, inputs = self.builder, dict(zip(proto.input, node.inputs))
         types = {own: builder.types[name] for own, name in inputs.items() if name in builder.types}
         constants = {own: builder.constants[name]() for own, name in inputs.items() if name in builder.constants}
@@ -99,7 +100,13 @@ class Walk:
             return folded
         if operator == "If" and constants:
             return self._inline_branch(*constants.values(), node=node, scope=scope)
-        if schema and typed and not schema.deprecated and operator not in ("If", "Loop", "Scan"):
+        if (
+            schema
+            and typed
+            and not schema.deprecated
+            and operator not in ("If", "Loop", "Scan")
+            and "bits" not in node.settings
+        ):
             # These types stand if the node is refused, and let the nodes after it be checked in full.
             small = {own: array for own, array in constants.items() if array.size <= SHAPE_ELEMENTS}
             key = _kind(proto, scope), *((types.get(own), own in small and small[own].tobytes()) for own in proto.input)

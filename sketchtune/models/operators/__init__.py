@@ -14,11 +14,14 @@ ask whether one is always 0: Python's `min`, `max` and `if` refuse a range over 
 """
 
 from sketchtune.models.operators import (
+    block_quantised,
     elementwise,
     generators,
+    integer,
     movement,
     normalisation,
     products,
+    quantisation,
     reductions,
     resize,
     windows,
@@ -27,11 +30,14 @@ from sketchtune.models.operators.registry import OPERATORS
 
 __all__ = [
     "OPERATORS",
+    "block_quantised",
     "elementwise",
     "generators",
+    "integer",
     "movement",
     "normalisation",
     "products",
+    "quantisation",
     "reductions",
     "resize",
     "windows",

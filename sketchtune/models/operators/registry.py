@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Implementation:
     function: Callable[..., Any]
     custom: bool = False  # a user's function takes every input as a tensor, and keeps its loops and layouts
+    quantised: bool = False  # it takes scales and zero points, which are data and seldom literals
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -44,9 +45,9 @@ class Implementation:
 OPERATORS: dict[str, Implementation] = {}
 
 
-def operator(name: str) -> Callable[[Function], Function]:
+def operator(name: str, quantised: bool = False) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        OPERATORS[name] = Implementation(function)
+        OPERATORS[name] = Implementation(function, quantised=quantised)
         return function
 
     return register
