@@ -1,4 +1,4 @@
-"""ONNX's integers of 2 and 4 bits. A graph holds them in bytes, and tells the quantised operators how few bits count."""
+"""ONNX's integers of 2 and 4 bits. A graph holds them in bytes, and tells their operators how few bits count."""
 
 from dataclasses import replace
 

@@ -145,7 +145,7 @@ def _single(parameter: Any) -> Any:
 
 
 def _between_levels(name: str, triples: tuple[Any, ...], result: tuple[Any, ...], *first: Any, **settings: Any) -> Any:
-    """Run a float operator on what some levels stand for, and quantise its result. Each has a scale and a zero point."""
+    """Run a float operator on triples of levels, scale and zero point, and quantise its result."""
     operands = [real(x, _single(s), _single(z)) for x, s, z in zip(*[iter(triples)] * 3, strict=True)]
     scale, zero, *_ = *result, None
     values = OPERATORS[name].function(*first, *operands, **settings)
