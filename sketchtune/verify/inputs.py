@@ -283,7 +283,7 @@ def _safe_range(index: Index, extent: int) -> tuple[int, int]:
         bounded = Rewrite(on_load=lambda load: Var("loaded", hi - lo + 1).index + lo).index(index)
         return bounded.lo < 0 or bounded.hi >= extent
 
-    lo = next((value for value in range(INDEX_OFFSETS) if not leaves(value, value)), None)
+    lo = next((value for value in (*range(INDEX_OFFSETS), -index.const) if not leaves(value, value)), None)
     if lo is None:
         return 0, max(extent - 1, 0)
     # An index that is clamped or wrapped takes anything. It gets as many values beyond its range as within.

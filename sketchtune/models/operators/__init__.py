@@ -16,6 +16,8 @@ ask whether one is always 0: Python's `min`, `max` and `if` refuse a range over 
 from sketchtune.models.operators import (
     block_quantised,
     elementwise,
+    fused_attention,
+    fused_layers,
     generators,
     integer,
     movement,
@@ -32,6 +34,8 @@ __all__ = [
     "OPERATORS",
     "block_quantised",
     "elementwise",
+    "fused_attention",
+    "fused_layers",
     "generators",
     "integer",
     "movement",

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.language import te
 from sketchtune.language.value import Value, to_index
+from sketchtune.models.dims import bounds, index_of
 from sketchtune.models.operators.operands import InlineTensor, Ints, Operand, broadcast, common_shape, replaced, stage
 
 
@@ -39,6 +41,21 @@ def _checked(x: Operand, at: Sequence[Any]) -> Any:
     if isinstance(x, InlineTensor):  # a single number, which has no buffer to be out of
         return Value(ops.with_checks(x[at].expr, ops.bounds_checked(list(map(to_index, at)), x.shape)))
     return x[at]
+
+
+def within(index: Any, extent: Any, value: Any) -> Any:
+    """Return `value`, but make it an error of the call if an index from data is outside `range(extent)`."""
+    place = to_index(index)
+    if not place.terms and not 0 <= place.const < bounds(extent)[0]:  # no kernel would check it
+        raise Error(f"the constant index {place} is out of bounds: it must be 0 to {extent - 1}")
+    return Value(ops.with_checks(value.expr, [ops.index(ops.op("in_range", place, index_of(extent)))]))
+
+
+def positions_in(table: Operand, first: Any, count: Any) -> Any:
+    """Return `count` rows' numbers from `first` on. They are a stage, so that a call checks them against the table."""
+    if bounds(first + count)[0] > bounds(table.shape[0])[1]:
+        raise Error(f"{first + count} positions pass the end of a table of {table.shape[0]}; use shorter inputs")
+    return stage("positions", (count,), lambda at: te.const(first + at[0], "int64"))
 
 
 def strided(x: Operand, /, *, shape: Ints, starts: Ints, steps: Sequence[Ints]) -> Any:

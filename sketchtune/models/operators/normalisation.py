@@ -17,6 +17,7 @@ from sketchtune.models.operators.operands import (
     in_float32,
     replaced,
     stage,
+    widened,
 )
 from sketchtune.models.operators.reductions import mean, outside, reduced
 from sketchtune.models.operators.registry import operator
@@ -76,6 +77,22 @@ def layer_norm(
         normed,
         stage("mean", rows, lambda at: centre[at[:first]].astype("float32")),
         stage("inverse_deviation", rows, lambda at: factor[at[:first]].astype("float32")),
+    )
+
+
+@operator("SimplifiedLayerNormalization")
+def rms_norm(
+    x: Operand, scale: Operand, /, *, axis: int = -1, epsilon: float = EPSILON, stash_type: Literal[1] = 1
+) -> Any:
+    """Divide by the root mean square, and give its inverse too. ONNX Runtime has this in the standard's domain."""
+    first, wide, by = axis_of(axis, x.ndim), widened(x), broadcast_to(widened(scale), x.shape)
+    squares = reduced("squares", te.sum, x, range(first, x.ndim), term=lambda at: wide[at] * wide[at])
+    factor = stage(
+        "factor", squares.shape, lambda at: 1.0 / te.sqrt(squares[at] / math.prod(x.shape[first:]) + epsilon)
+    )
+    return (
+        stage("normed", x.shape, lambda at: (wide[at] * factor[at[:first]] * by[at]).astype(scale.dtype)),
+        stage("inverse_root", squares.shape + (1,) * (x.ndim - first), lambda at: factor[at[:first]].astype("float32")),
     )
 
 

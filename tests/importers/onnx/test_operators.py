@@ -11,7 +11,7 @@ from harness.onnx_cases import by_reference, node_by_node, outcome_of
 from sketchtune.models.operators import OPERATORS
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text("utf-8")
-STANDARD = [name for name in OPERATORS if "." not in name]
+QUANTISED = {name for name, each in OPERATORS.items() if "." in name and each.quantised}
 
 
 def listed(heading):
@@ -21,14 +21,15 @@ def listed(heading):
 
 
 def test_the_manual_lists_just_the_operators_that_there_are():
-    assert sorted(listed("Operators")) == sorted(STANDARD)
+    found = listed("Operators") + listed("Operators of ONNX Runtime")
+    assert sorted(found) == sorted(name.removeprefix("com.microsoft.") for name in OPERATORS if name not in QUANTISED)
 
 
 def test_each_operator_of_the_manual_passes_a_node_test(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in load_model_tests(kind="node") if len(case.model.graph.node) == 1]
     outcomes = {}
-    for operator in [*STANDARD, *listed("Operators by definition")]:
+    for operator in [*listed("Operators"), *listed("Operators by definition")]:
         own = (case for case in reversed(cases) if case.model.graph.node[0].op_type == operator)
         tried = (outcome_of(case, node_by_node, tmp_path) for case in own)
         outcomes[operator] = next((outcome for outcome in tried if not outcome[0].startswith("refused")), ("refused",))
