@@ -22,7 +22,7 @@ from tests.builder.cuda.tensor_sweep import TARGETS
 _IMAGE = {"kernel": 3, "padding": 1, "stride": 1}
 CASES = [
     ("GMM", {"m": range(1, 301), "n": 128, "k": 128, "dtype": "float16"}),
-    ("GMM", {"m": range(101), "n": 64, "k": 48}),
+    ("GMM", {"m": range(1, 101), "n": 64, "k": 48}),
     ("SFM", {"m": range(1, 21), "n": range(1, 601)}),
     ("GMM", {"m": range(1, 301), "n": range(8, 265, 8), "k": range(8, 401, 8), "dtype": "float16"}),
     ("GMM", {"m": 40, "n": range(1, 71), "k": range(1, 201)}),

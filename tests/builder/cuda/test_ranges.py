@@ -90,6 +90,17 @@ def test_a_sum_on_tensor_cores_takes_only_the_trips_that_its_size_needs(arch):
     assert "_end_" in source and ("mma_sync" if arch == "sm_80" else "tma_load") in source
 
 
+def test_a_sum_of_no_terms_is_zero_on_tensor_cores():
+    a, b = te.placeholder((128, k := te.var("k")), "float16"), te.placeholder((k, 128), "float16")
+    r = te.reduce_axis((0, k))
+    c = te.compute((128, 128), lambda i, j: te.sum(a[i, r].astype("float32") * b[r, j].astype("float32"), r))
+    func = te.create_prim_func([a, b, c]).specialize(k=range(0, 257, 8))
+    kernel = build(sketchtune.design_space(func, SM_90)[0].sample(0))
+    for k in 0, 72:
+        assert_array_equal(kernel.emulate(np.ones((128, k), "float16"), np.ones((k, 128), "float16")), k)
+    assert "mma" in kernel.source
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", range(len(range_sweep.CASES)))
 def test_a_guess_passes_its_check_at_the_edges_on_the_device(case, tmp_path):
