@@ -53,7 +53,7 @@ def variant_ends(func: Function) -> list[Ends]:
 
 
 def _ratio(values: range) -> float:
-    return values[-1] / max(values[0], 1)
+    return values[-1] / next(filter(None, values), 1)
 
 
 def _fewest_rows(func: Function) -> int:

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sketchtune
-from sketchtune import Error, Target, workloads
+from sketchtune import Error, Target, te, workloads
 from sketchtune.builder import compile_func
 from sketchtune.runtime.kernel import Kernel
 from sketchtune.schedule.schedule import replayed
