@@ -10,4 +10,5 @@ INSTRUCTION = "sketchtune.instruction"  # on the outermost loop of a built-in in
 PREFETCH_DISTANCE = "sketchtune.prefetch_distance"  # on a loop: how many iterations ahead its streams are prefetched
 GATHER_DISTANCE = "sketchtune.gather_distance"  # on the root: the same for the gathers and scatters of other loops
 WINOGRAD = "winograd"  # on a function: if false, the design space keeps its convolutions as direct sums
+GROWING = "sketchtune.growing"  # on a function: the positions of those of its sizes that every variant keeps whole
 UNLIKELY = "sketchtune.unlikely"  # on a loop: ordinary data never reach it, so an estimate should leave it out

@@ -1,6 +1,7 @@
 """Putting a lowered model and its kernels together, as the plan and the weights that the runtime takes."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 from sketchtune.analysis.flops import flops
 from sketchtune.api import Built
@@ -10,40 +11,46 @@ from sketchtune.ir.sizes import size_of
 from sketchtune.ir.tensor_type import TensorType
 from sketchtune.language.func import PrimFunc
 from sketchtune.models import memory
-from sketchtune.models.formulas import Call, Program
+from sketchtune.models.carrying import Carried
+from sketchtune.models.formulas import Append, Call, Program
+from sketchtune.models.graph import Graph
+from sketchtune.models.state import growth
 from sketchtune.models.values import Values
 from sketchtune.models.weights import Weights
-from sketchtune.runtime.model.plan import LayerTime, Parts, Place, Plan, Port, Recipe, Step
+from sketchtune.runtime.model.plan import Copy, LayerTime, Parts, Place, Plan, Port, Recipe, Step
 from sketchtune.target import Target
 
 
-def assemble(
-    program: Program,
-    inputs: Mapping[str, TensorType],
-    outputs: Mapping[str, TensorType],
-    built: Mapping[PrimFunc, Built],
-    target: Target,
-) -> Parts:
+def assemble(graph: Graph, program: Program, built: Mapping[PrimFunc, Built], target: Target) -> Parts:
     """Return a model's parts. Its kernels are numbered in the order of `built`."""
-    values = Values(inputs)
+    inputs, outputs = graph.signature()
+    values = Values(inputs, growth(graph))
+    carried = Carried(graph, program, values)
     input_ports, output_ports = ([_port(*each, values) for each in types.items()] for types in (inputs, outputs))
     block, owners = memory.place(program, values), memory.owners_of(program)
     kernels = [built[call.func].compiled for call in program.calls]
     weights = Weights(program.constants, sum(k.packed_bytes for k in kernels if isinstance(k, CpuCompiled)))
     places = {buffer: Place("activation", offset) for buffer, offset in block.offsets.items()}
-    places |= {program.inputs[name]: Place("input", n) for n, name in enumerate(inputs)}
+    places |= {program.inputs[name]: Place("input", n) for n, name in enumerate(inputs)} | carried.places
     numbers, fed = {func: n for n, func in enumerate(built)}, set(program.inputs.values())
 
     def place_of(buffer: Buffer) -> Place:
         return Place("weight", weights.plain(buffer)) if buffer in program.constants else places[buffer]
 
-    copies = []
-    for n, name in enumerate(outputs):
-        buffer = owners.get(program.outputs[name], program.outputs[name])
-        if buffer in places or buffer in program.constants:
-            copies.append((n, place_of(buffer)))
-        else:
-            places[buffer] = Place("output", n)
+    copies, one = [], values.constant(1)
+    for name, to in ({name: Place("output", n) for n, name in enumerate(outputs)} | carried.next_places).items():
+        buffer = owners.get(output := program.outputs[name], output)
+        if buffer not in places and buffer not in program.constants:
+            places[buffer] = to
+        elif place_of(buffer) != to:
+            nbytes = values.nbytes(output.shape, output.dtype)
+            copies.append(Copy(len(program.calls), to, place_of(buffer), one, nbytes, nbytes))
+    calls = accumulate(isinstance(step, Call) for step in program.steps)
+    copies[:0] = [
+        _appended(step, before, places[step.source], place_of(owners.get(step.rows, step.rows)), values)
+        for step, before in zip(program.steps, calls)
+        if isinstance(step, Append)
+    ]
 
     def step_of(call: Call) -> Step:
         kernel, node, given = built[call.func].compiled, call.nodes[0].name, call.inputs + call.outputs
@@ -67,10 +74,27 @@ def assemble(
 
     steps = list(map(step_of, program.calls))
     plan = Plan(
-        values.sizes, values.definitions, input_ports, output_ports, steps, copies, block.nbytes, block.most_bytes
+        values.sizes,
+        values.definitions,
+        input_ports,
+        output_ports,
+        steps,
+        copies,
+        block.nbytes,
+        block.most_bytes,
+        carried.state,
     )
     recipes = [Recipe(func.script(), each.trace.as_json()) for func, each in built.items()]
     return Parts(target.as_json(), plan, recipes, weights.arrays)
+
+
+def _appended(step: Append, before: int, cache: Place, rows: Place, values: Values) -> Copy:
+    shape, dtype = step.source.shape, step.source.dtype
+    skipped = values.apply("mul", values.of(step.start), values.nbytes(shape[step.dim + 1 :], dtype))
+    to = Place("state", values.apply("add", cache.at, skipped))
+    count = values.folded("mul", [values.of(size_of(extent)) for extent in shape[: step.dim]], 1)
+    nbytes, pitch = (values.nbytes(own[step.dim :], dtype) for own in (step.rows.shape, shape))
+    return Copy(before, to, rows, count, nbytes, pitch)
 
 
 def _port(name: str, kind: TensorType, values: Values) -> Port:

@@ -91,7 +91,7 @@ class Use:
             {name: array.copy for name, array in literals.items()},
             hints,
         )
-        key = _frozen((node.implementation, inputs, outputs, node.settings, parts[1], literals, hints))
+        key = frozen((node.implementation, inputs, outputs, node.settings, parts[1], literals, hints))
         self._expansion = Expansion(*parts) if node.implementation.custom else _expanded(_Keyed(key, parts))
         self._own, self._names = own, {new: name for name, new in own.items()}
         self.inputs, self.outputs = (
@@ -116,15 +116,15 @@ def _expanded(keyed: _Keyed) -> Expansion:
     return Expansion(*keyed.arguments)
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
     """Return a key that tells apart what Python calls equal, such as 1 and 1.0, or 0.0 and -0.0."""
     match value:
         case Mapping():
-            return tuple((name, _frozen(item)) for name, item in value.items())
+            return tuple((name, frozen(item)) for name, item in value.items())
         case list() | tuple():
-            return tuple(map(_frozen, value))
+            return tuple(map(frozen, value))
         case np.ndarray():
-            return value.dtype.name, value.shape, _frozen(value.tolist())
+            return value.dtype.name, value.shape, frozen(value.tolist())
     return type(value).__name__, repr(value) if isinstance(value, float | np.floating) else value
 
 

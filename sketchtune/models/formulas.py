@@ -110,7 +110,26 @@ class View:
         return (self.output,)
 
 
-Step: TypeAlias = Formula | Call | View
+@dataclass(frozen=True, eq=False)
+class Append:
+    """A write in place: `output` is the memory of `source`, with `rows` from `start` on along the dimension `dim`."""
+
+    output: Buffer
+    source: Buffer
+    rows: Buffer
+    dim: int
+    start: Index
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return self.source, self.rows
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (self.output,)
+
+
+Step: TypeAlias = Formula | Call | View | Append
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +197,7 @@ def name_of(group: Sequence[Formula]) -> str:
     """Name a fused group by its first few operators, starting with the one that makes its first reduction."""
     start = next((position for position, formula in enumerate(group) if formula.reduce_axes), None)
     nodes = nodes_of(group) if start is None else (group[start].nodes[-1], *nodes_of(group[start + 1 :]))
-    return "_".join(list(dict.fromkeys(node.operator.lower() for node in nodes))[:NAMED_OPERATORS])
+    return "_".join(list(dict.fromkeys(node.operator.rpartition(".")[2].lower() for node in nodes))[:NAMED_OPERATORS])
 
 
 def pattern_of(group: Sequence[Formula], constants: Collection[Buffer]) -> tuple[Hashable, list[Buffer]]:

@@ -55,6 +55,12 @@ class Graph:
     nodes: tuple[Node, ...]
     types: Mapping[str, TensorType]  # of every value: inputs, constants and the nodes' outputs
     constants: Mapping[str, Constant] = field(repr=False)
+    state: Mapping[str, str] = field(default_factory=dict)  # from an input to the output that feeds it
+
+    def signature(self) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
+        """Return the types of the inputs and the outputs that a caller sees, which are all but the state's."""
+        inputs = {name: self.types[name] for name in self.inputs if name not in self.state}
+        return inputs, {name: self.types[name] for name in self.outputs if name not in self.state.values()}
 
 
 class _Operation(Protocol):

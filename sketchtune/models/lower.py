@@ -1,32 +1,50 @@
 """Lowering a graph to the kernel calls of one kind of target. Each step has a file of its own that says why."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from sketchtune.analysis.convolution import convolution
-from sketchtune.ir.annotations import WINOGRAD
+from sketchtune.ir.annotations import GROWING, WINOGRAD
+from sketchtune.ir.index import Size
 from sketchtune.ir.spelling import Namer, identifier
 from sketchtune.ir.stmt import definitions
 from sketchtune.language.func import PrimFunc
 from sketchtune.models.batch_norms import fold_batch_norms
+from sketchtune.models.common_nodes import merge_common_nodes
 from sketchtune.models.dims import Dim, bounds, dims_of
 from sketchtune.models.formulas import Call, Program, Step, as_program
 from sketchtune.models.fusion import fuse
 from sketchtune.models.graph import Graph
 from sketchtune.models.layout import choose_layouts
 from sketchtune.models.simplify import simplify
+from sketchtune.models.state import append_in_place, growth
 from sketchtune.target import Target
 
 
 def lower(graph: Graph, target: Target, winograd: bool = True) -> Program:
     """Return a program of calls and views alone. A model shares it between all targets of one kind."""
-    graph = fold_batch_norms(graph)
+    graph = merge_common_nodes(fold_batch_norms(graph))
     program = as_program(graph)
+    program = append_in_place(program, graph.state)
     program = simplify(program)
     program = choose_layouts(program)
     program = fuse(program)
+    program = _with_growing_sizes(program, growth(graph).keys())
     if not winograd and target.kind == "cpu":
         program = replace(program, steps=list(map(_without_winograd, program.steps)))
     return _name_workloads(program, graph)
+
+
+def _with_growing_sizes(program: Program, growing: Collection[Size]) -> Program:
+    """Mark the sizes of each call that grow with the state: a single token may meet a cache of any length."""
+
+    def marked(step: Step) -> Step:
+        if not isinstance(step, Call):
+            return step
+        own = [at for at, size in enumerate(step.sizes) if not size.vars.isdisjoint(growing)]
+        return replace(step, func=step.func.with_attr(GROWING, own)) if own else step
+
+    return replace(program, steps=list(map(marked, program.steps)))
 
 
 def _without_winograd(step: Step) -> Step:

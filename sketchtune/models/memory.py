@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sketchtune.ir.expr import Buffer
-from sketchtune.models.formulas import Program, View
+from sketchtune.models.formulas import Append, Program, View
 from sketchtune.models.values import Values
 from sketchtune.runtime.model.plan import Value
 
@@ -22,10 +22,10 @@ class Block(NamedTuple):
 
 
 def owners_of(program: Program) -> dict[Buffer, Buffer]:
-    """Return the buffer whose memory each view shares."""
+    """Return the buffer whose memory each view, and each cache that has been appended to, shares."""
     owners: dict[Buffer, Buffer] = {}
     for step in program.steps:
-        if isinstance(step, View):
+        if isinstance(step, View | Append):
             owners[step.output] = owners.get(step.source, step.source)
     return owners
 

@@ -17,7 +17,7 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.models.assembly import assemble
 from sketchtune.models.examples import workload_inputs
 from sketchtune.models.formulas import Call, Program
-from sketchtune.models.graph import Graph, TensorType
+from sketchtune.models.graph import Graph
 from sketchtune.models.lower import lower
 from sketchtune.runner.cpu import require_arch
 from sketchtune.runner.options import ColdWeights
@@ -49,8 +49,7 @@ class Model:
     """
 
     def __init__(self, graph: Graph, winograd: bool = True) -> None:
-        self.inputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.inputs}
-        self.outputs: Mapping[str, TensorType] = {name: graph.types[name] for name in graph.outputs}
+        self.inputs, self.outputs = graph.signature()
         self._graph, self._winograd = graph, winograd
         self._programs: dict[str, Program] = {}  # by kind of target
         layers: dict[PrimFunc, list[Call]] = {}
@@ -77,7 +76,7 @@ class Model:
         with needs_memory("tune the model"):
             program = self._program(target)
         if isinstance(examples := options.get("inputs"), Mapping):
-            options["inputs"] = list(workload_inputs(program, self.inputs, examples).values())
+            options["inputs"] = list(workload_inputs(program, self._graph, examples).values())
         if _kind_of(target) == "cpu" and not (options.get("runner") or options.get("cold_cache")):
             options["cold_cache"] = _cold_weights(program)
         counts = Counter(call.func for call in program.calls)
@@ -108,10 +107,10 @@ class Model:
         with needs_memory("compile the model"):
             program = self._program(target)
             funcs = list(dict.fromkeys(call.func for call in program.calls))
-            given = {} if inputs is None else workload_inputs(program, self.inputs, inputs)
+            given = {} if inputs is None else workload_inputs(program, self._graph, inputs)
             cold = _cold_weights(program) if target.kind == "cpu" else None
             built = dict(zip(funcs, api.best_code(funcs, target, database, strict, given, cold)))
-            parts = assemble(program, self.inputs, self.outputs, built, target)
+            parts = assemble(self._graph, program, built, target)
             sequence = sequence_of(parts, [each.compiled for each in built.values()])
             return CompiledModel(sequence, parts.target, (self.inputs, self.outputs))
 

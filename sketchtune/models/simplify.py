@@ -8,10 +8,11 @@ from typing import Any
 
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
-from sketchtune.ir.index import MEMORY, Index, Var
+from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import is_fixed, is_size
 from sketchtune.models.dims import bounds, dims_of, from_index, reshaped_element
+from sketchtune.models.factors import move_factors
 from sketchtune.models.formulas import Formula, Program, Step, View, nodes_of, substituted
 
 # Expression nodes in a formula. A GELU of a biased sum has 40; a chain that uses each value twice doubles at each link.
@@ -19,25 +20,53 @@ MAX_NODES = 200
 
 
 def simplify(program: Program) -> Program:
-    return _inline(_reshape_late(_inline(_with_views(program))))
+    return _inline(_reshape_late(move_factors(_inline(_with_views(program)))))
 
 
 def _with_views(program: Program) -> Program:
-    """Turn reshapes into views. One that splits a dimension of a slice is inlined instead, to spare a copy."""
-    renamed: set[Buffer] = set()  # the results of slices and transposes
+    """Turn reshapes into views. One of a slice, a transpose or a broadcast would need that to be copied first.
+
+    So such a chain of moves is seen as a whole, and if all that it comes to is a renaming, that takes its place.
+    """
+    chains: dict[Buffer, Formula] = {}  # each as one load from the buffer that it starts at
     steps = []
     for step in program.steps:
-        if not (isinstance(step, Formula) and _renames(step) and renamed.issuperset(step.inputs)):
-            step = _as_view(step, program)
-        if isinstance(step, Formula) and _renames(step) and step.output not in program.exposed:
-            renamed.add(step.output)
-        steps.append(step)
+        new = _as_view(step, program)
+        if isinstance(step, Formula) and _moves(step):
+            whole = step
+            if before := chains.get(step.inputs[0]):
+                whole = _merged(before, step)
+                new = _as_view(whole, program) if _renames(whole) else new
+            is_chain = before or (new is step and _renames(step))
+            if is_chain and _moves(whole) and step.output not in program.exposed:
+                chains[step.output] = whole
+        steps.append(new)
     return program.with_steps(steps)
 
 
+def _moves(formula: Formula) -> bool:
+    """Whether a formula only takes elements of one buffer, at places that depend on no data."""
+    return isinstance(formula.value, Load) and len(formula.loads) == 1 and not formula.reduce_axes
+
+
 def _renames(formula: Formula) -> bool:
-    """Whether a formula only gives other indices to the elements of one buffer."""
-    return isinstance(formula.value, Load) and _is_affine(formula.value) and not formula.reduce_axes
+    """Whether a formula only gives other indices to the elements of one buffer.
+
+    They are affine, but for one outer dimension whose slices may each be repeated, as grouped heads are.
+    """
+    if not isinstance(load := formula.value, Load) or formula.reduce_axes:
+        return False
+    repeated = [index for index in load.indices[:-1] if _is_quotient(index)][:1]
+    return _is_affine(Load(load.buffer, tuple(ZERO if index in repeated else index for index in load.indices)))
+
+
+def _is_quotient(index: Index) -> bool:
+    return isinstance(digit := index.atom, Digit) and not digit.modulus and type(digit.source.atom) is Var
+
+
+def _merged(formula: Formula, reader: Formula) -> Formula:
+    expand = partial(substituted, buffer=formula.output, axes=formula.axes, value=formula.value)
+    return replace(reader.with_loads(expand), nodes=nodes_of([formula, reader]))
 
 
 def _as_view(step: Step, program: Program) -> Step:
@@ -70,17 +99,17 @@ def _inline(program: Program) -> Program:
 
 def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     """Return the readers with the formula inlined into them, or nothing if that would add work."""
-    value = formula.value
     renames = _renames(formula)
     is_link = len(readers) == 1 and readers[0].reads_one_to_one(formula.output)
+    if renames and not _is_affine(formula.loads[0]):  # A window would have to divide at each of its taps.
+        renames = not any(_slides(reader, formula.output) for reader in readers)
     if (
         formula.reduce_axes
         or formula.attrs
         or not (renames or is_link or _is_of_positions(formula) or _widens(formula))
     ):
         return []
-    expand = partial(substituted, buffer=formula.output, axes=formula.axes, value=value)
-    merged = [replace(reader.with_loads(expand), nodes=nodes_of([formula, reader])) for reader in readers]
+    merged = [_merged(formula, reader) for reader in readers]
     is_too_large = not renames and any(next(islice(ops.subexpressions(f.value), MAX_NODES, None), None) for f in merged)
     return [] if is_too_large or (not formula.loads and any(map(_loses_check, readers, merged))) else merged
 
@@ -96,6 +125,11 @@ def _widens(formula: Formula) -> bool:
 
 def _is_dear(formula: Formula) -> bool:
     return any(isinstance(e, Op) and e.name in (*ops.MATH, "div") for e in ops.subexpressions(formula.value))
+
+
+def _slides(formula: Formula, buffer: Buffer) -> bool:
+    indices = (index for load in formula.loads if load.buffer is buffer for index in load.indices)
+    return any(len(index.vars) > 1 and not index.vars.isdisjoint(formula.reduce_axes) for index in indices)
 
 
 def _is_of_positions(formula: Formula) -> bool:

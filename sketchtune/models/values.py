@@ -1,6 +1,6 @@
 """Expressions of a model's sizes as the straight-line program of a plan, in which each is computed once."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 
 from sketchtune.errors import Error
@@ -15,11 +15,20 @@ _NEUTRAL = {"add": 0, "mul": 1, "floordiv": 1}  # as the second operand
 
 
 class Values:
-    def __init__(self, inputs: Mapping[str, TensorType]) -> None:
+    def __init__(self, inputs: Mapping[str, TensorType], carried: Collection[Size] = ()) -> None:
+        """The `carried` sizes come from the state, and all others from the inputs."""
         self.definitions: list[Definition] = []
         self._numbers: dict[Definition, Value] = {}
-        self._sizes = _input_sizes(inputs)
+        self._sizes = {size: source for size, source in _input_sizes(inputs).items() if size not in carried}
+        self._carried: dict[Size, Value] = {}
         self.sizes = list(self._sizes.values())
+
+    def counter(self, number: int) -> Value:
+        return self._defined(Definition("counter", number))
+
+    def define(self, size: Size, value: Value) -> None:
+        """Give a value to one of the `carried` sizes."""
+        self._carried[size] = value
 
     def constant(self, number: int) -> Value:
         return self._defined(Definition("const", int(number)))
@@ -51,6 +60,8 @@ class Values:
 
     def _atom(self, atom: Atom) -> Value:
         match atom:
+            case Size() if atom in self._carried:
+                return self._carried[atom]
             case Size() if atom in self._sizes:
                 return self._defined(Definition("size", list(self._sizes).index(atom)))
             case Digit(source, divisor, modulus):

@@ -13,6 +13,7 @@ from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import layout_free, phases
 from sketchtune.analysis.key import structural_key
 from sketchtune.errors import Error
+from sketchtune.ir.annotations import GROWING
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import SPAN, ZERO, Size, Symbolic
 from sketchtune.ir.sizes import real_shape, size_variables, usual_sizes
@@ -44,10 +45,14 @@ def variant_ends(func: Function) -> list[Ends]:
     Short ranges have a variant only if the program is so small at their lower ends that its tiles must change.
     """
     ranges, found = [size.values for size in size_variables(func.original)], list[Ends]()
-    while ranges and (longest := max(map(_ratio, ranges))) >= SPAN / 2:
+
+    def ratios() -> list[float]:
+        return [1 if at in func.attrs.get(GROWING, ()) else _ratio(values) for at, values in enumerate(ranges)]
+
+    while (longest := max(ratios(), default=1)) >= SPAN / 2:
         if longest <= SPAN and _fewest_rows(func.original) >= MANY_ROWS:
             break
-        ranges = [_shortened(values) if _ratio(values) > longest / 2 else values for values in ranges]
+        ranges = [_shortened(values) if ratio > longest / 2 else values for values, ratio in zip(ranges, ratios())]
         found.append(tuple(values[-1] for values in ranges))
     return found[::-1][: MAX_VARIANTS - 1]
 

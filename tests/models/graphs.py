@@ -21,14 +21,14 @@ def save_model(folder, text, opset=18, **weights):
 
 
 class Built:
-    def __init__(self, folder, text, operators=None, shapes=None, **weights):
+    def __init__(self, folder, text, operators=None, shapes=None, state=None, **weights):
         """A weight is an array, or the shape of random floats."""
         rng = np.random.default_rng(0)
         for name, given in weights.items():
             if isinstance(given, tuple):
                 weights[name] = np.float32(rng.standard_normal(given) / np.sqrt(np.prod(given[1:])))
         self.path = save_model(folder, text, 17, **weights)
-        self.model = sketchtune.from_onnx(self.path, shapes, operators)
+        self.state, self.model = state, sketchtune.from_onnx(self.path, shapes, operators, state=state)
         self.operators = [[node.operator for node in w.layers[0].nodes] for w in self.model.workloads]
 
     def inputs(self, seed=0, **sizes):

@@ -75,7 +75,7 @@ def test_dimensions_that_an_operand_tells_apart_are_not_merged(tmp_path):
 def test_example_inputs_may_have_any_sizes_in_the_ranges(tmp_path):
     model = from_onnx(save_text(tmp_path, "b,n,4 x", "y = MatMul(x, $(4, 3))"), {"b": range(1, 3), "n": range(1, 5)})
     program = model._program("cpu")
-    (found,) = workload_inputs(program, model.inputs, {"x": np.ones((2, 3, 4), np.float32)}).values()
+    (found,) = workload_inputs(program, model._graph, {"x": np.ones((2, 3, 4), np.float32)}).values()
     assert [array.shape for array in found.values()] == [(6, 4), (4, 3)]
     with pytest.raises(Error, match=r"x has shape \(2, 5, 4\).* n in range\(1, 5\)"):
-        workload_inputs(program, model.inputs, {"x": np.ones((2, 5, 4), np.float32)})
+        workload_inputs(program, model._graph, {"x": np.ones((2, 5, 4), np.float32)})

@@ -13,6 +13,7 @@ import pytest
 import sketchtune
 from sketchtune import Error
 from sketchtune.target.cuda import cupy
+from tests.models.decoders import Fed, decoder, tokens
 from tests.models.graphs import Built, encoder, residual
 from tests.tensors import Negated, Tensor
 
@@ -87,6 +88,16 @@ def test_a_model_with_a_range_grows_its_block_and_keeps_only_its_latest_graphs(t
     assert blocks[0] * 4 < min(blocks[1:]) == max(blocks) and len(compiled._sequence._recordings) == 2
     with pytest.raises(Error, match=r"input z has shape \(4, 8\), .* n is 3 since input x"):
         compiled(x=built.inputs(n=3)["x"], z=built.inputs(n=4)["z"])
+
+
+@pytest.mark.gpu
+def test_state_stays_on_the_device(tmp_path):
+    built = decoder(tmp_path, batch=1, most=4, longest=3)
+    (fed := Fed(built)).check(run := built.model.compile(target="cuda", database=None), 2, 1)
+    with pytest.raises(Error, match="the state is full"):
+        run(tokens(2, 3))
+    Fed(built).check(run.session(), 2)
+    fed.check(run, 1)
 
 
 @pytest.mark.gpu

@@ -159,5 +159,5 @@ def test_the_native_loop_computes_expressions_of_sizes_as_the_index_algebra_does
     plan = Plan(values.sizes, values.definitions, [x], [y], [], [], 0, 0)
     sequence = HostSequence(Parts({}, plan, [], []), [])
     for m, n in product(a.values, b.values):
-        (found,) = sequence.run((np.zeros((2 * m + 1, n), "int8"),))
+        (found,) = sequence.run((np.zeros((2 * m + 1, n), "int8"),), None)
         assert found.size == plan.evaluate([m, n])[y.nbytes] == evaluated(extent, {a: m, b: n})

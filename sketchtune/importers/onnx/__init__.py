@@ -10,6 +10,7 @@ from sketchtune.forks import no_fork
 from sketchtune.language.func import PrimFunc
 from sketchtune.models.graph import Graph
 from sketchtune.models.model import Model
+from sketchtune.models.state import with_state
 
 Shapes = Mapping[str, Sequence[int | range | str] | int | range | str]  # by the name of an input, or of a size
 
@@ -38,12 +39,15 @@ def from_onnx(
     shapes: Shapes | None = None,
     operators: Mapping[str, Any] | None = None,
     *,
+    state: Mapping[str, str] | None = None,
     winograd: bool = True,
 ) -> Model:
     """Read a model. `shapes` give each dynamic size a number or a `range`, by its own name or in its input's shape.
 
     `operators` are your own, by ONNX's names.
+    `state` gives some inputs the output that feeds them in the next call, such as a decoder's cache.
     Without `winograd`, every convolution is the direct sum, which rounds less and needs less memory.
     """
     with needs_memory("read the model"), no_fork():  # Reading imports parts of onnx as it goes.
-        return Model(read_onnx(path, shapes, operators), winograd)
+        graph = read_onnx(path, shapes, operators)
+        return Model(graph if state is None else with_state(graph, state), winograd)

@@ -16,7 +16,7 @@ from sketchtune.target import Target
 from sketchtune.target.abi import ALIGNMENT, PREPARE, RUN
 
 EXPORTED = "sketchtune_exported"  # the C function's name until the module is linked
-UNSUPPORTED, NO_MEMORY, OUT_OF_RANGE, BAD_SIZE = 1, 2, 3, 4
+UNSUPPORTED, NO_MEMORY, OUT_OF_RANGE, BAD_SIZE, BAD_STATE = 1, 2, 3, 4, 5
 _DECLARED = "external global i8"
 
 
@@ -46,7 +46,10 @@ def header(interface: Interface, compiled: CpuCompiled) -> str:
 
 
 def wrapper(parameters: Sequence[str], opening: Sequence[str], calls: Sequence[str], workspace_bytes: int) -> str:
-    """Return the C function of wrapper.ll. Its `calls` have a workspace at `%memory`, and must set `%status`."""
+    """Return the C function of wrapper.ll. Its `calls` have a workspace at `%memory`, and must set `%status`.
+
+    That is above 0 for an index that is out of range, and below 0 for a call that a model's state refuses.
+    """
     return template("export/wrapper.ll").substitute(
         parameters=", ".join(parameters),
         opening="\n  ".join(opening),
@@ -56,6 +59,7 @@ def wrapper(parameters: Sequence[str], opening: Sequence[str], calls: Sequence[s
         unsupported=UNSUPPORTED,
         no_memory=NO_MEMORY,
         out_of_range=OUT_OF_RANGE,
+        bad_state=BAD_STATE,
         variable=THREADS_VARIABLE,
         variable_bytes=len(THREADS_VARIABLE) + 1,
     )

@@ -33,6 +33,7 @@ class ModelExport:
                 f"{total >> 20:,}; save it instead, and load it from Python"
             )
         self._name, self._parts, self._plan = name, parts, parts.plan
+        self._has_state = bool(parts.plan.state.nbytes)
         self._target = Target.from_json(parts.target)
         self._kernels = cast(list[CpuCompiled], built_again(parts))
         self._bytecode = Bytecode(parts.plan, len(parts.weights), len(self._kernels))
@@ -44,8 +45,8 @@ class ModelExport:
     def header(self) -> str:
         plan = self._plan
         ports = [*plan.inputs, *plan.outputs]
-        names = c_names([*(_extent_name(plan, size) for size in plan.sizes), *(port.name for port in ports)])
-        sizes, arrays = names[: len(plan.sizes)], names[len(plan.sizes) :]
+        names = c_names([*(_extent_name(plan, size) for size in plan.sizes), *(port.name for port in ports), "state"])
+        sizes, arrays, state = names[: len(plan.sizes)], names[len(plan.sizes) : -1], names[-1:] * self._has_state
         types = Shapes(plan, [_spelt(size, name) for size, name in zip(plan.sizes, sizes)])
         inputs, outputs = types.inputs, types.outputs
         rows, parameters, numbers = [], [], [f"int64_t {name}" for name in sizes]
@@ -58,9 +59,19 @@ class ModelExport:
             rows.append(f"{name}: dimension {size.axis} of {arrays[size.input]}, {described_range(size.extents)}")
         paragraphs = ["Arrays are row-major and dense. An output must overlap no other array."]
         paragraphs += cpu.manual(self._target, self._nbytes, any(kernel.checks for kernel in self._kernels))
+        parameters[:0] = [f"void *{name}" for name in state]
         declarations = [f"int {self._name}({', '.join([*parameters, *numbers])});"]
-        if sizes:
-            shapes = [f"int64_t *{name}shape" for name in arrays[len(inputs) :]]
+        if state:
+            rows.insert(0, f"{state[0]}: {self._name}_state_bytes bytes, aligned as malloc aligns them")
+            declarations.append(f"static const int64_t {self._name}_state_bytes = {plan.state.nbytes};")
+            paragraphs.append(
+                "The state carries one sequence from call to call, and serves one call at a time. It starts as zeros: "
+                "take it from calloc, which spends memory only on the part that is filled. A call that fails leaves it "
+                f"as it was. {cpu.BAD_STATE} means that it is full, or that it has other sizes than this call."
+            )
+        if sizes or state:
+            shapes = [f"const void *{name}" for name in state]
+            shapes += [f"int64_t *{name}shape" for name in arrays[len(inputs) :]]
             declarations.append(f"int {self._name}_shapes({', '.join([*shapes, *numbers])});")
             paragraphs.append(
                 f"{self._name}_shapes writes the extents of each output for these sizes, and returns 0. With nothing "
@@ -76,7 +87,9 @@ class ModelExport:
             module.get_function(PREPARE).linkage = "internal"  # which the linker then drops
             module.get_function(RUN).name = f"{RUN}.{n}"
         toolchain.llvm().initialize_native_asmparser()
-        functions = {cpu.EXPORTED: self._name} | ({_SHAPES: f"{self._name}_shapes"} if self._plan.sizes else {})
+        functions = {cpu.EXPORTED: self._name} | (
+            {_SHAPES: f"{self._name}_shapes"} if self._plan.sizes or self._has_state else {}
+        )
         with tempfile.TemporaryFile() as weights:
             source = self._functions() + self._data(_written(self._parts.weights, weights), weights.fileno())
             return toolchain.object_code(cpu.linked(source, kernels, functions, self._target), self._target.arch)
@@ -85,7 +98,8 @@ class ModelExport:
         plan, bytecode = self._plan, self._bytecode
         sizes = [f"i64 %size{n}" for n in range(len(plan.sizes))]
         ports = [*bytecode.inputs, *bytecode.outputs]
-        measure = [f"call void @measure({', '.join(['ptr %memory', *sizes])})"]
+        state = ["ptr %state"] * self._has_state
+        measure = [f"call void @measure({', '.join(['ptr %memory', *state, *sizes])})"]
         in_range = cpu.range_tests([size.extents for size in plan.sizes])
         calls = list(measure)
         for register, offset in (bytecode.activations, self._activations), (bytecode.scratch, self._scratch):
@@ -94,22 +108,23 @@ class ModelExport:
         for n, port in enumerate(ports):
             calls += _store(f"ptr %port{n}", port.address)
         calls += ["%failure = call i64 @execute(ptr @run, ptr %memory)", "%status = trunc i64 %failure to i32"]
-        parameters = [*(f"ptr %port{n}" for n in range(len(ports))), *sizes]
+        parameters = [*state, *(f"ptr %port{n}" for n in range(len(ports))), *sizes]
         source = cpu.wrapper(parameters, in_range, calls, self._nbytes)
         source += template("model/loop.ll").substitute(OPCODES)
 
         lines = [_copy("%memory", "@registers", len(bytecode.registers))]
+        lines += _store(state[0], bytecode.state) if state else []
         for value, size in zip(sizes, plan.sizes):
             lines += _store(value, bytecode.inputs[size.input].given[size.axis])
         lines += ["call i64 @execute(ptr @measuring, ptr %memory)", "ret void"]
-        source += _function("internal void @measure", ["ptr %memory", *sizes], lines)
-        if sizes:
+        source += _function("internal void @measure", ["ptr %memory", *state, *sizes], lines)
+        if sizes or state:
             lines = [f"%memory = alloca [{len(bytecode.registers)} x i64]", *in_range, *measure]
             for n, port in enumerate(bytecode.outputs):
                 lines += [f"%extents{n} = getelementptr i64, ptr %memory, i64 {port.shape.start}"]
                 lines += [_copy(f"%shape{n}", f"%extents{n}", len(port.shape))]
             shapes = [f"ptr %shape{n}" for n in range(len(plan.outputs))]
-            source += _function(f"i32 @{_SHAPES}", [*shapes, *sizes], [*lines, "ret i32 0"])
+            source += _function(f"i32 @{_SHAPES}", [*state, *shapes, *sizes], [*lines, "ret i32 0"])
         return source
 
     def _data(self, offsets: Sequence[int], descriptor: int) -> str:

@@ -27,7 +27,9 @@ run:
   %displaced = atomicrmw xchg ptr @spare, ptr %memory acq_rel
   call void @free(ptr %displaced)
   %in_range = icmp eq i32 %status, 0
-  %result = select i1 %in_range, i32 0, i32 ${out_of_range}
+  %is_refused = icmp slt i32 %status, 0
+  %reason = select i1 %is_refused, i32 ${bad_state}, i32 ${out_of_range}
+  %result = select i1 %in_range, i32 0, i32 %reason
   ret i32 %result
 unsupported:
   ret i32 ${unsupported}

@@ -4,13 +4,15 @@ Each value of the plan has the register with its number. The caller fills in the
 `measure`, which computes the values and the ports' shapes, and then `run`, which calls the kernels.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sketchtune.runtime.model.plan import OPERATIONS, InputSize, Place, Plan, Port, Step
+from sketchtune.runtime.model.plan import OPERATIONS, Copy, InputSize, Place, Plan, Port, Step
 
 # Every instruction is four numbers: its opcode, and then the registers d, a and b. loop.ll says what each does.
-OPCODES = {name: code for code, name in enumerate(("stop", *OPERATIONS, "clear", "copy", "call", "clock"))}
+_INSTRUCTIONS = "stop", *OPERATIONS, "load", "store", "require", "clear", "copy", "call", "clock"
+OPCODES = {name: code for code, name in enumerate(_INSTRUCTIONS)}
 
 
 class PortRegisters(NamedTuple):
@@ -25,16 +27,20 @@ class PortRegisters(NamedTuple):
 
 
 class Bytecode:
-    """If `timed`, `run` also reads the clock into the registers `clocks`, at its start and after each step."""
+    """If `timed`, `run` also reads the clock into the registers `clocks`, at its start and after each step.
+
+    It then leaves the state's counters as they were, so that the call can be repeated.
+    """
 
     def __init__(self, plan: Plan, weights: int, kernels: int, timed: bool = False) -> None:
         self.registers = [a if operation == "const" else 0 for operation, a, _ in plan.values]  # as they start
-        self._zero, self.activations, self.scratch = self._reserve(3)
+        self._zero, self.activations, self.scratch, self.state = self._reserve(4)
         self.weights, self.kernels = self._reserve(weights), self._reserve(kernels)
         self.clocks = self._reserve((len(plan.steps) + 1) * timed)
         self.inputs, self.outputs = list(map(self._port, plan.inputs)), list(map(self._port, plan.outputs))
         # What a "call" passes: the number of the step, the workspace, and then the kernel's `args`.
         self._frame = self._reserve(2 + max((len(step.arguments) + len(step.sizes) for step in plan.steps), default=0))
+        self._copied = self._reserve(4)  # what a "copy" takes: its destination, its pitch, its pieces and its source
         self._code: list[int] = []
         self.measure, self.run = self._measure(plan), self._run(plan)
 
@@ -42,6 +48,8 @@ class Bytecode:
         for value, (operation, a, b) in enumerate(plan.values):
             if operation == "size":
                 self._read(value, plan.sizes[a])
+            elif operation == "counter":
+                self._emit("load", value, self.state, self._constant(a))
             elif operation in OPERATIONS:
                 self._emit(operation, value, a, b)
         for port, registers in zip((*plan.inputs, *plan.outputs), (*self.inputs, *self.outputs)):
@@ -58,14 +66,28 @@ class Bytecode:
 
     def _run(self, plan: Plan) -> list[int]:
         self._move([self._frame[1]], [self.scratch])
+        for number, requirement in enumerate(plan.state.requirements):
+            self._emit("require", 0, requirement.zero, self._constant(~number))
+        copies: defaultdict[int, list[Copy]] = defaultdict(list)
+        for copy in plan.copies:
+            copies[copy.before].append(copy)
         self._clock(0)
+        self._copy(copies[0])
         for number, step in enumerate(plan.steps):
             self._step(number, step)
+            self._copy(copies[number + 1])
             self._clock(number + 1)
-        for output, source in plan.copies:
-            self._address(self._frame[0], source)
-            self._emit("copy", self.outputs[output].address, self._frame[0], plan.outputs[output].nbytes)
+        for number, counter in enumerate(() if self.clocks else plan.state.counters):
+            self._emit("store", counter.next, self.state, self._constant(number))
         return self._finished()
+
+    def _copy(self, copies: Iterable[Copy]) -> None:
+        to, pitch, pieces, source = self._copied
+        for copy in copies:
+            self._address(to, copy.to)
+            self._address(source, copy.source)
+            self._move([pitch, pieces], [copy.pitch, copy.pieces])
+            self._emit("copy", to, source, copy.nbytes)
 
     def _step(self, number: int, step: Step) -> None:
         args = self._frame[2:]
@@ -83,6 +105,8 @@ class Bytecode:
                 self._move([register], [self._zero])
             case Place("activation", offset):
                 self._emit("add", register, self.activations, offset)
+            case Place("state", offset):
+                self._emit("add", register, self.state, offset)
             case Place("weight", at):
                 self._move([register], [self.weights[at]])
             case Place(kind, at):

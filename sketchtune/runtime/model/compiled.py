@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING, Any
 
 from sketchtune.errors import Error, needs_memory
@@ -12,7 +13,7 @@ from sketchtune.forks import no_fork
 from sketchtune.runtime.model import file
 from sketchtune.runtime.model.host import HostSequence
 from sketchtune.runtime.model.plan import LayerTime
-from sketchtune.runtime.model.sequence import KernelSequence
+from sketchtune.runtime.model.sequence import KernelSequence, Memory
 from sketchtune.runtime.native import runtime
 from sketchtune.runtime.processor import has_instructions
 from sketchtune.target import Target
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 class CompiledModel:
     """A compiled model. Call it with the inputs by name, as keywords or in a dict, to get a dict of new arrays.
 
-    It may be called from several threads at once. It keeps no more of the `Model` than the weights that it reads.
+    It may be called from several threads at once; if it has state, they take turns. It keeps no more of the `Model`
+    than the weights that it reads.
     """
 
     def __init__(self, sequence: KernelSequence, target: Mapping[str, Any], types: Types | None = None) -> None:
@@ -34,6 +36,8 @@ class CompiledModel:
         self._sequence, self._target, self._known_types = sequence, target, types
         self._input_names = dict.fromkeys(port.name for port in sequence.plan.inputs).keys()
         self._output_names = [port.name for port in sequence.plan.outputs]
+        self._has_state, self._turn = bool(sequence.plan.state.nbytes), Lock()
+        self._memory: Memory | None = None  # until the first call
 
     @property
     def inputs(self) -> Mapping[str, TensorType]:
@@ -63,22 +67,41 @@ class CompiledModel:
         else:
             arrays = in_order(self.inputs, inputs, named)
         try:
-            return dict(zip(self._output_names, self._sequence.run(arrays)))
+            if not self._has_state:
+                return dict(zip(self._output_names, self._sequence.run(arrays, None)))
+            with self._turn:
+                return dict(zip(self._output_names, self._sequence.run(arrays, self._state())))
         except MemoryError:
             with needs_memory("run the model"):  # Around the call, this would take longer than all the rest.
                 raise
+
+    def reset(self) -> None:
+        """Start the state again, empty or zero, and give its memory back."""
+        with self._turn:
+            self._memory = None
+
+    def session(self) -> CompiledModel:
+        """Return the same model with a new state of its own. They share the code and the weights."""
+        return CompiledModel(self._sequence, self._target, self._known_types)
+
+    def _state(self) -> Memory | None:
+        if self._has_state and not self._memory:
+            self._memory = self._sequence.new_memory()
+        return self._memory
 
     @needs_memory("profile the model")
     def profile(self, inputs: Mapping[str, Any] | None = None) -> list[LayerTime]:
         """Return the time of each layer within the running model, in order. An input that is left out is all ones.
 
-        A size that no given input has is at the upper end of its range.
+        A size that no given input has is at the upper end of its range. The state stays as it is.
         """
         with no_fork():
             from sketchtune.runtime.model.profile import ones_beside, profile
 
         given = _by_name(self.inputs, inputs)
-        return profile(self._sequence, in_order(self.inputs, given, ones_beside(self._sequence.plan, given)))
+        with self._turn:
+            ones = ones_beside(self._sequence.plan, given, state := self._state())
+            return profile(self._sequence, in_order(self.inputs, given, ones), state)
 
     @needs_memory("save the model")
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -12,6 +12,7 @@ from sketchtune.ir.dtypes import Array
 from sketchtune.runtime.model.bytecode import Bytecode
 from sketchtune.runtime.model.pages import zero_pages
 from sketchtune.runtime.model.plan import Code, Parts
+from sketchtune.runtime.model.sequence import Memory
 from sketchtune.runtime.native import runtime
 
 
@@ -35,38 +36,44 @@ class HostSequence:
     def parts(self) -> Parts:
         return self._parts
 
-    def run(self, inputs: tuple[object, ...]) -> Sequence[Any]:
+    def new_memory(self) -> Memory:
+        block = zero_pages(self.plan.state.nbytes, sparse=True)
+        return Memory(block[: 8 * len(self.plan.state.counters)].view(np.int64), block, block.ctypes.data)
+
+    def run(self, inputs: tuple[object, ...], state: Memory | None) -> Sequence[Any]:
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = self._new_frame(self._bytecode)
         try:
-            return self._run_in(frame, inputs)
+            return self._run_in(frame, inputs, state)
         finally:
             self._idle.append(frame)
 
-    def times(self, inputs: tuple[object, ...], runs: int) -> list[Sequence[float]]:
+    def times(self, inputs: tuple[object, ...], state: Memory | None, runs: int) -> list[Sequence[float]]:
         """Return the seconds that each kernel takes, in each of several runs."""
         timed = Bytecode(self.plan, len(self._parts.weights), len(self.codes), timed=True)
         frame, times = self._new_frame(timed), []
         for _ in range(runs):
-            self._run_in(frame, inputs)
+            self._run_in(frame, inputs, state)
             times.append((np.diff(frame.registers[timed.clocks]) * 1e-9).tolist())
         return times
 
-    def _run_in(self, frame: _Frame, inputs: tuple[object, ...]) -> tuple[Array, ...]:
+    def _run_in(self, frame: _Frame, inputs: tuple[object, ...], state: Memory | None) -> tuple[Array, ...]:
+        if state:
+            frame.registers[self._bytecode.state] = state.address
         if (result := frame.call(inputs)) is None:
             # The native check only says no. Here we convert what can be converted, and find out what is wrong.
             with no_fork():
                 from sketchtune.runtime.model.inputs import dense_arrays
-                from sketchtune.runtime.model.shapes import Shapes
+                from sketchtune.runtime.model.shapes import sizes_of
 
             if (result := frame.call(arrays := dense_arrays(self.plan, inputs))) is None:
-                Shapes(self.plan).sizes_of(arrays)
+                sizes_of(self.plan, arrays, state.counters.tolist() if state else [])
         if isinstance(result, tuple):
             return result
         assert result is not None
-        raise self._error(result)
+        raise self._error(result) if result > 0 else self.plan.state.requirements[~result].error(frame.registers)
 
     def _error(self, failure: int) -> Error:
         number, status = divmod(failure, 1 << 32)

@@ -2,7 +2,8 @@
 ;
 ; The placeholders are the opcodes. Below, d, a and b stand for the contents of an instruction's three registers.
 
-; Returns 0, or if a kernel fails its status, with the number of its step in the upper 32 bits.
+; Returns 0, or if a kernel fails its status, with the number of its step in the upper 32 bits. A requirement
+; that is not met gives a negative number.
 define internal i64 @execute(ptr %code, ptr %registers) nounwind {
 entry:
   br label %fetch
@@ -29,6 +30,9 @@ fetch:
     i32 ${min}, label %min
     i32 ${max}, label %max
     i32 ${clock}, label %clock
+    i32 ${load}, label %load
+    i32 ${store}, label %store
+    i32 ${require}, label %require
     i32 ${clear}, label %clear
     i32 ${copy}, label %copy
     i32 ${call}, label %call
@@ -66,22 +70,55 @@ max:
 clock:
   %now = call i64 @sketchtune_now()
   br label %set
+load:
+  ; Sets d to the word number b from the address a.
+  %words = inttoptr i64 %a to ptr
+  %word = getelementptr i64, ptr %words, i64 %b
+  %loaded = load i64, ptr %word
+  br label %set
 set:
   %result = phi i64 [%sum, %add], [%product, %mul], [0, %division], [%part, %divide], [%least, %min],
-                    [%greatest, %max], [%now, %clock]
+                    [%greatest, %max], [%now, %clock], [%loaded, %load]
   store i64 %result, ptr %d_register
   br label %next
+store:
+  ; The reverse of a load.
+  %stored = load i64, ptr %d_register
+  %counters = inttoptr i64 %a to ptr
+  %counter = getelementptr i64, ptr %counters, i64 %b
+  store i64 %stored, ptr %counter
+  br label %next
+require:
+  ; Returns b unless a is 0.
+  %met = icmp eq i64 %a, 0
+  br i1 %met, label %next, label %refused
+refused:
+  ret i64 %b
 clear:
   ; Zeroes a bytes at the address d.
   %cleared = load ptr, ptr %d_register
   call void @llvm.memset.p0.i64(ptr %cleared, i8 0, i64 %a, i1 false)
   br label %next
 copy:
-  ; Copies b bytes from the address a to the address d.
-  %to = load ptr, ptr %d_register
-  %from = inttoptr i64 %a to ptr
+  ; Copies pieces of b bytes from the address a to the address d. Their pitch at d, and their number, follow d.
+  %destination = load { ptr, i64, i64 }, ptr %d_register
+  %first_to = extractvalue { ptr, i64, i64 } %destination, 0
+  %pitch = extractvalue { ptr, i64, i64 } %destination, 1
+  %pieces = extractvalue { ptr, i64, i64 } %destination, 2
+  %first_from = inttoptr i64 %a to ptr
+  br label %copying
+copying:
+  %left = phi i64 [%pieces, %copy], [%fewer, %piece]
+  %to = phi ptr [%first_to, %copy], [%next_to, %piece]
+  %from = phi ptr [%first_from, %copy], [%next_from, %piece]
+  %copied = icmp eq i64 %left, 0
+  br i1 %copied, label %next, label %piece
+piece:
   call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %b, i1 false)
-  br label %next
+  %fewer = sub i64 %left, 1
+  %next_to = getelementptr i8, ptr %to, i64 %pitch
+  %next_from = getelementptr i8, ptr %from, i64 %b
+  br label %copying
 call:
   ; Calls the kernel a with the packed weights b. The step is d; the workspace and the kernel's `args` follow it.
   %kernel = inttoptr i64 %a to ptr

@@ -26,7 +26,7 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
 
 
 class Definition(NamedTuple):
-    """An operation on two earlier values. For "const", `a` is the number; for "size", its position in `Plan.sizes`."""
+    """An operation on two earlier values. For "const", `a` is the number; for "size" and "counter", its position."""
 
     operation: str
     a: int
@@ -62,10 +62,50 @@ class Port(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where an array lies: in a port or a weight, by position, or among the activations at the offset `at`, a value."""
+    """Where an array lies: in a port or a weight, by position, or else at the offset `at`, which is a value."""
 
-    kind: Literal["input", "output", "weight", "activation"]
+    kind: Literal["input", "output", "weight", "activation", "state"]
     at: int
+
+
+class Copy(NamedTuple):
+    """A copy of `pieces` of `nbytes`, which lie side by side at the source and `pitch` bytes apart at `to`.
+
+    It appends to a cache, or fills an output that only reshapes something else.
+    """
+
+    before: int  # the number of a step, or that of all steps
+    to: Place
+    source: Place
+    pieces: Value
+    nbytes: Value
+    pitch: Value
+
+
+class Counter(NamedTuple):
+    """A number from 0 to `hi` that the state carries. It starts as 0, and a call that succeeds sets it to `next`."""
+
+    name: str
+    hi: int
+    next: Value
+
+
+class Requirement(NamedTuple):
+    """A call is refused, before any of its steps, unless the value `zero` is 0."""
+
+    zero: Value
+    message: Sequence[str | Value]
+
+    def error(self, values: Sequence[int] | Array) -> Error:
+        return Error("".join(part if isinstance(part, str) else str(values[part]) for part in self.message))
+
+
+class State(NamedTuple):
+    """What a session keeps between calls: `nbytes` that start as zeros. The counters come first, in 64 bits each."""
+
+    counters: Sequence[Counter] = ()
+    requirements: Sequence[Requirement] = ()
+    nbytes: int = 0
 
 
 class LayerTime(NamedTuple):
@@ -95,18 +135,19 @@ class Plan(NamedTuple):
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     steps: Sequence[Step]
-    copies: Sequence[tuple[int, Place]]  # the outputs that only reshape something else, which is copied at the end
+    copies: Sequence[Copy]
     activation_bytes: Value
     most_activation_bytes: int  # a number that no call exceeds
+    state: State = State()
 
-    def evaluate(self, sizes: Sequence[int]) -> list[int]:
-        """Compute every value for these sizes."""
+    def evaluate(self, sizes: Sequence[int], counters: Sequence[int] = ()) -> list[int]:
+        """Compute every value for these sizes, and these counters of the state."""
         values: list[int] = []
         for operation, a, b in self.values:
             if operation in OPERATIONS:
                 values.append(OPERATIONS[operation](values[a], values[b]))
             else:
-                values.append(sizes[a] if operation == "size" else a)
+                values.append(a if operation == "const" else (sizes if operation == "size" else counters)[a])
         return values
 
     def as_json(self) -> dict[str, Any]:
@@ -121,13 +162,15 @@ class Plan(NamedTuple):
             places = [place and Place(*place) for place in fields["arguments"]]
             return Step(**fields)._replace(arguments=places, layer=layer)
 
+        counters, requirements, nbytes = data["state"]
         return Plan(**data)._replace(
             sizes=[InputSize(**size) for size in data["sizes"]],
             values=[Definition(*value) for value in data["values"]],
             inputs=[Port(**port) for port in data["inputs"]],
             outputs=[Port(**port) for port in data["outputs"]],
             steps=list(map(step, data["steps"])),
-            copies=[(output, Place(*source)) for output, source in data["copies"]],
+            copies=[Copy(before, Place(*to), Place(*source), *rest) for before, to, source, *rest in data["copies"]],
+            state=State([Counter(*each) for each in counters], [Requirement(*each) for each in requirements], nbytes),
         )
 
 

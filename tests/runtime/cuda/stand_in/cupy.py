@@ -8,6 +8,7 @@ import ctypes
 import os
 import re
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -135,6 +136,18 @@ def from_dlpack(tensor):
     return ndarray(view.shape, view.dtype, MemoryPointer(np.frombuffer(memory, np.uint8), 0, device))
 
 
+def _queue(work):
+    if state.stream and state.stream.recorded is not None:
+        state.stream.recorded.append(work)
+    else:
+        work()
+
+
+def _copy_rows(to, to_pitch, source, source_pitch, width, height, kind, stream):
+    assert width <= min(to_pitch, source_pitch)
+    _queue(lambda: [ctypes.memmove(to + n * to_pitch, source + n * source_pitch, width) for n in range(height)])
+
+
 class Module:
     def load(self, cubin):
         _enter()
@@ -159,10 +172,7 @@ class Function:
         _enter()
         assert shared_mem <= self.most_dynamic
         launch = self, *grid, *block, tuple(args), shared_mem
-        if state.stream and state.stream.recorded is not None:
-            state.stream.recorded.append(launch)
-        else:
-            Function.run(*launch)
+        _queue(partial(Function.run, *launch))
 
     def run(self, blocks, threads, args, dynamic):
         if self.name == "delay":
@@ -198,6 +208,8 @@ def _behind(pointer, kind, count):
 
 
 class Stream:
+    ptr = 0
+
     def __init__(self, non_blocking=False):
         self.recorded = None
 
@@ -219,7 +231,7 @@ class Stream:
 
         def replay():
             for launch in launches:
-                Function.run(*launch)
+                launch()
             state.clock += MILLISECONDS_A_LAUNCH * len(launches)
 
         return SimpleNamespace(upload=_enter, launch=replay)
@@ -263,6 +275,9 @@ cuda = SimpleNamespace(
         deviceGetPCIBusId=lambda number: f"0000:0{number}:00.0",
         setDevice=lambda number: setattr(state, "device", number),
         getDeviceProperties=lambda number: _PROPERTIES,
+        memcpyDeviceToDevice=3,
+        memcpyAsync=lambda to, source, size, kind, stream: _copy_rows(to, size, source, size, size, 1, kind, stream),
+        memcpy2DAsync=_copy_rows,
         memGetInfo=lambda: (MEMORY, MEMORY),
     ),
 )
