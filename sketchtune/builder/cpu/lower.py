@@ -61,6 +61,7 @@ PASSES = (
     group_transposes,
     round_tails,
     hoist_guards,
+    drop_implied_tests,  # again, now that a guard around several statements stands once
     fold_pairwise,
     hoist_invariants,
     unroll,
