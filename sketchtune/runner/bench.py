@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from sketchtune.analysis.flops import flops
 from sketchtune.analysis.sums import LONGEST_CHAIN
 from sketchtune.builder import Compiled
 from sketchtune.errors import Cause, Error
@@ -84,9 +85,11 @@ class Bench:
         self._cases: dict[Reference, tuple[Case, Check]] = {}
         self._by_slack: dict[float, list[Check]] = {}
         self.device = CpuDevice(*setting) if self.gpu is None else GpuDevice(*setting, self.gpu.number)
-        self._chooser = self._chooser_at(timed := timed_sizes(self.func, self.inputs), effort)
+        self._timed = timed_sizes(self.func, self.inputs)
+        first, *others = dict.fromkeys([*self._timed, *edge_sizes(self.func)])
+        self._chooser = self._chooser_at(first, effort)
         cases = self._chooser.cases(retyped)
-        for sizes in (sizes for sizes in edge_sizes(self.func) if sizes != timed):
+        for sizes in others:
             cases += self._chooser_at(sizes, EDGE_EFFORT * effort).lone_case()
         self.checks = self._by_slack[1] = list(map(self._check_of, cases))
 
@@ -132,7 +135,8 @@ class Bench:
         first = self.check(kernel, limit)
         if first.latency is None or (best and first.latency > max(HOPELESS_AT_FIRST * best, FLUKE_SECONDS)):
             return first
-        samples = [first.latency] if first.latency >= WARM_CALL and not self.cold_cache else []
+        is_a_sample = first.latency >= WARM_CALL and not self.cold_cache and len(self._timed) == 1
+        samples = [first.latency] if is_a_sample else []
         return self._time(kernel, limit, first.latency, samples, TRIAL_SECONDS, best)
 
     def turn(self, code: Compiled, limit: float) -> Measurement:
@@ -170,13 +174,20 @@ class Bench:
         for check in reversed(self.checks):
             kernel.poison()
             self.device.poison(check)
-            with time_limit(limit):
+            with time_limit(self.limit_for(check, limit)):
                 seconds.append(kernel.seconds(check, 1))
             if mistake := self._mistake(check, kernel):
                 return Measurement.failure(Cause.MISMATCH, mistake + _where(self.func, check))
         return Measurement(
             min(time for check, time in zip(self.checks, seconds[::-1]) if check.sizes == self.checks[0].sizes)
         )
+
+    def limit_for(self, check: Check, limit: float | None) -> float | None:
+        """A limit is for the first case. One at larger sizes gets more in proportion to its work."""
+        if limit is None or check.sizes == self.checks[0].sizes:
+            return limit
+        own, first = (flops(func) + func.nbytes for func in (check.reference.func, self.checks[0].reference.func))
+        return limit * max(own / max(first, 1), 1)
 
     @property
     def _sweeps(self) -> bool:
@@ -194,20 +205,25 @@ class Bench:
         seconds: float,
         best: float | None,
     ) -> Measurement:
-        """Add to the samples, at least once and for so many seconds, unless they show that it cannot beat `best`."""
+        """Add to the samples, at least once and for so many seconds, unless they show that it cannot beat `best`.
+
+        A sample is the geometric mean over the sizes that are timed.
+        """
         check = self.checks[0]
-        mean_of: Callable[[int], float] = partial(kernel.seconds, check)
-        if self.ring and isinstance(kernel, CpuKernel):
-            mean_of = self.ring.timer(kernel, check.arrays, check.sizes)
+        timed = {each.sizes: each for each in reversed(self.checks) if each.sizes in self._timed}.values()
+        timers = {each: self._timer(kernel, each) for each in timed}
         spent = sum(samples)
         end = time.perf_counter() + seconds
         while True:
             if best and _is_beaten(samples, spent, best):
                 return Measurement(min(samples))
-            calls = 1 if self._sweeps or check.restores else max(1, int(SAMPLE_SECONDS / estimate))
-            self.device.settle(check)
-            with time_limit(limit and limit + calls * estimate):
-                samples.append(mean_of(calls))
+            calls = 1 if self._sweeps or check.restores else max(1, int(SAMPLE_SECONDS / estimate / len(timed)))
+            times = []
+            for each, mean_of in timers.items():
+                self.device.settle(each)
+                with time_limit(self.limit_for(each, limit and limit + calls * estimate)):
+                    times.append(mean_of(calls))
+            samples.append(statistics.geometric_mean(times))
             estimate, spent = min(estimate, samples[-1]), spent + calls * samples[-1]
             if time.perf_counter() >= end and (len(samples) >= FEWEST_SAMPLES or spent >= AMPLE_SECONDS):
                 break
@@ -216,6 +232,11 @@ class Bench:
             return Measurement.failure(Cause.MISMATCH, f"after several calls, {mistake}")
         noise = noise_of(samples[1:]) if len(samples) > FEWEST_SAMPLES else None
         return Measurement(statistics.median_low(samples), noise=noise)
+
+    def _timer(self, kernel: CpuKernel | GpuKernel, check: Check) -> Callable[[int], float]:
+        if self.ring and isinstance(kernel, CpuKernel):
+            return self.ring.timer(kernel, check.arrays, check.sizes)
+        return partial(kernel.seconds, check)
 
 
 _installed: list[Bench] = []  # in a worker, and in its forks: one at most

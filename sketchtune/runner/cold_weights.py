@@ -19,7 +19,7 @@ from sketchtune.target.abi import ALIGNMENT
 
 
 class WeightRing:
-    """The memory for the copies. All the kernels of a bench share it, so only the latest timer may be used."""
+    """The memory for the copies. All the kernels of a bench share it, so only the latest kernel may be timed."""
 
     def __init__(self, model_bytes: int, target: Target) -> None:
         self._bytes = min(model_bytes, sweep_bytes(target))

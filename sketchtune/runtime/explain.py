@@ -16,7 +16,6 @@ from sketchtune.analysis.launch import launch
 from sketchtune.analysis.roofline import Limit, limit
 from sketchtune.builder import CpuCompiled, compile_func
 from sketchtune.builder.cpu import size
-from sketchtune.builder.cpu.emit import WORK_PER_THREAD
 from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.passes import run_passes
 from sketchtune.builder.tree import loops_in
@@ -162,7 +161,7 @@ def _cpu_shape(func: PrimFunc, target: Target) -> tuple[int, int]:
     """Threads and lanes as lowering leaves them, since it vectorises loops of its own accord."""
     body = run_passes(func, target, PASSES).root.body
     parallel = [loop for loop in loops_in(body) if loop.kind == "parallel"]
-    threads = [min(target.cores, loop.extent, size.work((loop,), target) // WORK_PER_THREAD) for loop in parallel]
+    threads = [size.threads(loop, target) for loop in parallel]
     stores: Counter[int] = Counter()
 
     def count(body: Body, times: int, extent: int) -> None:

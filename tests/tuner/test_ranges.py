@@ -9,7 +9,9 @@ from numpy.testing import assert_array_equal
 
 import sketchtune
 from sketchtune import Database, Error, Schedule, te, workloads
+from sketchtune.runner.bench import Bench
 from sketchtune.schedule.variants import joined, up_to, variant_ends, variants_of
+from sketchtune.verify.sizes import timed_sizes
 from tests.programs import two_stages
 
 GMM = workloads.get("GMM", m=range(1, 41), n=16, k=8)
@@ -84,3 +86,18 @@ def test_a_kernel_that_is_wrong_at_one_edge_only_fails_its_check():
     switch = variant_ends(func)[-1][0] + 1
     assert {0, 1, switch, 40} <= set(sizes)
     assert measure(switch).error.startswith("mismatch")
+
+
+def test_a_short_range_is_timed_at_a_few_sizes_and_a_long_one_or_the_users_inputs_at_one():
+    short, long = (workloads.get("GMM", m=range(1, end), n=16, k=8) for end in (9, 513))
+    assert sorted(timed_sizes(short, {})) == [(2,), (3,), (6,), (8,)]
+    assert timed_sizes(short, {0: np.ones((1, 7, 8))}) == [(7,)]
+    assert timed_sizes(long, {}) == [(181,)]
+
+
+def test_a_limit_that_suits_the_timed_size_does_not_cut_off_the_check_at_the_upper_end():
+    sizes = range(1, 1025)
+    bench = Bench(workloads.get("GMM", m=sizes, n=sizes, k=64), sketchtune.Target("cpu"))
+    bench.prepare(effort=0.02)
+    limits = {check.sizes: bench.limit_for(check, 1.0) for check in bench.checks}
+    assert limits[1, 1] == limits[363, 363] == 1 and 7 < limits[1024, 1024] < 9

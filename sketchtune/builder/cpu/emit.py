@@ -28,6 +28,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.index import MEMORY, ZERO, Index, Size, Var
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Block, Body, For, If, Store
 from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of, without
 from sketchtune.language.func import PrimFunc
@@ -41,9 +42,6 @@ _ARGUMENTS = "ptr %args, ptr %packed, ptr %workspace"
 # limit for a function is a quarter of the smallest stack that a thread gets (128 KiB, with musl).
 STACK_BUFFER_BYTES = 4096
 STACK_BYTES = 32768
-
-# A thread is worth starting for this much work, in the units of size.py: about the microsecond that handing over costs.
-WORK_PER_THREAD = 8192
 
 
 @dataclass
@@ -283,16 +281,24 @@ class _Function:
         for key, position in captured.items():
             slot = advance(self.code, "index", args, constant(position, "index"))
             self.code.line(f"store {self.exprs.lookup(key)}, {slot}")
-        work = size.work((loop,), self.target)
-        threads = max(min(self.target.cores, loop.extent, work // WORK_PER_THREAD), 1)
-        self.peak = max(self.peak, self.top + threads * task.peak)
-        stop = self._limited(constant(loop.extent, "index"), "min", trips_of(loop).stops, ALWAYS)
-        call, iterations = Value(name, "ptr"), self._limited(stop, "max", [ZERO], ALWAYS)
-        if threads > 1 and (work >= threads * stealing.LONG_SHARE or stealing.is_uneven(loop)):
+        stops, threads = trips_of(loop).stops, size.threads(loop, self.target)
+        iterations = self._limited(constant(loop.extent, "index"), "min", stops, ALWAYS)
+        call, iterations = Value(name, "ptr"), self._limited(iterations, "max", [ZERO], ALWAYS)
+        if threads > 1 and (
+            size.work((loop,), self.target) >= threads * stealing.LONG_SHARE or stealing.is_uneven(loop)
+        ):
             self.module.declarations[stealing.SOURCE] = None
             args = stealing.job_for(self.code, call, args, iterations, threads)
-            call, iterations = stealing.STEAL, constant(threads, "index")
-        numbers = constant(task.peak, "index"), iterations, constant(threads, "index")
+            call, iterations = stealing.STEAL, (used := constant(threads, "index"))
+        elif counts := [stop for stop in stops if stop.vars and all(map(is_size, stop.vars))]:
+            share = size.least_share(loop, self.target)
+            threads = max(min(self.target.cores, loop.extent // share), 1)
+            used = self._limited(constant(threads, "index"), "min", [count // share for count in counts], ALWAYS)
+            used = self._limited(used, "max", [Index(1)], ALWAYS)
+        else:
+            used = constant(threads, "index")
+        self.peak = max(self.peak, self.top + threads * task.peak)
+        numbers = constant(task.peak, "index"), iterations, used
         self.code.line(self.code.call("void", PARALLEL, call, args, self._workspace(self.top), *numbers))
         for buffer in captured:
             if isinstance(buffer, Buffer):

@@ -23,6 +23,8 @@ SCATTERED_LANE_SIZE = 3  # an address, a load or a store, and a move between the
 INTERLEAVED = 4
 MAX_LANES = 64  # a mask must fit in an integer
 
+WORK_PER_THREAD = 8192  # makes a thread worth starting: about the microsecond that handing over costs
+
 
 def lanes(loop: For, target: Target) -> int:
     """How many iterations of a vector loop are emitted as one vector, which may be several registers wide."""
@@ -48,6 +50,16 @@ def code_size(body: Body, target: Target) -> int:
 
 def work(body: Body, target: Target) -> int:
     return _size(body, target, (*STRAIGHT_LINE, "serial", "parallel"))
+
+
+def threads(loop: For, target: Target) -> int:
+    """How many threads a parallel loop is worth, at the usual sizes."""
+    return max(min(target.cores, loop.extent, work((loop,), target) // WORK_PER_THREAD), 1)
+
+
+def least_share(loop: For, target: Target) -> int:
+    """How many iterations of a parallel loop are worth a thread."""
+    return -(-WORK_PER_THREAD // max(work(loop.body, target), 1))
 
 
 def _size(body: Body, target: Target, repeated: tuple[str, ...], lane: Var | None = None, width: int = 1) -> int:
