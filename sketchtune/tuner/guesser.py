@@ -9,10 +9,12 @@ from itertools import islice, takewhile, zip_longest
 from random import Random
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sketchtune.analysis.flops import flops
 from sketchtune.builder import Compiled, compile_func
 from sketchtune.deadlines import NEVER, in_seconds, is_past
 from sketchtune.errors import Cause, Error
-from sketchtune.language.func import PrimFunc
+from sketchtune.ir.sizes import size_variables, usual_sizes
+from sketchtune.language.func import PrimFunc, at_sizes
 from sketchtune.runner import locks
 from sketchtune.runner.interface import Measurement
 from sketchtune.runner.options import ColdWeights
@@ -81,7 +83,9 @@ class Guesser:
                 build = next(self._builds([favourite]), None)
                 if build and (seconds := self._rough_seconds(build)) is not None:
                     # The cost model ranks what planners make well enough. Of other candidates it may have missed any.
-                    if seconds < SLIGHT + (SURPRISE * favourite.predicted if favourite.plans else 0):
+                    if seconds < SLIGHT + (
+                        SURPRISE * favourite.predicted * _timed_share(self.func) if favourite.plans else 0
+                    ):
                         return self._guess(build, [])
                     field.append(build)
             likely = best_by_model(self._search, MAX_ENTRANTS, in_seconds(ESTIMATING))
@@ -155,3 +159,10 @@ class Guesser:
         if self._check_target != self.target:
             how += " and checked as built for this machine" if self._check_target else ", and has not been run"
         return Guess(winner.trace, winner.compiled, "neighbour" if names else "estimate", how)
+
+
+def _timed_share(func: PrimFunc) -> float:
+    """The share of a program's work at its upper ends, for which a prediction is, that it does where it is timed."""
+    ends = usual_sizes(func), tuple(size.hi for size in size_variables(func.original))
+    timed, most = (flops(at_sizes(func, sizes)) for sizes in ends)
+    return timed / most if most else 1
