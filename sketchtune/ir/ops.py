@@ -20,13 +20,20 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGIC = ("and", "or", "not")
 CHOICES = ("if_then_else", "select")
 LOGARITHMS = ("log", "log2", "log10")
-MATH = ("exp", *LOGARITHMS, "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "pow", "floor", "ceil", "round")
+# Rare in hot loops, so every target calls its C library for them, under these names.
+LIBRARY = ("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot")
+ROUNDINGS = ("floor", "ceil", "round")
+MATH = ("exp", *LOGARITHMS, "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "pow", *LIBRARY, *ROUNDINGS)
+BINARY_MATH = ("pow", "atan2", "hypot")
+BIT_COUNTS = ("popcount", "clz")  # of the bits that are set, and of the leading zeros
+# The same bits as another type. Each type has an operator, so that `op` can rebuild a node from its name and arguments.
+REINTERPRETS = {f"as_{dtype}": dtype for dtype in (*dtypes.INTEGERS, *dtypes.FLOATS)}
 # `in_range(i, n)` and `at_most(i, n)` are the index i. It is an error if that is outside `range(n)`, or above n.
 CHECKS = ("in_range", "at_most")
 # Lowering's name for a `mul` in the term of a sum, which may be fused with the addition and so go unrounded.
 PRODUCT = "product"
 CHECK = "check"  # what lowering makes of both CHECKS: `in_range`, with a number that identifies the check
-OPERATORS = (*ARITHMETIC, *BITWISE, *COMPARISONS, *LOGIC, *CHOICES, *MATH, "cast")
+OPERATORS = (*ARITHMETIC, *BITWISE, *COMPARISONS, *LOGIC, *CHOICES, *MATH, *BIT_COUNTS, *REINTERPRETS, "cast")
 
 TRUE = Const(True, "bool")
 FALSE = Const(False, "bool")
@@ -82,12 +89,14 @@ def op(name: str, *operands: Operand) -> Expr:
         if isinstance(condition, Const):
             return then if condition.value else otherwise
         return _node(name, (condition, then, otherwise), then.dtype)
+    if name in REINTERPRETS or name in BIT_COUNTS:
+        return _on_bits(name, operands[0])
     dtype = _common_type(operands)
     if dtypes.is_float(dtype) and (exact := _without_rounding_integers(name, operands, dtype)):
         return exact
     args = tuple(cast(operand, dtype) for operand in operands)
     if not dtypes.is_float(dtype):
-        if name in ("floor", "ceil", "round"):
+        if name in ROUNDINGS:
             return args[0]
         if (name in MATH or name == "div") and not (name == "pow" and _is_whole_power(*args)):
             return op(name, *(cast(arg, "float32") for arg in args))
@@ -100,6 +109,24 @@ def op(name: str, *operands: Operand) -> Expr:
     if name == "neg" and isinstance(args[0], Const):
         return const(-args[0].value, dtype)
     return _node(name, args, "bool" if name in COMPARISONS else dtype)
+
+
+def _on_bits(name: str, operand: Operand) -> Expr:
+    """Reinterpret a value, or count its bits. A number without a type has the result's width, or else 32 bits."""
+    result = REINTERPRETS.get(name)
+    width = dtypes.bits(result) if result else 32
+    if isinstance(operand, int | float | Index):
+        operand = cast(operand, f"float{max(width, 16)}" if isinstance(operand, float) else f"int{width}")
+    source = operand.dtype
+    if result is None:
+        if source not in dtypes.INTEGERS:
+            raise Error(f"{name} needs an integer, not a {source}; cast or reinterpret it")
+        return Op(name, (operand,), source)
+    if source == "bool" or dtypes.bits(source) != width:
+        raise Error(f"a {source} cannot be reinterpreted as a {result}; cast it to a type of {width} bits first")
+    if source == result or not (dtypes.is_float(source) or dtypes.is_float(result)):
+        return cast(operand, result)  # Integers wrap, which keeps their bits.
+    return Op(name, (operand,), result)
 
 
 def bounds_checked(indices: Sequence[Index], shape: Sequence[int]) -> tuple[Index, ...]:
@@ -339,6 +366,8 @@ def value_range(expr: Expr) -> tuple[int, int]:
     widest = dtypes.limits("int64" if dtypes.is_float(expr.dtype) else expr.dtype)
     if not isinstance(expr, Op) or dtypes.is_float(expr.dtype):
         return widest
+    if expr.name in BIT_COUNTS:
+        return 0, dtypes.bits(expr.dtype)
     ranges = [value_range(arg) for arg in (expr.args[1:] if expr.name in CHOICES else expr.args[:2])]
     (a_lo, a_hi), (b_lo, b_hi) = ranges[0], ranges[-1]
     match expr.name:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Handle, Load, Op, Region
 from sketchtune.ir.index import Atom, Digit, Index, Opaque, Var
-from sketchtune.ir.ops import as_index
+from sketchtune.ir.ops import REINTERPRETS, as_index
 from sketchtune.ir.sizes import size_of
 
 # Python's precedence, loosest first.
@@ -168,6 +168,8 @@ class Speller:
             return f"not {_within(args[0], _ATOM)}", _NOT
         if expr.name == "neg":
             return f"-{_within(args[0], _ATOM)}", _SIGN
+        if expr.name in REINTERPRETS:
+            return f'T.reinterpret("{expr.dtype}", {args[0][0]})', _ATOM
         if expr.name == "cast":
             return f'T.Cast("{expr.dtype}", {args[0][0]})', _ATOM
         return f"T.{_CALLS.get(expr.name, expr.name)}({', '.join(text for text, _ in args)})", _ATOM

@@ -164,7 +164,7 @@ class Uses:
         operations = [expr for expr in expressions if isinstance(expr, Op)]
 
         self.need_positive = self._origins(
-            op.args[0] for op in operations if op.name in (*ops.LOGARITHMS, "sqrt", "rsqrt", "pow")
+            op.args[0] for op in operations if op.name in (*ops.LOGARITHMS, "sqrt", "rsqrt", "pow", "acosh")
         )
         # The buffers that serve as an index or as a shift, and the values that are safe there.
         self.ranges: dict[Buffer, tuple[int, int]] = {}

@@ -161,6 +161,8 @@ class _Translation(Rewrite):
                 return ops.cast(Load(self.storage[buffer][0], self.indices(expr.indices)), dtype)
             case Op("cast", (inner,)):
                 return self.converted(self.expr(inner), inner.dtype, expr.dtype)
+            case Op(name, (inner,)) if name in ops.REINTERPRETS:
+                return ops.cast(ops.op(name, ops.cast(self.expr(inner), inner.dtype)), dtype)
         assert isinstance(expr, Op)
         return ops.op(expr.name, *map(self.expr, expr.args))
 
@@ -187,6 +189,8 @@ class _Translation(Rewrite):
             case Op("cast", (inner,)):
                 value, magnitude = self.number(inner)
                 return Number(Value(self.converted(value.expr, inner.dtype, expr.dtype)), magnitude)
+            case Op(name) if name in ops.REINTERPRETS:
+                return Number(Value(self.expr(expr)))
         args = [self.number(arg) for arg in expr.args]
         result = self.kept(Value(ops.op(expr.name, *(arg.value.expr for arg in args))))
         magnitude = self.magnitudes.of(expr.name, result, args)

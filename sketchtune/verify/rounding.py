@@ -24,7 +24,7 @@ PASSES = 3
 # The trips whose roundings are allowed for in a loop without a real bound. Generated inputs make far fewer.
 UNBOUNDED_TRIPS = 1 << 12
 
-_STEPS = ("floor", "ceil", "round", "floordiv", "floormod", *ops.COMPARISONS)
+_STEPS = (*ops.ROUNDINGS, "floordiv", "floormod", *ops.COMPARISONS, *ops.REINTERPRETS)
 _WITHIN_ONE = ("tanh", "sigmoid", "erf", "sin", "cos")
 
 
@@ -142,7 +142,10 @@ class Rounding:
                 return a._replace(bound=a.bound * (1 + epsilon(op.dtype)))
             case "cast":
                 return either.rounded(op.dtype)
-            case "exp":
+            case name if name in ops.REINTERPRETS:  # It is exact, and may be any value of its type.
+                whole = not dtypes.is_float(op.dtype)
+                return Values(2.0 ** dtypes.bits(op.dtype) if whole else math.inf, whole, jumps=either.jumps)
+            case "exp" | "sinh" | "cosh":
                 fits = a.bound < math.log(_largest(op.dtype))
                 self.overflows |= not fits
                 bound = math.exp(a.bound) if fits else math.inf

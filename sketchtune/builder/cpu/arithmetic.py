@@ -3,7 +3,7 @@
 from math import isnan
 
 from sketchtune.builder.cpu import elementary
-from sketchtune.builder.cpu.code import Code, Value, constant
+from sketchtune.builder.cpu.code import Code, Value, constant, suffix
 from sketchtune.ir import dtypes, ops
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", ops.PRODUCT: "fmul", "div": "fdiv", "ne": "fcmp une"}
@@ -19,6 +19,8 @@ _DROPPED_BITS = 39
 
 
 def apply(code: Code, name: str, *args: Value) -> Value:
+    if name in ops.REINTERPRETS:
+        return code.convert("bitcast", args[0], ops.REINTERPRETS[name])
     return (_on_floats if dtypes.is_float(args[0].dtype) else _on_integers)(code, name, args[0], args[-1])
 
 
@@ -141,8 +143,11 @@ def _on_floats(code: Code, name: str, a: Value, b: Value) -> Value:
         a, b = (a, b) if a.known is not None else (b, a)
         result = code.select(code.binary("fcmp olt" if name == "min" else "fcmp ogt", a, b), a, b)
         return result if a.known is not None and not isnan(a.known) else _or_nan(code, result, a)
+    args = (a, b) if name in ops.BINARY_MATH else (a,)
     if name in _FLOAT_INTRINSICS:
-        return code.intrinsic(_FLOAT_INTRINSICS[name], *((a, b) if name == "pow" else (a,)))
+        return code.intrinsic(_FLOAT_INTRINSICS[name], *args)
+    if name in ops.LIBRARY:
+        return elementary.from_libm(code, name, *args)
     if name == "rsqrt" and a.dtype == "float32" and code.has_avx512:
         return elementary.rsqrt(code, a)
     if name == "rsqrt":
@@ -197,6 +202,11 @@ def _on_integers(code: Code, name: str, a: Value, b: Value) -> Value:
             return _on_integers(code, "max", a, code.binary("sub", zero, a)) if sign == "s" else a
         case "pow":
             return _integer_power(code, a, b)
+        case "popcount":
+            return code.intrinsic("ctpop", a)
+        case "clz":  # The flag says that 0 is a valid argument.
+            call = code.call(a.type, f"llvm.ctlz.{suffix(a.dtype, a.lanes)}", a, constant(False, "bool"))
+            return code.pure(a.dtype, a.lanes, call, a)
         case "bitnot":
             return code.binary("xor", a, constant(-1, a.dtype))
         case "shl" | "shr":

@@ -33,11 +33,16 @@ SQRT_HALF_BITS = 0x3F3504F3
 
 
 def apply(code: Code, name: str, x: Value) -> Value:
-    """Emit one of `FUNCTIONS`. For float64, libm is called on each lane; it has all of them but sigmoid."""
-    if x.dtype != "float64" or name == "sigmoid":
-        return FUNCTIONS[name](code, x)
-    scalars = [code.shuffle(x, [lane]) for lane in range(x.lanes)]
-    return code.concatenate([code.here(x.dtype, 1, code.call("double", name, scalar)) for scalar in scalars])
+    """Emit one of `FUNCTIONS`. For float64 it comes from libm, which has all of them but sigmoid."""
+    return FUNCTIONS[name](code, x) if x.dtype != "float64" or name == "sigmoid" else from_libm(code, name, x)
+
+
+def from_libm(code: Code, name: str, *args: Value) -> Value:
+    """Call the C library's function on each lane."""
+    first, *_ = args = code.same_lanes(*args)
+    lanes = [[code.shuffle(arg, [lane]) for arg in args] for lane in range(first.lanes)]
+    name += "f" * (first.dtype == "float32")
+    return code.concatenate([code.here(first.dtype, 1, code.call(lane[0].type, name, *lane)) for lane in lanes])
 
 
 def exp(code: Code, x: Value) -> Value:

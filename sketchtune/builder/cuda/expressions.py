@@ -38,7 +38,7 @@ _LIBRARY = {"abs": "fabs", "round": "rint"} | {name: name for name in ops.MATH i
 _ANY_TYPE = {"min": "minimum", "max": "maximum"}
 _ON_FLOATS = {"floordiv": "float_quotient", "floormod": "float_remainder", "log2": "exact_log2", "log10": "exact_log10"}
 _ON_INTEGERS = {"floordiv": "floor_quotient", "floormod": "floor_remainder", "abs": "magnitude"}
-_ON_INTEGERS |= {"shl": "shift_left", "shr": "shift_right", "pow": "whole_power"}
+_ON_INTEGERS |= {"shl": "shift_left", "shr": "shift_right", "pow": "whole_power", "popcount": "set_bits", "clz": "leading_zeros"}
 
 
 def identifier(name: str) -> str:
@@ -81,6 +81,8 @@ class Expressions:
                 return self.name(buffer) if buffer in self.scalars else f"{self.name(buffer)}[{self.bare(index)}]"
             case Op("cast", (value,)):
                 return _cast(self.expr(value), value.dtype, expr.dtype)
+            case Op(name, (value,)) if name in ops.REINTERPRETS:
+                return f"reinterpret<{TYPES[expr.dtype]}, {TYPES[value.dtype]}>({self.bare(value)})"
             case Op(ops.CHECK, args):
                 return f"in_range({', '.join(map(self.bare, args))}, status)"
             case Op("pow", (Const(2.0), exponent), "float32"):

@@ -303,6 +303,18 @@ template <class T> __device__ inline T float_quotient(T a, T b) {
   return quotient - below > (T)0.5 ? below + 1 : below;
 }
 
+// reinterpret
+template <class To, class From> __device__ inline To reinterpret(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+
+// bits_of
+template <class T> __device__ inline unsigned long long bits_of(T x) { return x & (~0ULL >> (64 - 8 * sizeof x)); }
+
+// set_bits
+template <class T> __device__ inline T set_bits(T x) { return (T)__popcll(bits_of(x)); }
+
+// leading_zeros
+template <class T> __device__ inline T leading_zeros(T x) { return (T)(__clzll(bits_of(x)) - 64 + 8 * sizeof x); }
+
 // whole_power
 template <class T> __device__ inline T whole_power(T base, T exponent) {
   if (is_negative(exponent) && magnitude(base) != 1) return 0;

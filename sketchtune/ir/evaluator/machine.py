@@ -286,6 +286,8 @@ class Machine:
                 return Number(held_as(expr.dtype, self.wide).type(expr.value))
             case Op("cast", (arg,)):
                 return numbers.convert(self.value(arg, lanes), arg.dtype, expr.dtype, self.wide)
+            case Op(name, (arg,)) if name in ops.REINTERPRETS:
+                return numbers.reinterpret(self.value(arg, lanes), arg.dtype, expr.dtype, self.wide)
             case Op("and", (a, b)):
                 return self.choice(a, b, ops.FALSE, lanes)
             case Op("or", (a, b)):

@@ -38,10 +38,18 @@ _SLOPES: dict[str, Callable[..., Sequence[Any]]] = {
     "erf": lambda xp, y, x: (2 / math.sqrt(math.pi) * xp.exp(-x * x),),
     "sin": lambda xp, y, x: (1.0,),
     "cos": lambda xp, y, x: (1.0,),
+    **dict.fromkeys(("asin", "acos", "acosh"), lambda xp, y, x: (abs(1 - x * x) ** -0.5,)),
+    "atan": lambda xp, y, x: (1 / (1 + x * x),),
+    "atan2": lambda xp, y, a, b: (b / (a * a + b * b), a / (a * a + b * b)),
+    **dict.fromkeys(("sinh", "cosh"), lambda xp, y, x: (abs(y) + 1,)),  # which is no less than either
+    "asinh": lambda xp, y, x: ((1 + x * x) ** -0.5,),
+    "atanh": lambda xp, y, x: (1 / (1 - x * x),),
+    "hypot": lambda xp, y, a, b: (a / y, b / y),
 }
 # These operators have a pole or the end of their domain at 0 in the argument at this position, so the derivative holds
 # only for errors that are small beside that argument. Other derivatives hold for errors that are small beside 1.
-_POLES = {"div": 1, "pow": 0, "log": 0, "log2": 0, "log10": 0, "sqrt": 0, "rsqrt": 0}
+_POLES = {"div": 1, "pow": 0, "log": 0, "log2": 0, "log10": 0, "sqrt": 0, "rsqrt": 0, "atan2": 0}
+_POLES_AT_ONE = ("asin", "acos", "acosh", "atanh")  # and at -1
 _LINEAR = 1e300  # division is linear in its dividend, so that derivative holds for any finite error
 
 
@@ -66,6 +74,7 @@ class Magnitudes(NamedTuple):
             for position, arg in enumerate(args):
                 if arg.magnitude is not None:
                     reach = abs(arg.value) if _POLES.get(name) == position else _LINEAR if name == "div" else 1.0
+                    reach = abs(1 - abs(arg.value)) if name in _POLES_AT_ONE else reach
                     total = xp.where(self.error * self.excess(arg) <= 0.5 * reach, total, math.inf)
             return total
         if all(arg.magnitude is None for arg in args):

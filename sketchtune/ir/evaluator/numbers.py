@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sketchtune.ir import dtypes
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.evaluator.magnitudes import Magnitudes, Number, magnitude_of
 
 LONGEST_PLAIN_PRODUCT = 1024  # terms that BLAS may add in float32
@@ -44,6 +44,15 @@ def _power(base: Any, exponent: Any) -> Any:
         return np.power(base, exponent)
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (np.abs(base) != 1), 0, whole)
+
+
+def _popcount(x: Any) -> Any:
+    return np.bitwise_count(x.astype(f"u{x.itemsize}")).astype(x.dtype)
+
+
+def _leading_zeros(x: Any) -> Any:
+    smeared = reduce(lambda bits, step: bits | bits >> step, (1, 2, 4, 8, 16, 32), x.astype(f"u{x.itemsize}"))
+    return _popcount(~smeared).astype(x.dtype)
 
 
 # What each operator of `ops` computes, as a function of NumPy arrays.
@@ -86,7 +95,10 @@ UFUNCS: dict[str, Any] = {
     "erf": _erf,
     "sin": np.sin,
     "cos": np.cos,
+    **{name: getattr(np, name) for name in ops.LIBRARY},
     "pow": _power,
+    "popcount": _popcount,
+    "clz": _leading_zeros,
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
@@ -106,6 +118,12 @@ def convert(number: Number, source: str, target: str, wide: bool) -> Number:
         return number
     value = np.asarray(number.value).astype(held_as(target, False)).astype(held_as(target, wide), copy=False)
     return Number(value, number.magnitude if dtypes.is_float(target) else None)
+
+
+def reinterpret(number: Number, source: str, target: str, wide: bool) -> Number:
+    """Take a number's bits as another type. A float that is held `wide` is rounded to its own type first."""
+    bits = np.asarray(number.value).astype(held_as(source, False))
+    return Number(bits.view(held_as(target, False)).astype(held_as(target, wide), copy=False))
 
 
 def held_as(dtype: str, wide: bool) -> np.dtype[Any]:

@@ -119,9 +119,7 @@ def leaky_relu(x: Value, /, *, alpha: float = 0.01) -> Value:
 
 @pointwise("Log1p")
 def log1p(x: Value, /) -> Value:
-    """Compute `log(1 + x)` accurately for a small `x`. The quotient undoes the rounding of `1 + x`."""
-    rounded = 1.0 + x
-    return te.Select(te.any(rounded == 1, x == math.inf), x, te.log(rounded) * (x / (rounded - 1.0)))
+    return te.log1p(x)
 
 
 @pointwise("Mod")

@@ -19,6 +19,10 @@
 extern "C" {
 FUNCTION(exp) FUNCTION(exp2) FUNCTION(log) FUNCTION(sqrt) FUNCTION(tanh) FUNCTION(erf) FUNCTION(sin) FUNCTION(cos)
 FUNCTION(log2) FUNCTION(log10) FUNCTION(floor) FUNCTION(ceil) FUNCTION(rint) FUNCTION(fabs)
+FUNCTION(asin) FUNCTION(acos) FUNCTION(atan) FUNCTION(sinh) FUNCTION(cosh) FUNCTION(asinh) FUNCTION(acosh)
+FUNCTION(atanh)
+double atan2(double, double) noexcept, hypot(double, double) noexcept;
+float atan2f(float, float) noexcept, hypotf(float, float) noexcept;
 double pow(double, double) noexcept, fmod(double, double) noexcept, copysign(double, double) noexcept;
 double ldexp(double, int) noexcept;
 float powf(float, float) noexcept;
@@ -26,6 +30,8 @@ long long atoll(const char*) noexcept;
 int dprintf(int, const char*, ...);
 }
 #undef FUNCTION
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double rsqrt(double x) { return 1 / sqrt(x); }

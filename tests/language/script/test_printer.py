@@ -73,7 +73,8 @@ def test_random_expressions_parse_back(seed):
         if indices_only and kind < 0.6:
             return ops.op(rng.choice(["floordiv", "floormod", "mul"]), expr(depth - 1, True), rng.choice([2, 3, 8, -4]))
         name = rng.choice(["add", "add", "sub", "mul", "min", "floordiv"] if indices_only else ops.OPERATORS[:-1])
-        unary = name in ("neg", "abs", "bitnot", "not") or (name in ops.MATH and name != "pow")
+        unary = name in ("neg", "abs", "bitnot", "not") or (name in ops.MATH and name not in ops.BINARY_MATH)
+        unary = unary or name in (*ops.BIT_COUNTS, *ops.REINTERPRETS)
         count = 3 if name in ops.CHOICES else 1 if unary else 2
         return ops.op(name, *(expr(depth - 1, indices_only or rng.random() < 0.3) for _ in range(count)))
 
