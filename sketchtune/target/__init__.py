@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from sketchtune.errors import Error
-from sketchtune.target import host
+from sketchtune.target import host, tvm
 from sketchtune.target.cpu import CPU_ARCHS, extensions_of, included_archs
 from sketchtune.target.cuda import CUDA_ARCHS, CudaArch, current_device
 
@@ -30,7 +30,7 @@ class Target:
 
     def __init__(
         self,
-        kind: str = "cpu",
+        kind: str | Mapping[str, Any] = "cpu",
         *,
         cores: int | None = None,
         arch: str | None = None,
@@ -40,6 +40,12 @@ class Target:
         l3_bytes: int | None = None,
         extensions: str | Iterable[str] | None = None,
     ) -> None:
+        if isinstance(kind, Mapping) or (isinstance(kind, str) and tvm.is_tvms(kind)):
+            kind, options = tvm.translated(kind)
+            own: dict[str, Any] = {"cores": cores, "arch": arch, "model": model, "extensions": extensions}
+            own |= {"l1_bytes": l1_bytes, "l2_bytes": l2_bytes, "l3_bytes": l3_bytes}
+            Target.__init__(self, kind, **options | {name: value for name, value in own.items() if value is not None})
+            return
         if kind not in ("cpu", "llvm", "cuda"):
             raise Error(f"unknown target {kind!r}; the known kinds are cpu (or llvm) and cuda")
         if cores is not None and (type(cores) is not int or not 1 <= cores <= host.MAX_CORES):
@@ -57,11 +63,11 @@ class Target:
         object.__setattr__(self, "extensions", _checked_extensions(extensions, self.arch))
 
     @classmethod
-    def of(cls, target: Target | str) -> Target:
-        """A target, or the one that a string such as "cpu", "cpu:cores=4" or "cuda:arch=sm_90" names."""
+    def of(cls, target: Target | str | Mapping[str, Any]) -> Target:
+        """A target, or the one that a string such as "cpu:cores=4" or "cuda:arch=sm_90", or TVM's spelling, names."""
         if isinstance(target, Target):
             return target
-        if not isinstance(target, str):
+        if not isinstance(target, str | Mapping):
             raise Error(f"a target is a Target or a string such as 'cpu:cores=4', not {type(target).__name__}")
         kind, options = spelt_out(target)
         return cls(kind, **options)
@@ -121,8 +127,10 @@ class Target:
 _OPTIONS = ("arch", "cores", "l1_bytes", "l2_bytes", "l3_bytes", "extensions")
 
 
-def spelt_out(spelling: str) -> tuple[str, dict[str, Any]]:
+def spelt_out(spelling: str | Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """The kind and the options in a target's spelling."""
+    if isinstance(spelling, Mapping) or tvm.is_tvms(spelling):
+        return tvm.translated(spelling)
     kind, _, rest = spelling.partition(":")
     options: dict[str, Any] = {}
     for option in filter(None, rest.split(",")):
