@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from sketchtune.language import te as te
     from sketchtune.language.func import PrimFunc as PrimFunc
     from sketchtune.language.func import parse as parse
+    from sketchtune.language.module import IRModule as IRModule
     from sketchtune.runtime.kernel import Kernel as Kernel
     from sketchtune.runtime.model.compiled import load as load
     from sketchtune.runtime.native import set_num_threads as set_num_threads
@@ -49,6 +50,7 @@ _NAMES = {
     "importers.onnx": ("from_onnx",),
     "importers.torch": ("from_torch",),
     "language.func": ("PrimFunc", "parse"),
+    "language.module": ("IRModule",),
     "runtime.kernel": ("Kernel",),
     "runtime.model.compiled": ("load",),
     "runtime.native": ("set_num_threads",),

@@ -17,6 +17,7 @@ from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
 from sketchtune.ir.sizes import require_bounded
 from sketchtune.language.func import PrimFunc
+from sketchtune.language.module import function_of
 from sketchtune.runner import jobs
 from sketchtune.runtime.kernel import Kernel
 from sketchtune.schedule.every_size import require_runnable_at
@@ -246,7 +247,7 @@ def compile(
     an `Error`. `kernel.origin` says which. Nothing is written to the database. A guess, or a record of an older
     release, is checked first: on `inputs`, where they are given.
     """
-    func = Schedule(func).original
+    func = function_of(func)
     with needs_memory("compile the program"):
         (built,) = best_code([func], Target.of(target), database, strict, {} if inputs is None else {func: inputs})
         return Kernel(func, built.compiled, built.origin, built.trace)
@@ -349,7 +350,7 @@ def _built(task: Task) -> Built | None:
 
 
 def _as_schedule(program: PrimFunc | Schedule) -> Schedule:
-    return program if isinstance(program, Schedule) else Schedule(program)
+    return program if isinstance(program, Schedule) else Schedule(function_of(program))
 
 
 @contextmanager

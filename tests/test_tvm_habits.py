@@ -103,3 +103,30 @@ def test_measure_accepts_a_narrower_type_only_within_a_stated_tolerance():
     sch.unsafe_set_dtype("C", 0, "float16")
     assert sketchtune.measure(sch, database=None).error.startswith("mismatch")
     assert sketchtune.measure(sch, database=None, rtol=0.02, atol=0.02).latency > 0
+
+
+def test_a_module_is_printed_changed_and_built_as_in_the_tutorials():
+    @T.ir_module
+    class Net:
+        @T.prim_func
+        def copy(X: T.Buffer((8,), "float32"), Y: T.Buffer((8,), "float32")):
+            for i in range(8):
+                Y[i] = X[i]
+
+    x = np.arange(8, dtype="float32")
+    assert list(sketchtune.build(Net)["copy"](x)) == list(x) and sketchtune.design_space(Net)
+    Net["other"] = matmul().with_attr({"global_symbol": "mm", "a": 1, "b": 2}).without_attr("a")
+    assert Net.other.name == "mm" and Net.other.attrs == {"b": 2}
+    assert {name: sketchtune.parse(Net.script(), name) for name in Net.get_global_vars()} == Net
+    assert Schedule(sketchtune.IRModule.from_expr(Net.copy)).mod["main"] == Net.copy
+    with pytest.raises(Error, match="pass one of its functions, which are copy, other"):
+        sketchtune.build(Net)
+
+
+def test_a_rule_that_topi_names_leaves_the_block_to_the_default_rules():
+    def pool(**attrs):
+        x, k = te.placeholder((64, 128)), te.reduce_axis((0, 2))
+        return te.create_prim_func([x, te.compute((64, 64), lambda i, j: te.max(x[i, 2 * j + k], k), attrs=attrs)])
+
+    named, plain = map(sketchtune.design_space, (pool(schedule_rule="meta_schedule.pool_max"), pool()))
+    assert [sketch.sample(0).func for sketch in named] == [sketch.sample(0).func for sketch in plain]

@@ -8,6 +8,7 @@ SOURCE_BYTES = 4 << 20  # some 8,000 printed stages
 EXPRESSION_DEPTH = 160
 NESTING = 96  # loops, blocks and conditions around a statement; a ten-axis reduction tiled for a GPU has 45
 EXPRESSION_SIZE = 20_000  # operations in one expression, a shared part counted at each use
+TABLE_ENTRIES = 1024  # of a constant table, each of which is a choice in one expression
 RANK = 32  # NumPy broadcasts no more dimensions
 ELEMENTS = 1 << 56  # of a buffer or a loop: a byte offset still fits 64 bits
 SIZE = (1 << 31) - 1  # the upper end of a range of sizes, which a script's `T.int32` holds

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from sketchtune.errors import Error
-from sketchtune.ir.expr import Const
+from sketchtune.ir.expr import Const, Handle
 from sketchtune.ir.index import Index
-from sketchtune.language.value import Value, describe
+from sketchtune.language.value import Array, Value, as_tuple, describe
 
 _DEPTH = 16  # the deepest nesting of lists and dicts; it also stops a list that holds itself
 
@@ -22,7 +22,9 @@ def attributes(attrs: object) -> dict[str, Any]:
     """A checked copy of `attrs`, with constants as numbers and tuples as lists."""
     if not isinstance(attrs, Mapping):
         raise Error(f"attributes are a dict with string keys, not {describe(attrs)}")
-    result: dict[str, Any] = _data(attrs, None, _DEPTH)
+    # An attribute that names buffers is a hint to one of TVM's passes.
+    kept = {k: v for k, v in attrs.items() if not any(isinstance(item, Array | Handle) for item in as_tuple(v))}
+    result: dict[str, Any] = _data(kept, None, _DEPTH)
     return result
 
 

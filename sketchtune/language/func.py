@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -49,20 +50,27 @@ class PrimFunc(Function):
         """A hash of the structure, in hexadecimal: the same in every process and release, whatever the names."""
         return structural_key(self)
 
-    def script(self) -> str:
-        """TVMScript that parses back to an equal function."""
+    def script(self, **_style: Any) -> str:
+        """TVMScript that parses back to an equal function. The options of TVM's printer are ignored."""
         return script(self)
 
-    def show(self) -> None:
+    def show(self, *_args: Any, **_style: Any) -> None:
         print(self.script())
 
-    def with_attr(self, key: str, value: Any) -> PrimFunc:
-        """Return a copy with one more attribute. `global_symbol` renames it, and TVM's other own ones are dropped."""
+    def with_attr(self, key: str | Mapping[str, Any], value: Any = None) -> PrimFunc:
+        """Return a copy with more attributes. `global_symbol` renames it, and TVM's other own ones are dropped."""
+        if isinstance(key, Mapping):
+            return reduce(lambda func, item: func.with_attr(*item), key.items(), self)
         if key == "global_symbol" and isinstance(value, str):
             return replace(self, name=value)
         func = self if is_dialect(key) else replace(self, attrs={**self.attrs, **attributes({key: value})})
         layout_free(func)  # which refuses bad positions
         return func
+
+    with_attrs = with_attr
+
+    def without_attr(self, key: str) -> PrimFunc:
+        return replace(self, attrs={name: value for name, value in self.attrs.items() if name != key})
 
     def specialize(self, param_map: Mapping[Any, Given] | None = None, /, **values: Given) -> PrimFunc:
         """A copy in which symbolic sizes, or scalar parameters, have these values. Keys may be `te.var`s, as in TVM.

@@ -101,6 +101,12 @@ class Kernel:
 
         return TensorCalls(partial(_resolved, self._caller, self._ranged)).call
 
+    def __getitem__(self, name: str) -> "Kernel":
+        """This kernel, as a library of TVM's gives it: by its function's name, or as "main"."""
+        if name not in ("main", self.func.name):
+            raise Error(f"this kernel is of {self.func.name}, not of {name!r}; build each function of a module alone")
+        return self
+
     def as_torch_op(self, name: str, backward: "Kernel | Callable[..., Any] | None" = None) -> Any:
         """Register the kernel as the PyTorch operator "library::name", which takes its parameters but the outputs.
 

@@ -12,6 +12,7 @@ from sketchtune.errors import Error, needs_memory
 from sketchtune.ir.sizes import require_bounded
 from sketchtune.ir.stmt import Block, substatements
 from sketchtune.language.func import PrimFunc
+from sketchtune.language.module import function_of
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
@@ -40,7 +41,7 @@ def design_space(
 
     The `postprocs` are run on each candidate after the built-in ones.
     """
-    return sketches_within(func, Target.of(target), rules, NEVER, postprocs)
+    return sketches_within(function_of(func), Target.of(target), rules, NEVER, postprocs)
 
 
 def sketches_within(
@@ -68,6 +69,10 @@ def sketches_within(
             drafts = _apply(rule, dict(islice(drafts.items(), 1 if has_spent(0.5) else None)), block, target, limit)
         return drafts
 
+    for block in blocks:
+        if registry.is_left_to_default_rules(block.definition.attrs.get(CUSTOM_RULE)):
+            start.unannotate(start.find(block), CUSTOM_RULE)
+    blocks = visiting_order(Block(start.func.root))
     names = [(block.definition.attrs.get(CUSTOM_RULE, "None"), block) for block in blocks]
     custom = [(registry.named(name, f'block "{block.name}"'), block) for name, block in names if name != "None"]
     prepared = through(custom, {start: ()})

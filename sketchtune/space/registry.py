@@ -15,6 +15,7 @@ _RULE_SETS: dict[str, Mapping[str, Sequence[Sequence[Rule]]]] = {"cpu": cpu.RULE
 _FINISHES = {"cpu": Finish(cpu.POSTPROCS, cpu.PLANNERS), "cuda": Finish(cuda.POSTPROCS, screen=cuda.SCREEN)}
 _REWRITES = {"cpu": cpu.REWRITES, "cuda": cuda.REWRITES}
 _SET_NAMES = ("default", "classic")
+_OF_TVM = ("conv2d_NCHWc_int8", "dense_int8", "batch_matmul_int8")  # TOPI's others start with "meta_schedule."
 
 _named: dict[str, Rule] = {
     **{f"conv2d_{layout}_winograd_data_pack": winograd.data_pack for layout in ("nhwc", "nchw")},
@@ -40,6 +41,11 @@ def register_rule(name: str, rule: Rule | None = None) -> Rule | Callable[[Rule]
         raise Error(f"a rule is a function (schedule, block, target) -> list of schedules, not {rule!r}")
     _named[name] = rule
     return rule
+
+
+def is_left_to_default_rules(name: object) -> bool:
+    """Whether a block's `schedule_rule` is one that TVM's own operators name, and that nobody has registered here."""
+    return isinstance(name, str) and name not in _named and (name.startswith("meta_schedule.") or name in _OF_TVM)
 
 
 def named(name: object, asker: str) -> Rule:

@@ -14,7 +14,7 @@ from sketchtune.errors import BudgetError, Error
 from sketchtune.forks import cached_property
 from sketchtune.ir.sizes import require_bounded, size_variables
 from sketchtune.language.func import PrimFunc
-from sketchtune.schedule.schedule import Schedule
+from sketchtune.language.module import function_of
 from sketchtune.schedule.variants import Ends, up_to, variant_ends
 from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.progress import Overview, Progress
@@ -81,7 +81,7 @@ def as_tasks(funcs: Any, weights: Any, names: Any, inputs: Any) -> list[tuple[Pr
     """Each function with its task. Those that differ in names alone get the same one, with their weights added."""
     if not _is_list(funcs):
         raise Error(f"funcs must be a list of PrimFuncs, not a {type(funcs).__name__}; tune takes a single one")
-    funcs = [Schedule(func).original for func in funcs]
+    funcs = list(map(function_of, funcs))
     for func in funcs:
         require_bounded(func)
     columns = (_one_each(*named, len(funcs)) for named in (("weights", weights), ("names", names), ("inputs", inputs)))

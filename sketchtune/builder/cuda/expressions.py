@@ -38,7 +38,8 @@ _LIBRARY = {"abs": "fabs", "round": "rint"} | {name: name for name in ops.MATH i
 _ANY_TYPE = {"min": "minimum", "max": "maximum"}
 _ON_FLOATS = {"floordiv": "float_quotient", "floormod": "float_remainder", "log2": "exact_log2", "log10": "exact_log10"}
 _ON_INTEGERS = {"floordiv": "floor_quotient", "floormod": "floor_remainder", "abs": "magnitude"}
-_ON_INTEGERS |= {"shl": "shift_left", "shr": "shift_right", "pow": "whole_power", "popcount": "set_bits", "clz": "leading_zeros"}
+_ON_INTEGERS |= {"shl": "shift_left", "shr": "shift_right", "pow": "whole_power"}
+_ON_INTEGERS |= {"popcount": "set_bits", "clz": "leading_zeros"}
 
 
 def identifier(name: str) -> str:

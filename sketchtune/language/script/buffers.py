@@ -9,7 +9,7 @@ from sketchtune.ir.expr import Buffer, Handle, Load, Region
 from sketchtune.ir.index import ZERO, Index
 from sketchtune.ir.rewrite import through_views
 from sketchtune.ir.sizes import is_fixed, size_of
-from sketchtune.language.script.forms import Intrinsic
+from sketchtune.language.script.forms import Directive, Intrinsic
 from sketchtune.language.value import Array, Value, as_tuple, describe, extent_of, to_index
 
 
@@ -32,7 +32,15 @@ class ScriptBuffer(Array):
     @property
     def elem_offset(self) -> Value:
         base, first = through_views(self.buffer, (ZERO,) * self.ndim)
-        return Value(sum((ops.index(ops.op("mul", *pair)) for pair in zip(first, strides_of(base))), ZERO))
+        return Value(_position(first, base))
+
+    def vload(self, begin: Any, dtype: Any = None) -> Any:
+        if dtype not in (None, self.dtype):
+            raise Error(f"vload can only read one {self.dtype} of {self.name}; for a vector, use a T.vectorized loop")
+        return self[begin]
+
+    def vstore(self, begin: Any, value: Any) -> Directive:
+        return Directive("store", (self[begin], value))
 
     def access_ptr(self, access_mask: Any, ptr_type: Any = None, offset: Any = None, extent: Any = None) -> Any:
         mask = {1: "r", 2: "w", 3: "rw"}.get(access_mask, access_mask)
@@ -40,6 +48,31 @@ class ScriptBuffer(Array):
             raise Error('the access mask is "r", "w" or "rw"')
         pointer = Handle(self.buffer, f'access_ptr("{mask}")')
         return pointer if offset is None else Intrinsic("pointer_offset")(pointer, offset, dtype="handle")
+
+
+class Alias(ScriptBuffer):
+    """A buffer that is declared on another's data. It only spells the elements of that `buffer` in another way."""
+
+    def __init__(self, declared: Buffer, base: Buffer, offset: Index) -> None:
+        super().__init__(declared)
+        self.declared, self.buffer, self.offset = declared, base, offset
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(own := ScriptBuffer(self.declared)[key], Slice):
+            return ScriptBuffer(self.buffer)  # which is enough for `T.reads` and `T.writes`
+        return flat_element(self.data, Value(self.offset + _position(own.expr.indices, self.declared)))
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return Array(self.declared).shape
+
+    @property
+    def strides(self) -> tuple[Value, ...]:
+        return tuple(map(Value, strides_of(self.declared)))
+
+    @property
+    def elem_offset(self) -> Value:
+        return Value(self.offset)
 
 
 class Slice:
@@ -82,11 +115,20 @@ def strides_of(buffer: Buffer) -> list[Index]:
     return strides[-2::-1]
 
 
+def _position(indices: Sequence[Index], buffer: Buffer) -> Index:
+    return sum((ops.index(ops.op("mul", *pair)) for pair in zip(indices, strides_of(buffer))), ZERO)
+
+
+def memory_of(data: object) -> Buffer:
+    """The buffer behind a pointer: `A.data`, or what `T.allocate` gave."""
+    if not (isinstance(data, ScriptBuffer) or (isinstance(data, Handle) and data.suffix == "data")):
+        raise Error(f"flat access needs the memory of a buffer, such as A.data, not {describe(data)}")
+    return data.buffer.base
+
+
 def flat_element(data: object, position: object) -> Value:
     """`A.data[position]`, as an element with an index for each dimension."""
-    if not isinstance(data, Handle) or data.suffix != "data":
-        raise Error(f"flat access needs the memory of a buffer, such as A.data, not {describe(data)}")
-    buffer, rest = data.buffer.base, to_index(position)
+    buffer, rest = memory_of(data), to_index(position)
     strides, indices = strides_of(buffer), [ZERO] * len(buffer.shape)
     dims = [dim for dim, extent in enumerate(buffer.shape) if extent != 1] or list(range(len(indices)))[-1:]
     if not dims and rest != ZERO:

@@ -1,18 +1,21 @@
 """The buffers of a script: parameters, allocations and views, from their declarations."""
 
 import ast
+import re
+from dataclasses import replace
 from typing import Any
 
 from sketchtune.errors import Error
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.sizes import size_of
-from sketchtune.language.script.buffers import ScriptBuffer, region_of, strides_of
-from sketchtune.language.script.forms import Declaration, Match, ScalarType, SizeVariable, Unmatched
+from sketchtune.language.script.buffers import Alias, ScriptBuffer, memory_of, region_of, strides_of
+from sketchtune.language.script.forms import Declaration, Match, ScalarType, SizeVariable, Unmatched, named
 from sketchtune.language.script.interpreter import Interpreter
 from sketchtune.language.value import Value, as_tuple, dtype_name, shape_of, to_index
 
-_SHAPE_ARGUMENT = {"Buffer": 0, "alloc_buffer": 0, "decl_buffer": 0, "sblock_alloc_buffer": 0, "match_buffer": 1}
+_DECLARING = ("Buffer", "alloc_buffer", "decl_buffer", "buffer_decl", "sblock_alloc_buffer", "allocate")
+_SHAPE_ARGUMENT = {**dict.fromkeys(_DECLARING, 0), "match_buffer": 1}
 
 
 class Declarations:
@@ -58,7 +61,8 @@ class Declarations:
         elif kind is Unmatched or isinstance(kind, Unmatched):
             self.parameters[slot], names[arg.arg] = None, slot
         else:
-            raise Error('a parameter is a T.Buffer((m, n), "float32"), a T.handle, or a scalar such as T.float32')
+            kinds = 'a T.Buffer((m, n), "float32"), a T.handle, or a scalar such as T.float32'
+            raise Error(f"a parameter is {kinds}, not {named(kind)}")
 
     def signature(self) -> tuple[Buffer, ...]:
         buffers: dict[str, Buffer] = {}
@@ -91,6 +95,20 @@ class Declarations:
             )
         return Buffer(name, shape, dtype, scope, steps)
 
+    def on_data(self, name: str, declared: Declaration) -> ScriptBuffer:
+        """Read a declaration with `data=`: a handle parameter's buffer, or another spelling of a buffer's elements."""
+        own = replace(declared, data=None, elem_offset=None)
+        if declared.byte_offset is not None:
+            raise Error(f"{name} cannot have a byte_offset; give its elem_offset")
+        if isinstance(declared.data, Unmatched) and declared.elem_offset is None:
+            return ScriptBuffer(self.match(name, Match(declared.data, own)))
+        base, buffer = memory_of(declared.data), self.buffer(name, own)
+        if buffer.dtype != base.dtype:
+            raise Error(f"{name} must have the dtype of {base.name}, which is {base.dtype}; T.reinterpret its elements")
+        offset = to_index(0 if declared.elem_offset is None else declared.elem_offset)
+        is_same = (buffer.shape, strides_of(buffer), offset) == (base.shape, strides_of(base), Index(0))
+        return ScriptBuffer(base) if is_same else Alias(buffer, base, offset)
+
     def match(self, name: str, match: Match) -> Buffer:
         """Read a `T.match_buffer`, which gives a handle parameter its buffer or makes a view of a region."""
         declared = match.declaration
@@ -113,14 +131,7 @@ class Declarations:
         return view
 
     def _size(self, size: Any) -> Index:
-        if isinstance(size, str) and size.isidentifier():
-            known = self.interpreter.names.get(size)
-            size = (
-                known
-                if isinstance(known, SizeVariable)
-                else self.interpreter.sizes.setdefault(size, SizeVariable(size))
-            )
-        return to_index(size)
+        return to_index(self.interpreter.quoted_size(size) if isinstance(size, str) else size)
 
     def _settle_layout(self, declared: Declaration, buffer: ScriptBuffer) -> None:
         self._settle(declared.elem_offset, buffer.elem_offset)
@@ -154,6 +165,5 @@ def _names_in_shapes(function: ast.FunctionDef) -> set[str]:
                 shapes += node.args[_SHAPE_ARGUMENT[name] :][:1] + [k.value for k in node.keywords if k.arg == "shape"]
             case ast.Subscript(ast.Attribute(attr="Buffer")):
                 shapes.append(node.slice)
-    return {
-        getattr(node, "id", None) or str(getattr(node, "value", "")) for shape in shapes for node in ast.walk(shape)
-    }
+    words = (getattr(node, "id", getattr(node, "value", None)) for shape in shapes for node in ast.walk(shape))
+    return {name for word in words if isinstance(word, str) for name in re.findall(r"\w+", word)}

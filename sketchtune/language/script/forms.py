@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,7 +13,8 @@ from sketchtune.ir.expr import Expr, Extern, Handle
 from sketchtune.ir.index import Index, Size, Var
 from sketchtune.ir.sizes import ranged_size, size_of
 from sketchtune.ir.stmt import LoopKind
-from sketchtune.language.value import Value, cast, operand
+from sketchtune.language.script.source import Source
+from sketchtune.language.value import Value, cast, describe, operand
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,34 @@ class Declaration:
     axis_separators: Any = None
     layout: Any = None
     sizes: Any = None
+    byte_offset: Any = None
+    annotations: Any = None
+    name: Any = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """What `T.allocate_const` gives."""
+
+    values: Any
+    declaration: Declaration
+
+
+@dataclass(frozen=True)
+class Macro:
+    """A function under `@T.macro`, with the names around it. Its body is read in the place of each call."""
+
+    definition: ast.FunctionDef
+    source: Source
+    outside: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A call of a macro."""
+
+    macro: Macro
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -82,6 +113,12 @@ class Match:
 
 class Unmatched:
     """A `T.handle` parameter, until `T.match_buffer` gives it a shape."""
+
+    def __init__(self, dtype: Any = None, storage_scope: Any = None) -> None:
+        """The type that it points to is the buffer's to state."""
+
+    def __class_getitem__(cls, _: object) -> Unmatched:  # `T.Ptr[T.float32]`
+        return cls()
 
 
 class BufferType:
@@ -142,15 +179,35 @@ class Intrinsic:
             raise AttributeError(name)
         return Intrinsic(f"{self.name}.{name}")
 
-    def __call__(self, *args: Any, dtype: Any = None) -> Value:
-        kept = tuple(map(_argument, args))
-        if dtype is None:  # `T.call_extern("float32", ...)` states it first; `T.atan(x)` has its argument's
+    @property
+    def refusal(self) -> Error:
+        return Error(f"T.{self.name} is not supported; write it with loops, blocks, loads, stores and math")
+
+    def __getitem__(self, _: object) -> None:
+        raise self.refusal
+
+    def __call__(self, *args: Any, dtype: Any = None, **options: Any) -> Value:
+        try:
+            kept = tuple(map(_argument, args))
+        except Error:
+            raise self.refusal from None
+        if options:
+            raise self.refusal
+        if dtype is None:  # `T.call_extern("float32", ...)` states it first; `T.dp4a(x, y)` has its argument's
             stated = [arg for arg in kept[:1] if arg in dtypes.DTYPES]
             dtype = [*stated, *(arg.dtype for arg in args if isinstance(arg, Value)), "int32"][0]
         dtype = getattr(dtype, "dtype_name", dtype)
         if not isinstance(dtype, str) or dtype == "index":
             raise Error(f'the dtype of T.{self.name} must be a name such as "float32"')
         return Value(Extern(self.name, kept, dtype), *args)
+
+
+def named(found: object) -> str:
+    """Describe a value for an error: by its name, if it is or calls what `T` does not define."""
+    match found:
+        case Intrinsic(name) | Value(expr=Extern(name)):
+            return f"T.{name}"
+    return describe(found)
 
 
 def _argument(arg: Any) -> Expr | Handle | str:

@@ -8,11 +8,12 @@ import ast
 import builtins
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,8 +23,10 @@ from sketchtune.ir.expr import Buffer, Handle, Load
 from sketchtune.language import functions
 from sketchtune.language.script import names as T
 from sketchtune.language.script.buffers import ScriptBuffer, flat_element
-from sketchtune.language.script.forms import BufferType, Intrinsic, SizeVariable
+from sketchtune.language.script.forms import BufferType, Expansion, Intrinsic, Macro, SizeVariable
+from sketchtune.language.script.plain_syntax import let_bindings
 from sketchtune.language.script.source import Source
+from sketchtune.language.script.variables import Variable
 from sketchtune.language.value import Array, Value, apply, as_tuple, describe, infix
 
 _OPERATORS: dict[type, tuple[str, Callable[[Any, Any], Any]]] = {
@@ -48,7 +51,7 @@ _OPERATORS: dict[type, tuple[str, Callable[[Any, Any], Any]]] = {
 }
 _SIGNS: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
 _MEMBERS = {
-    ScriptBuffer: ("shape", "dtype", "data", "strides", "elem_offset", "access_ptr"),
+    ScriptBuffer: ("shape", "dtype", "data", "strides", "elem_offset", "access_ptr", "vload", "vstore"),
     Value: ("astype", "dtype"),
 }
 
@@ -65,6 +68,7 @@ _ALWAYS: dict[str, Any] = {
     "len": len,
     "int": int,
     "float": float,
+    "TypeVar": lambda *_: SizeVariable(),
 }
 # The syntax of an index is deeper than its normal form, by one level for each term.
 _SYNTAX_DEPTH = limits.EXPRESSION_DEPTH + 40
@@ -125,9 +129,15 @@ class Interpreter:
                 return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
             case ast.Subscript():
                 return self._subscript(self.value(node.value), self.value(node.slice))
+            case ast.Call(ast.Attribute(attr="Let" | "let"), [*_, body]) if pairs := let_bindings(node):
+                with self._seeing(self.names.new_child({name.id: self.value(value) for name, value in pairs})):
+                    return self.value(body)
             case ast.Call() if all(keyword.arg for keyword in node.keywords):
                 function, args = self.value(node.func), self._elements(node.args)
-                return function(*args, **{str(keyword.arg): self.value(keyword.value) for keyword in node.keywords})
+                keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
+                if isinstance(function, Macro):
+                    return self._call_macro(function, args, keywords)
+                return function(*args, **keywords)
             case ast.BinOp():
                 return self.binary(node.op, self.value(node.left), self.value(node.right))
             case ast.UnaryOp(ast.Not()):
@@ -145,6 +155,50 @@ class Interpreter:
                     return functions.if_then_else(test, self.value(node.body), self.value(node.orelse))
                 return self.value(node.body if test else node.orelse)
         raise Error("this kind of expression is not part of TVMScript; under @T.prim_func, move it into a helper")
+
+    @contextmanager
+    def _seeing(self, names: ChainMap[str, Any], macro: Macro | None = None) -> Iterator[None]:
+        saved = self.names, self.source, self.outside
+        self.names, (self.source, self.outside) = names, (macro.source, macro.outside) if macro else saved[1:]
+        try:
+            yield
+        finally:
+            self.names, self.source, self.outside = saved
+
+    def inside(self, call: Expansion) -> AbstractContextManager[None]:
+        """Look at names as a macro's body does, which sees its arguments and what is around its definition."""
+        return self._seeing(ChainMap(dict(call.arguments)), call.macro)
+
+    def _call_macro(self, macro: Macro, args: list[Any], keywords: dict[str, Any]) -> Any:
+        """The value of a macro that only returns one. Any other is left to the reader of statements."""
+        definition = macro.definition
+        self._spend(sum(1 for _ in ast.walk(definition)))
+        names = [arg.arg for arg in (*definition.args.posonlyargs, *definition.args.args)]
+        with self.inside(Expansion(macro, {})):
+            defaults = dict(zip(reversed(names), map(self.value, reversed(definition.args.defaults))))
+        given = {**defaults, **dict(zip(names, args)), **keywords}
+        if given.keys() != set(names) or len(args) + len(keywords) > len(names):
+            raise Error(f"the macro {definition.name} takes the arguments {', '.join(names)}")
+        # A variable is passed as its value, which the macro cannot assign to.
+        call = Expansion(macro, {k: Value(v.expr) if isinstance(v, Variable) else v for k, v in given.items()})
+        match definition.body:
+            case [ast.Return(ast.expr() as result)] | [ast.Expr(ast.Constant()), ast.Return(ast.expr() as result)]:
+                with self.inside(call):
+                    return self.value(result)
+        return call
+
+    def quoted_size(self, text: str) -> Any:
+        """The value of a size in quotes, such as "n" or "n * 2". A name in it that is no size yet declares one."""
+        try:
+            tree = ast.parse(text.strip(), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError):
+            raise Error(f"a size in quotes is an expression of sizes, such as 'n * 2', not {text!r}") from None
+        sizes = {}
+        for name in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {*PREFIXES, "min", "max"}:
+            known = self.names.get(name)
+            sizes[name] = known if isinstance(known, SizeVariable) else self.sizes.setdefault(name, SizeVariable(name))
+        with self._seeing(ChainMap(sizes)):
+            return self.value(tree)
 
     def unpack(self, target: ast.expr, value: Any) -> list[tuple[ast.Name, Any]]:
         """Pair each name on the left of an assignment with its part of the value."""
@@ -188,7 +242,7 @@ class Interpreter:
         match self.outside.get(name, found := _ALWAYS.get(name, self.sizes.get(name))):
             case SizeVariable(values=values):
                 return self.sizes.setdefault(name, SizeVariable(name, values))
-            case Value(expr=Load(Buffer(scalar=True, dtype="int32" | "int64"))):  # a te.var
+            case TypeVar() | Value(expr=Load(Buffer(scalar=True, dtype="int32" | "int64"))):  # the second is a te.var
                 return self.sizes.setdefault(name, SizeVariable(name))
             case Unknown(line) if found is not T:
                 raise Error(

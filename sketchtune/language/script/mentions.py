@@ -3,6 +3,9 @@
 import ast
 from dataclasses import dataclass, field
 
+from sketchtune.language.script import names as T
+from sketchtune.language.script.interpreter import PREFIXES
+
 
 @dataclass
 class Mentions:
@@ -23,7 +26,9 @@ def mentions(stmt: ast.stmt) -> Mentions:
                 found.read.append(name)
             case ast.Subscript(owner, _, ast.Store()):
                 found.stored.add(getattr(owner, "id", ""))
-            case ast.Attribute(attr="store"):
+            case ast.Attribute(attr="store" | "buffer_store" | "vstore"):
+                found.stored.add("")
+            case ast.Expr() if _may_call_macro(node):
                 found.stored.add("")
     return found
 
@@ -32,4 +37,11 @@ def stores_last(stmt: ast.stmt) -> bool:
     """Whether a statement reads all that it needs before it stores. A tuple's later targets are found after a store."""
     if isinstance(stmt, ast.Assign):
         return not isinstance(stmt.targets[0], ast.Tuple | ast.List)
-    return isinstance(stmt, ast.AugAssign | ast.Expr)
+    return isinstance(stmt, ast.AugAssign | ast.Expr) and not _may_call_macro(stmt)
+
+
+def _may_call_macro(stmt: ast.stmt) -> bool:
+    match stmt:
+        case ast.Expr(ast.Call(ast.Attribute(owner, name))):
+            return name not in T.__all__ and getattr(owner, "id", None) not in PREFIXES
+    return isinstance(stmt, ast.Expr) and isinstance(stmt.value, ast.Call)

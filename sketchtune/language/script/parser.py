@@ -11,7 +11,9 @@ from typing import Any
 from sketchtune.errors import Error, ParseError
 from sketchtune.ir.function import Function
 from sketchtune.language.script import names as T
+from sketchtune.language.script.forms import Macro, SizeVariable
 from sketchtune.language.script.interpreter import PREFIXES, Interpreter, Unknown
+from sketchtune.language.script.plain_syntax import make_plain
 from sketchtune.language.script.source import Source
 from sketchtune.language.script.statements import read_function
 
@@ -23,7 +25,7 @@ def read_text(text: str | bytes, name: str | None, filename: str) -> Function:
         raise Error(f"parse takes TVMScript as a str or bytes, not a {type(text).__name__}; for a file, pass its text")
     source = Source(text, filename)
     path = _choose(list(_functions(source.body, ())), name, filename)
-    constants: dict[str, Any] = {}
+    constants: dict[str, Any] = {name: SizeVariable() for name in source.type_parameters}
     interpreter = Interpreter(source, constants, trusted=False)
     for body, inner in zip([source.body, *(scope.body for scope in path)], path):
         for stmt in body:
@@ -32,11 +34,18 @@ def read_text(text: str | bytes, name: str | None, filename: str) -> Function:
         if isinstance(inner, ast.FunctionDef) and inner is not path[-1]:
             constants |= {arg.arg: Unknown(arg.lineno) for arg in ast.walk(inner.args) if isinstance(arg, ast.arg)}
     assert isinstance(path[-1], ast.FunctionDef)
+    make_plain(path[-1])
     return read_function(path[-1], lambda: Interpreter(source, constants, trusted=False))
 
 
 def parse_function(function: Callable[..., Any], caller: FrameType | None) -> Function:
     """Parse a Python function's source, with the constants and helpers that are in scope around it."""
+    found = parse_macro(function, caller)
+    return read_function(found.definition, lambda: Interpreter(found.source, found.outside, trusted=True))
+
+
+def parse_macro(function: Callable[..., Any], caller: FrameType | None) -> Macro:
+    """Find a Python function's syntax tree, and the names that are in scope around it."""
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise Error("@T.prim_func decorates a function made by `def`")
     try:
@@ -55,8 +64,8 @@ def parse_function(function: Callable[..., Any], caller: FrameType | None) -> Fu
         scopes.append(dict(caller.f_locals))
         caller = caller.f_back
     assert isinstance(source.body[0], ast.FunctionDef)
-    outside = ChainMap(*scopes, function.__globals__)
-    return read_function(source.body[0], lambda: Interpreter(source, outside, trusted=True))
+    make_plain(source.body[0])
+    return Macro(source.body[0], source, ChainMap(*scopes, function.__globals__))
 
 
 def _functions(body: list[ast.stmt], around: _Path) -> Iterator[_Path]:
@@ -69,19 +78,23 @@ def _functions(body: list[ast.stmt], around: _Path) -> Iterator[_Path]:
             stack += reversed([child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)])
 
 
-def _choose(paths: list[_Path], name: str | None, filename: str) -> _Path:
-    def is_decorated(path: _Path) -> bool:
-        names = (node for decorator in path[-1].decorator_list for node in ast.walk(decorator))
-        return any(getattr(node, "attr", getattr(node, "id", None)) == "prim_func" for node in names)
+def _decorations(node: ast.FunctionDef | ast.ClassDef) -> set[object]:
+    """The names and keywords in the decorators."""
+    parts = (part for decorator in node.decorator_list for part in ast.walk(decorator))
+    return {getattr(part, field, None) for part in parts for field in ("attr", "id", "arg")}
 
+
+def _choose(paths: list[_Path], name: str | None, filename: str) -> _Path:
     every = {".".join(scope.name for scope in path): path for path in paths}
-    programs = {full: path for full, path in every.items() if is_decorated(path)} or every
+    programs = {full: path for full, path in every.items() if "prim_func" in _decorations(path[-1])} or every
     wanted = name or "main"
     found = (
         [wanted] if name in every else [full for full in (every if name else programs) if full.split(".")[-1] == wanted]
     )
     if name is None and len(programs) == 1:
         found = list(programs)
+    if len(found) == 1 and "function" in _decorations(every[found[0]][-1]):
+        raise ParseError(f"{filename}: {found[0]} is a Relax function; only one under @T.prim_func can be read")
     if len(found) == 1:
         return every[found[0]]
     if not programs:
@@ -96,7 +109,9 @@ def _note_constants(stmt: ast.stmt, interpreter: Interpreter, constants: dict[st
         constants |= {alias.asname: T for alias in stmt.names if alias.asname and alias.name.split(".")[-1] in PREFIXES}
         return
     if isinstance(stmt, ast.FunctionDef):
-        constants[stmt.name] = Unknown(stmt.lineno)
+        make_plain(stmt)
+        is_macro = not _decorations(stmt).isdisjoint(("macro", "inline")) and "hygienic" not in _decorations(stmt)
+        constants[stmt.name] = Macro(stmt, interpreter.source, constants) if is_macro else Unknown(stmt.lineno)
         return
     known: dict[str, Any] = {}
     with suppress(Error):  # it matters only if the function uses the name

@@ -8,6 +8,7 @@ from sketchtune.errors import Error, ParseError
 from sketchtune.ir import limits
 
 _SHOWN = 100  # characters of a long line on each side of the caret
+_GENERIC = re.compile(r"^([ \t]*def +\w+)(\[[\w, ]*\])(?=\()", re.MULTILINE)
 
 
 class Source:
@@ -19,6 +20,9 @@ class Source:
             text = decode_source(text) if isinstance(text, bytes) else text.removeprefix("\ufeff")
         except (SyntaxError, UnicodeError) as error:
             raise ParseError(f"{filename}: the file is not UTF-8 text ({error}); save it as UTF-8") from None
+        # TVM prints sizes as type parameters, `def f[n](...)`, which only newer Pythons read.
+        self.type_parameters = {name for names in _GENERIC.findall(text) for name in re.findall(r"\w+", names[1])}
+        text = _GENERIC.sub(lambda found: found[1] + " " * len(found[2]), text)
         self.lines = re.split(r"\r\n|\r|\n", text)
         code = next((line for line in self.lines if line.strip() and not line.lstrip().startswith("#")), "")
         indented = code.startswith((" ", "\t"))

@@ -9,7 +9,7 @@ from typing import Any
 from sketchtune.analysis.access import Context
 from sketchtune.errors import Error
 from sketchtune.ir import limits, ops
-from sketchtune.ir.expr import Buffer, Expr, Extern, Load
+from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load
 from sketchtune.ir.function import Function
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.sizes import is_fixed
@@ -19,6 +19,7 @@ from sketchtune.ir.trips import ENDLESS
 from sketchtune.language.attrs import attributes, is_dialect
 from sketchtune.language.empty import settle_empty_reduction
 from sketchtune.language.script import forms
+from sketchtune.language.script import names as T
 from sketchtune.language.script.blocks import OpenBlock
 from sketchtune.language.script.buffers import ScriptBuffer, region_of
 from sketchtune.language.script.declarations import Declarations
@@ -26,6 +27,7 @@ from sketchtune.language.script.interpreter import Interpreter, Unset
 from sketchtune.language.script.jumps import Jumps, has_jump
 from sketchtune.language.script.ranges import bound_of, cut_short
 from sketchtune.language.script.scopes import Scopes, Suite
+from sketchtune.language.script.tables import fill_table
 from sketchtune.language.script.variables import Number, Variable, Variables, require_assigned
 from sketchtune.language.value import Value, as_tuple, cast, describe, dtype_name, to_index
 
@@ -134,6 +136,10 @@ class _Reader:
                 self.assign(target, value(node.value), suite)
             case ast.AnnAssign(value=ast.expr() as right):
                 self.assign(node.target, _annotated(value(right), value(node.annotation)), suite)
+            case ast.AnnAssign(ast.Name(), annotation, None):
+                self.assign(node.target, cast(0, value(annotation)), suite)
+            case ast.Assert():
+                T.Assert(value(node.test))
             case ast.AugAssign():
                 self.assign(node.target, self.interpreter.binary(node.op, value(node.target), value(node.value)), suite)
             case ast.Expr(ast.Call(ast.Attribute(attr="where")) as call):
@@ -162,7 +168,7 @@ class _Reader:
         loops = self.interpreter.value(node.iter)
         if not isinstance(loops, forms.Loops):
             fix = "range, T.serial, T.grid, T.parallel, T.vectorized, T.unroll or T.thread_binding"
-            raise self.interpreter.source.error(node.iter, f"a loop runs over {fix}")
+            raise self.interpreter.source.error(node.iter, f"a loop runs over {fix}, not {forms.named(loops)}")
         spans = loops.spans[0] if isinstance(node.target, ast.Name) and len(loops.spans) == 1 else loops.spans
         targets = self.interpreter.unpack(node.target, spans)
         if len(targets) != len(loops.spans) or not targets:
@@ -246,7 +252,7 @@ class _Reader:
             self.block.init = init
             return
         if not isinstance(header, forms.BlockHeader):
-            raise Error("`with` takes T.block or T.init")
+            raise Error(f"`with` takes T.block or T.init, not {forms.named(header)}")
         spans = header.spans[0] if isinstance(target, ast.Name) and len(header.spans) == 1 else header.spans
         axes = self.interpreter.unpack(target, spans) if target else []
         if len(axes) != len(header.spans):
@@ -279,10 +285,14 @@ class _Reader:
 
     def directive(self, found: object, suite: Suite) -> None:
         match found:
-            case None | str() | forms.Directive("evaluate", (int(),)):
+            case None | str() | forms.Directive("evaluate", (int() | None | Value(expr=Const()),)):
                 pass
             case Value(expr=Extern() as expr) | forms.Directive("evaluate", (Value(expr=expr),)):
                 suite.stmts.append(Evaluate(expr))
+            case forms.Expansion():
+                with self.scope(), self.interpreter.inside(found):
+                    self.jumps = None
+                    suite.stmts += self.suite(found.macro.definition.body)
             case forms.Directive("store", (element, value)):
                 self.store(element, value, suite)
             case forms.Directive("func_attr", (attrs,)):
@@ -324,6 +334,13 @@ class _Reader:
                     self.require_block("T.axis", suite)
                     self.names.define(name, axis := self.block.add_axis(name, span))
                     self.block.bind(axis, binding)
+                case forms.Declaration() if item.data is not None:
+                    self.names.define(name, self.declarations.on_data(name, item))
+                case forms.Table(values, declaration):
+                    self.root.allocs.append(buffer := self.declarations.buffer(name, declaration))
+                    outermost = next(each for each in self.names.suites if not isinstance(each.current, ast.With))
+                    outermost.stmts.append(fill_table(buffer, as_tuple(values), self.block_names.fresh(name)))
+                    self.names.define(name, ScriptBuffer(buffer))
                 case forms.Declaration():
                     self.block.allocs.append(buffer := self.declarations.buffer(name, item))
                     self.names.define(name, ScriptBuffer(buffer))

@@ -30,6 +30,7 @@ long long atoll(const char*) noexcept;
 int dprintf(int, const char*, ...);
 }
 #undef FUNCTION
+inline void* memcpy(void* to, const void* from, unsigned long bytes) { return __builtin_memcpy(to, from, bytes); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 inline double __dmul_rn(double a, double b) { return a * b; }
