@@ -33,11 +33,12 @@ app.command()(tune.sketches)
 app.command()(report.report)
 app.command()(doctor.doctor)
 
-upkeep = typer.Typer(help="Merge, prune, dump and load databases.", **_PLAIN)
+upkeep = typer.Typer(help="Merge, prune, dump and load databases, and import TVM's.", **_PLAIN)
 upkeep.command()(db.merge)
 upkeep.command()(db.prune)
 upkeep.command()(db.dump)
 upkeep.command()(db.load)
+upkeep.command("import")(db.import_)
 app.add_typer(upkeep, name="db")
 
 

@@ -1,16 +1,21 @@
-"""The `db` commands: `merge`, `prune`, `dump` and `load`."""
+"""The `db` commands: `merge`, `prune`, `dump`, `load` and `import`."""
 
 import sys
+from collections import defaultdict
 from datetime import datetime
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
 
+from sketchtune import target as targets
 from sketchtune.api import DEFAULT_DATABASE
 from sketchtune.cli import selection
-from sketchtune.cli.options import MOMENTS, AnyTarget, AnyWorkloads, Db, Formatted, open_database
+from sketchtune.cli.options import MOMENTS, AnyTarget, AnyWorkloads, Db, Formatted, Target, open_database
 from sketchtune.cli.passwords import reveal
-from sketchtune.report.records import PRUNED, subject
+from sketchtune.errors import Error
+from sketchtune.forks import no_fork
+from sketchtune.report.records import BEST, PRUNED, row, subject
 from sketchtune.report.tables import Format, print_rows
 from sketchtune.report.text import printable
 
@@ -70,3 +75,39 @@ def load(
     """Add the records of a dump: all of them, or none if a line is bad."""
     with open_database(db) as database:
         print(printable(f"added {database.load(sys.stdin.buffer if file == STANDARD_STREAM else file)} to {database}"))
+
+
+def import_(
+    work_dir: Annotated[Path, Argument(help="The work_dir of TVM's MetaSchedule. It is only read.", metavar="FOLDER")],
+    db: Db = DEFAULT_DATABASE,
+    target: Target = "cpu",
+    best: Annotated[int | None, Option(min=1, help="Only so many of each workload's fastest in TVM.")] = None,
+    timeout: Annotated[float | None, Option(help="Seconds allowed for one trace.")] = None,
+    format: Formatted = Format.TABLE,
+) -> None:
+    """Replay the traces of TVM's tuning log, and check and time each one here. Lists each workload's best."""
+    with no_fork():
+        from rich.console import Console
+        from rich.progress import track
+
+        from sketchtune.importers.tvm.log import Reason, Unused, read_log
+        from sketchtune.importers.tvm.measuring import import_log
+
+    on = targets.Target.of(target)
+    log, unused, console = read_log(work_dir, on.kind), defaultdict[Reason, list[Unused]](list), Console(stderr=True)
+    lines = len(log.unused) + sum(map(len, log.entries.values()))
+    with open_database(db) as database:
+        outcomes = import_log(log, database, on, best, timeout=timeout)
+        shown = {"console": console, "disable": not console.is_terminal, "transient": True, "auto_refresh": False}
+        for outcome in track(outcomes, "importing", lines, **shown):  # type: ignore[arg-type]
+            if isinstance(outcome, Unused):
+                unused[outcome.reason].append(outcome)
+        added = lines - sum(map(len, unused.values()))
+        print(printable(f"added {added:,} of {lines:,} records to {database}"), file=sys.stderr)
+        for reason, own in unused.items():
+            first = min(own)
+            example = f"; line {first.line}: {first.details}" if first.details else ""
+            print(printable(f"  {len(own):,} {reason}{example}"), file=sys.stderr)
+        if not (added or Reason.KNOWN in unused):
+            raise Error(f"no record of {work_dir} could be used")
+        print_rows(BEST, map(row, database.summary(list(log.entries), on)), format)

@@ -19,6 +19,12 @@ DAMAGE = (Error, ValueError, TypeError, LookupError, AttributeError, ArithmeticE
 INSTRUCTIONS_PER_BLOCK = 500
 
 
+def require_short(instructions: int, func: PrimFunc, what: str) -> None:
+    limit = INSTRUCTIONS_PER_BLOCK * (1 + sum(isinstance(stmt, Block) for stmt in walk(func.root.body)))
+    if instructions > limit:
+        raise ScheduleError(f"{what} is past this program's limit of {limit:,} instructions")
+
+
 @dataclass(frozen=True)
 class Workload:
     """A program under the name that it was tuned by."""
@@ -71,9 +77,7 @@ class Record(Trial):
     def schedule(self) -> Schedule:
         """The trace, replayed on the function that the database was asked about."""
         func = self.workload.func
-        limit = INSTRUCTIONS_PER_BLOCK * (1 + sum(isinstance(stmt, Block) for stmt in walk(func.root.body)))
-        if len(self.trace.instructions) > limit:
-            raise ScheduleError(f"the trace of record {self.id} is past this program's limit of {limit:,} instructions")
+        require_short(len(self.trace.instructions), func, f"the trace of record {self.id}")
         schedule = Schedule(func)
         try:
             self.trace.apply_to_schedule(schedule)

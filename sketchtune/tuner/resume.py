@@ -20,13 +20,17 @@ if TYPE_CHECKING:
     from sketchtune.database import Database, Record
 
 REPLAYED = 48  # this many of the fastest records, and of the latest; each costs as much as making a candidate
+FOREIGN_SEEDS = 2  # which leaves a place among the adapted hints for the nearest other workload
 
 
 def experience(database: Database, func: PrimFunc, target: Target, timing: str) -> Experience:
     latest = database.records(func, target, timing=timing, order="newest", limit=REPLAYED)
     fastest = database.records(func, target, timing=timing, failed=False, order="latency", limit=REPLAYED)
     in_turns = dict.fromkeys(record for pair in zip_longest(fastest, latest) for record in pair if record)
-    return Experience(list(database.tried(func, target, timing)), list(in_turns), hints(database, func, target))
+    # A schedule that was imported, or written by hand, is of no sketch. So it is adapted to them, as a hint is.
+    foreign = [record for record in fastest if record.decisions is None][:FOREIGN_SEEDS]
+    seeds = foreign + hints(database, func, target)
+    return Experience(list(database.tried(func, target, timing)), list(in_turns), seeds)
 
 
 def as_candidate(record: Record, sketches: Sequence[Sketch], maker: Maker) -> Candidate | None:

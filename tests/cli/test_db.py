@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from pathlib import Path
 
 from sketchtune import Database
 from tests.records import GMM
@@ -32,3 +33,10 @@ def test_prune_removes_what_its_dry_run_lists(cli):
     assert len(contents("sketchtune.db")) == 11
     assert json.loads(cli(*words)) == planned
     assert [record.id for record in Database().records()] == [2, *range(4, 12)]
+
+
+def test_import_measures_a_log_of_tvms_and_lists_each_workloads_best(cli):
+    log = str(Path(__file__).parents[1] / "importers/tvm/logs/0.27")
+    rows = json.loads(cli("db", "import", log, "--db", "new.db", "--best", "1", "--format", "json"))
+    assert [row["workload"] for row in rows] == ["C", "T_softmax_norm"]
+    assert "no record of" in cli("db", "import", log, "--target", "nvidia/nvidia-a100")
