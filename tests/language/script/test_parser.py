@@ -337,7 +337,7 @@ def test_an_error_has_file_line_and_caret():
         ("C = T.alloc_buffer((4, 4), strides=[2, 1])", "no elements overlap"),
         ("C = T.alloc_buffer(I[0])", "made of constants"),
         ("V = T.match_buffer(A[0, 0:3], 4)", r"shape \(4,\), but its region"),
-        ("T.func_attr({'a': A[0]})", "not JSON"),
+        ("T.func_attr({'a': A[0, 0]})", "not JSON"),
         ("B[0] = 9 ** 9 ** 9", "bits in this integer"),
         ("B[0] = 1 << 10 ** 12", "bits in this integer"),
         ("x = (0,) * 10 ** 12", "size of all tuples"),
