@@ -79,7 +79,7 @@ def as_array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def check(case, run, folder, half_rtol=0):
+def check(case, run, folder, is_lenient=False):
     """Run one node test. It raises `sketchtune.Error` if the case is refused, and anything else if it fails."""
     ((given, expected),) = case.data_sets
     model, path = onnx.ModelProto(), Path(folder) / "model.onnx"
@@ -104,8 +104,9 @@ def check(case, run, folder, half_rtol=0):
             np.testing.assert_array_equal(result, wanted)
         else:
             # onnx's own runner has this for bfloat16.
-            rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": half_rtol}.get(wanted.dtype.name, 0))
-            np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol=rtol, atol=case.atol)
+            rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": 2**-9 * is_lenient}.get(wanted.dtype.name, 0))
+            atol = max(case.atol, 2**-23 * np.abs(wanted).max()) if is_lenient else case.atol
+            np.testing.assert_allclose(result.astype(float), wanted.astype(float), rtol=rtol, atol=atol)
 
 
 def outcome_of(case, run, folder):
@@ -121,8 +122,8 @@ def outcome_of(case, run, folder):
         except AssertionError:
             return "failed, as onnx's own evaluator does", error
         try:  # The expected values are rounded at each step of an operator, and ours once.
-            check(case, run, folder, half_rtol=2**-9)
+            check(case, run, folder, is_lenient=True)
         except Exception:
             return "failed", error
-        return "failed, by two last places of a float16", error
+        return "failed, by the rounding of the expected values", error
     return "passed", None

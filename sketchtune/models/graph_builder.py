@@ -28,7 +28,7 @@ from sketchtune.models.operators.registry import Implementation
 from sketchtune.verify.evaluate import evaluate
 
 _RESHAPES = [OPERATORS[name] for name in ("Flatten", "Reshape", "Squeeze", "Unsqueeze")]
-_GATHERS = [OPERATORS[name] for name in ("Gather", "GatherElements")]
+_INDEXED = [OPERATORS[name] for name in ("Gather", "GatherElements", "ScatterElements")]
 _LISTED = Implementation(listed)
 
 
@@ -65,6 +65,9 @@ class GraphBuilder:
 
     def is_known(self, name: str) -> bool:
         return name in self.constants or name in self.sizes
+
+    def producer(self, name: str) -> Node | None:
+        return next((node for node in reversed(self._nodes) if name in node.outputs), None)
 
     def why_not_constant(self, name: str) -> str:
         """Return what a value that is no constant depends on, to end a message."""
@@ -208,8 +211,8 @@ class GraphBuilder:
         return arrays
 
     def _check_constant_indices(self, node: Node) -> None:
-        """Refuse a gather that would fail on every call, as one of the positions of too long a sequence does."""
-        if node.implementation in _GATHERS and node.inputs[1] in self.constants:
+        """Refuse indices that would fail on every call, as the positions of too long a sequence do."""
+        if node.implementation in _INDEXED and node.inputs[1] in self.constants:
             indices = self.constants[node.inputs[1]]()
             # An index that is past a ranged dimension at only some sizes is an error of those calls.
             size = self.types[node.inputs[0]].shape[node.settings.get("axis", 0)]

@@ -141,7 +141,7 @@ BRANCH = "y = If (c) <then_branch = a () => (u) { u = Neg(x) }, else_branch = d 
         ("n,2 x", "i = Reshape($[0, 1], $[2, 1]) y = GatherElements <axis = 1> (x, i)", "whether 2 > n|whether n < 2"),
         ("n x", "y = Pad(x, $[-2, 0])", "whether n - 2 < 0"),
         ("p x", 'y = Pad <mode = "edge"> (x, $[1, 1])', "whether p < 1"),
-        ("p x", "y = CumSum(x, $0)", "sums along p, which may be 0"),
+        ("p x", "y = CumSum(x, $0)", "runs along p, which may be 0"),
         ("1,1,n x", "y = Conv(x, $(1, 1, 3))", r"window of 3 does not fit the input, of shape \(1, 1, 1\)"),
         ("n x", "y = ReduceSum(x, #x.0)", "there is no axis n"),
         (

@@ -17,7 +17,7 @@ from sketchtune.models.graph import TensorType
 
 NEVER_FOLDED = frozenset(
     ("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-) | {"Hardmax"}  # onnx.reference has only the meaning that this one has from opset 13 on
+)
 
 
 def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:  # an OpSchema, whose stub is incomplete, or None

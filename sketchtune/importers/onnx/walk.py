@@ -6,6 +6,7 @@ A refusal does not end the pass, so that the user learns of every one at once.
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 
 from sketchtune.errors import Error
-from sketchtune.importers.onnx import definitions, levels
+from sketchtune.importers.onnx import definitions, levels, scans, slices
 from sketchtune.importers.onnx.dtypes import dtype_of
 from sketchtune.importers.onnx.file import domain_of, opsets, to_array
 from sketchtune.models.dims import Mismatch
@@ -26,6 +27,8 @@ from sketchtune.models.shape_values import SHAPE_ELEMENTS
 
 MAX_DEPTH = 32  # of functions and branches within each other; exporters nest modules some ten deep
 MAX_KEY_BYTES = 4096  # of a node whose result is remembered; a larger one holds weights
+_TYPE_ATTRIBUTES = {OPERATORS["Cast"]: "to", OPERATORS["EyeLike"]: "dtype"}
+_TYPED_BY_LAST_INPUT = OPERATORS["OneHot"], OPERATORS["Range"]  # which becomes a setting, and so loses its type
 _NONE_YET = Implementation(lambda *inputs, **attributes: NotImplemented)  # until a node's implementation is chosen
 
 
@@ -99,7 +102,11 @@ class Walk:
         if schema and typed and (folded := self._fold(proto, node, scope, types, constants)):
             return folded
         if operator == "If" and constants:
-            return self._inline_branch(*constants.values(), node=node, scope=scope)
+            branch = "then_branch" if next(iter(constants.values())).all() else "else_branch"
+            return self._inline_graph(branch, node, scope, ())
+        if operator == "Scan" and operator not in self.custom:
+            step = partial(self._inline_graph, "body", node, scope)
+            return scans.unrolled(node, builder, scope.opsets[""], step) if typed else builder.refuse(node)
         if (
             schema
             and typed
@@ -133,11 +140,13 @@ class Walk:
         return self._inline(function, proto, node, replace(scope, owner=node))
 
     def _add(self, node: Node, implementation: Implementation, scope: Scope) -> list[str] | None:
-        if implementation is OPERATORS["Cast"] and "to" in node.settings:
-            node = replace(node, settings={**node.settings, "to": dtype_of(node.settings["to"])})
-        if implementation is OPERATORS["Range"] and (start := self.builder.types.get(next(iter(node.inputs), ""))):
-            node = replace(node, settings={**node.settings, "dtype": start.dtype})
-        return self.builder.add(replace(node, implementation=implementation), scope.opsets.get("", 0))
+        if (name := _TYPE_ATTRIBUTES.get(implementation, "")) in node.settings:
+            node = replace(node, settings={**node.settings, name: dtype_of(node.settings[name])})
+        if implementation in _TYPED_BY_LAST_INPUT and (last := self.builder.types.get(("", *node.inputs)[-1])):
+            node = replace(node, settings={**node.settings, "dtype": last.dtype})
+        node = replace(node, implementation=implementation)
+        node = slices.with_moving_bounds(node, self.builder) if implementation is OPERATORS["Slice"] else node
+        return self.builder.add(node, scope.opsets.get("", 0))
 
     def _fold(
         self,
@@ -179,9 +188,10 @@ class Walk:
         self.translate(protos, scope)
         return _results(function.output[: len(node.outputs)], scope, node)
 
-    def _inline_branch(self, condition: NDArray[Any], *, node: Node, scope: Scope) -> list[str]:
-        graph = node.settings.get("then_branch" if condition.all() else "else_branch", onnx.GraphProto())
-        inner = replace(scope, names=dict(scope.names), depth=scope.depth + 1)
+    def _inline_graph(self, attribute: str, node: Node, scope: Scope, inputs: Sequence[str]) -> list[str]:
+        graph = node.settings.get(attribute, onnx.GraphProto())
+        given = {own.name: name for own, name in zip(graph.input, inputs)}
+        inner = replace(scope, names=scope.names | given, depth=scope.depth + 1)
         for tensor in graph.initializer:
             inner.names[tensor.name] = self.builder.add_constant(tensor.name, to_array(tensor, self.path))
         self.translate(graph.node, inner)

@@ -16,6 +16,7 @@ ask whether one is always 0: Python's `min`, `max` and `if` refuse a range over 
 from sketchtune.models.operators import (
     block_quantised,
     elementwise,
+    fourier,
     fused_attention,
     fused_layers,
     generators,
@@ -24,8 +25,12 @@ from sketchtune.models.operators import (
     normalisation,
     products,
     quantisation,
+    recurrent,
     reductions,
     resize,
+    sampling,
+    scatters,
+    selection,
     windows,
 )
 from sketchtune.models.operators.registry import OPERATORS
@@ -34,6 +39,7 @@ __all__ = [
     "OPERATORS",
     "block_quantised",
     "elementwise",
+    "fourier",
     "fused_attention",
     "fused_layers",
     "generators",
@@ -42,7 +48,11 @@ __all__ = [
     "normalisation",
     "products",
     "quantisation",
+    "recurrent",
     "reductions",
     "resize",
+    "sampling",
+    "scatters",
+    "selection",
     "windows",
 ]

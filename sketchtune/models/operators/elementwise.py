@@ -81,6 +81,14 @@ for _name, _formula in _PLAIN.items():
     pointwise(_name)(_formula)
 
 
+@pointwise("BitShift")
+def bit_shift(x: Value, count: Value, /, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    """A count that is negative, or the type's width or more, shifts every bit out."""
+    is_short, is_left = te.all(count >= 0, count < 8 * dtypes.itemsize(x.dtype)), direction == "LEFT"
+    emptied = te.const(0, x.dtype) if is_left else -(x < 0).astype(x.dtype)
+    return te.Select(is_short, x << count if is_left else x >> count, emptied)
+
+
 @pointwise("Clip")
 def clip(
     x: Value, low: Value | None = None, high: Value | None = None, /, *, min: Any = None, max: Any = None
@@ -88,6 +96,12 @@ def clip(
     for bound, keep in ((low, te.max), (min, te.max), (high, te.min), (max, te.min)):
         x = x if bound is None else keep(x, bound)
     return x
+
+
+@pointwise("Expm1")
+def expm1(x: Value, /) -> Value:
+    """Compute `exp(x) - 1` without cancellation near 0."""
+    return te.tanh(0.5 * x) * (te.exp(x) + 1.0)
 
 
 @pointwise("Gelu")

@@ -10,7 +10,7 @@ from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
 from sketchtune.models.dims import is_ranged, maximum
-from sketchtune.models.operators.operands import Sizes, only, stage
+from sketchtune.models.operators.operands import Operand, Sizes, only, stage
 from sketchtune.models.operators.registry import operator
 
 _ZERO = np.zeros(1, np.float32)
@@ -40,6 +40,11 @@ def range_(start: Any, limit: Any, delta: Any, *, dtype: str = "int64", stash_ty
         return te.const(steps * delta + start, dtype)
 
     return stage("range", [maximum(count, 0)], element)
+
+
+@operator("EyeLike")
+def eye_like(x: Operand, /, *, dtype: str | None = None, k: int = 0) -> Any:
+    return stage("eye", x.shape, lambda at: (at[1] - at[0] == k).astype(dtype or x.dtype))
 
 
 def listed(*, values: NDArray[Any], dtype: str) -> Any:

@@ -1,11 +1,10 @@
 """What the backward pass of a convolution or a pool needs beyond the forward operators."""
 
-import math
 from typing import Any
 
 from sketchtune.language import te
 from sketchtune.models.operators.movement import padded
-from sketchtune.models.operators.operands import Ints, Operand, in_float32, stage
+from sketchtune.models.operators.operands import Ints, Operand, flat_index, in_float32, stage
 
 
 @in_float32
@@ -23,23 +22,6 @@ def conv_weight_gradient(
         return te.sum(gradient[batch, out, *position] * pixel, [batch, *position])
 
     return stage("weight_gradient", (filters, depth, *kernel_shape), element)
-
-
-def max_pool_positions(
-    x: Operand, top: Operand, /, *, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints
-) -> Any:
-    """Return where in its image each maximum lies, in row-major order. It is a window's first, or its last NaN."""
-    image, taps = x.shape[2:], [te.reduce_axis((0, size), "r") for size in kernel_shape]
-
-    def element(at: tuple[Any, ...]) -> Any:
-        under = [i * s + tap * d - pad for i, s, tap, d, pad in zip(at[2:], strides, taps, dilations, pads)]
-        is_inside = te.all(*(side for i, size in zip(under, image) for side in (i >= 0, i < size)))
-        value, position = x[*at[:2], *under], _flat(under, image)
-        rank = te.Select(te.isnan(value), -position - 1, te.Select(value == top[at], position, te.max_value("int64")))
-        return te.min(rank, taps, where=is_inside)
-
-    least = stage("least", top.shape, element)
-    return stage("position", top.shape, lambda at: te.Select(least[at] < 0, -least[at] - 1, least[at]))
 
 
 @in_float32
@@ -65,11 +47,7 @@ def pool_gradient(
             conditions += [place >= 0, place < count, i + pad - place * stride < span]
         term = gradient[*at[:2], *window]
         if positions is not None:
-            term = te.Select(positions[*at[:2], *window] == _flat(at[2:], image), term, 0)
+            term = te.Select(positions[*at[:2], *window] == flat_index(at[2:], image), term, 0)
         return te.sum(term, earlier, where=te.all(*conditions))
 
     return stage("pool_gradient", (*gradient.shape[:2], *image), element)
-
-
-def _flat(at: Any, image: Ints) -> Any:
-    return te.const(sum(i * math.prod(image[dim + 1 :]) for dim, i in enumerate(at)), "int64")

@@ -1,4 +1,4 @@
-"""Operators that read or replace elements as PyTorch's subscripts do. ONNX has no name for them."""
+"""Operators that read or replace elements as subscripts do, and the check of an index. Few have a name in ONNX."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,20 @@ from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.language import te
 from sketchtune.language.value import Value, to_index
-from sketchtune.models.dims import bounds, index_of
-from sketchtune.models.operators.operands import InlineTensor, Ints, Operand, broadcast, common_shape, replaced, stage
+from sketchtune.models.dims import Mismatch, bounds, index_of, maximum
+from sketchtune.models.operators.movement import slice_
+from sketchtune.models.operators.operands import (
+    InlineTensor,
+    Ints,
+    Operand,
+    axes_of,
+    broadcast,
+    clamped,
+    common_shape,
+    replaced,
+    stage,
+)
+from sketchtune.models.operators.registry import operator
 
 
 def indexed(x: Operand, /, *indices: Operand, dims: Ints, wraps: bool) -> Any:
@@ -65,6 +77,49 @@ def strided(x: Operand, /, *, shape: Ints, starts: Ints, steps: Sequence[Ints]) 
         return x[[sum((i * step for i, step in zip(at, row)), start) for start, row in zip(starts, steps)]]
 
     return stage("strided", shape, element)
+
+
+def moving_slice(
+    x: Operand, starts: Operand, /, axes: Ints | None = None, steps: Ints | None = None, *, spans: Sequence[Any]
+) -> Any:
+    """Slice as ONNX does, where a span is a pair of fixed bounds, or a length from one of `starts`.
+
+    The shape cannot shrink, so a slice that would be cut short is an error of the call.
+    """
+    dims, steps = axes_of(range(len(spans)) if axes is None else axes, x.ndim), steps or [1] * len(spans)
+    for position, (dim, span, step) in enumerate(zip(dims, spans, steps, strict=True)):
+        if isinstance(span, tuple):
+            x = slice_(x, span[:1], span[1:], [dim], [step])
+        elif step < 1:
+            raise Error("a negative step is not supported where the start depends on the model's inputs")
+        else:
+            x = _from(x, dim, Value(to_index(starts[position])), maximum(span, 0), step)
+    return x
+
+
+def _from(x: Operand, dim: int, start: Any, span: Any, step: int) -> Any:
+    size, count = x.shape[dim], -(-span // step)
+    if bounds(size - (count - 1) * step)[1] < 1:
+        raise Error(f"a slice of {span} does not fit a dimension of {size}")
+    first = te.Select(start + span < 0, start + size, start)  # one that ends at 0 or later does not wrap
+    return stage(
+        "slice", replaced(x.shape, dim, count), lambda at: _checked(x, replaced(at, dim, first + at[dim] * step))
+    )
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Operand, lengths: Operand, /, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
+    def element(at: tuple[Any, ...]) -> Any:
+        time, length = at[time_axis], Value(to_index(lengths[at[batch_axis]]))
+        source = clamped(te.Select(time < length, length - 1 - time, time), steps)
+        return within(length, steps + 1, x[replaced(at, time_axis, source)])
+
+    steps = x.shape[time_axis]
+    if lengths.shape != (x.shape[batch_axis],):
+        raise Mismatch(
+            f"{lengths.shape} lengths do not fit an input of {x.shape}", (lengths.shape[0], x.shape[batch_axis])
+        )
+    return stage("reversed", x.shape, element)
 
 
 def with_slice(x: Operand, part: Operand, /, *, axis: int, start: int, step: int) -> Any:

@@ -1,5 +1,6 @@
 """What the operators are written with: inline tensors, stages, broadcasting, axes and half floats."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -57,6 +58,10 @@ def stage(name: str, shape: Iterable[Any], element: Element) -> Any:
     return Tensor(te.compute(shape, lambda *at: element(at), name).buffer)
 
 
+def filled(shape: Sizes, value: Any, dtype: str) -> InlineTensor:
+    return InlineTensor(tuple(shape), dtype, lambda at: te.const(value, dtype))
+
+
 def only(setting: Any) -> Any:
     """Return the number in a setting that is a number, or a list of one."""
     return np.array(setting, object).item()
@@ -95,6 +100,14 @@ def axes_of(axes: Ints | int, rank: int) -> list[int]:
 
 def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:position], *new, *items[position + 1 :])
+
+
+def clamped(index: Any, size: Any) -> Any:
+    return te.min(te.max(index, 0), size - 1)
+
+
+def flat_index(at: Sequence[Any], shape: Sizes) -> Any:
+    return te.const(sum(i * math.prod(shape[dim + 1 :]) for dim, i in enumerate(at)), "int64")
 
 
 def converted(x: Operand, dtype: str) -> InlineTensor:

@@ -8,6 +8,8 @@ from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
 from sketchtune.models.dims import bounds
+from sketchtune.models.operators.elementwise import log1p
+from sketchtune.models.operators.movement import reshaped
 from sketchtune.models.operators.operands import (
     Element,
     Ints,
@@ -121,6 +123,14 @@ def global_average_pool(x: Operand, /) -> Any:
     return mean(x, range(2, x.ndim), keepdims=1)
 
 
+@operator("GlobalLpPool")
+@in_float32
+def global_lp_pool(x: Operand, /, *, p: int = 2) -> Any:
+    return _folding("total", te.sum, lambda value: abs(value) ** p, lambda total: te.pow(total, 1 / p))(
+        x, range(2, x.ndim), 1
+    )
+
+
 @operator("GlobalMaxPool")
 def global_max_pool(x: Operand, /) -> Any:
     return reduced("top", te.max, x, range(2, x.ndim), keepdims=1)
@@ -143,19 +153,49 @@ def _position_of(extremum: Callable[..., Any]) -> Callable[..., Any]:
     return position
 
 
-operator("ArgMax")(_position_of(te.max))
+arg_max = operator("ArgMax")(_position_of(te.max))
 operator("ArgMin")(_position_of(te.min))
+
+
+@operator("Hardmax")
+def hard_max(x: Operand, /, *, axis: int | None = None, opset: int) -> Any:
+    """Put a 1 at each row's first maximum. Before opset 13, a row is all the axes from `axis` on."""
+    dim = axis_of((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
+    rows = reshaped(x, (*x.shape[:dim], math.prod(x.shape[dim:]))) if opset < 13 else x
+    first = arg_max(rows, axis=dim, keepdims=0)
+    return reshaped(
+        stage("hardmax", rows.shape, lambda at: (first[replaced(at, dim)] == at[dim]).astype(x.dtype)), x.shape
+    )
 
 
 @operator("CumSum")
 @in_float32
 def cumulative_sum(x: Operand, /, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    return _running(x, axis, exclusive, reverse, lambda a, b: a + b, 0)
+
+
+@operator("CumProd")
+@in_float32
+def cumulative_product(x: Operand, /, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    return _running(x, axis, exclusive, reverse, lambda a, b: a * b, 1)
+
+
+@operator("LogCumSumExp")
+@in_float32
+def cumulative_log_sum_exp(x: Operand, /, *, axis: int = 0) -> Any:
+    def combined(a: Any, b: Any) -> Any:
+        return te.max(a, b) + log1p(te.exp(te.Select(a == b, 0, -abs(a - b))))  # equal infinities have no difference
+
+    return _running(x, axis, 0, 0, combined, -math.inf)
+
+
+def _running(x: Operand, axis: int, exclusive: int, reverse: int, combined: Callable[..., Any], neutral: Any) -> Any:
     dim = axis_of(only(axis), x.ndim)
     length, others = x.shape[dim], replaced(x.shape, dim)
     if 0 in x.shape:
         return x
     if bounds(length)[0] == 0:
-        raise Error(f"it sums along {length}, which may be 0; start that range at 1")
+        raise Error(f"it runs along {length}, which may be 0; start that range at 1")
 
     def place(step: Any) -> Any:
         return length - 1 - step if reverse else step
@@ -164,9 +204,11 @@ def cumulative_sum(x: Operand, /, axis: int, *, exclusive: int = 0, reverse: int
         return x[(*rest[:dim], place(step), *rest[dim:])]
 
     state = te.placeholder((length, *others), x.dtype, "state")
-    first = stage("first", (1, *others), lambda at: te.const(0, x.dtype) if exclusive else term(0, at[1:]))
+    first = stage("first", (1, *others), lambda at: te.const(neutral, x.dtype) if exclusive else term(0, at[1:]))
     later = stage(
-        "later", (length, *others), lambda at: state[(at[0] - 1, *at[1:])] + term(at[0] - bool(exclusive), at[1:])
+        "later",
+        (length, *others),
+        lambda at: combined(state[at[0] - 1, *at[1:]], term(at[0] - bool(exclusive), at[1:])),
     )
     sums = te.scan(first, later, state, name="sums")
     return stage("cumsum", x.shape, lambda at: sums[(place(at[dim]), *replaced(at, dim))])

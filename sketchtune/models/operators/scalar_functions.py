@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from sketchtune.language import te
 from sketchtune.language.value import Value
 from sketchtune.models.operators.operands import Operand, broadcast, common_shape, stage, widened
 
@@ -15,8 +14,3 @@ def mapped(*inputs: Operand, function: Callable[..., Value]) -> Any:
         return function(*(broadcast(widened(x), at) for x in inputs)).astype(inputs[0].dtype)
 
     return stage(function.__name__, common_shape(*(x.shape for x in inputs)), element)
-
-
-def expm1(x: Value) -> Value:
-    """Compute `exp(x) - 1` without cancellation near 0."""
-    return te.tanh(0.5 * x) * (te.exp(x) + 1.0)

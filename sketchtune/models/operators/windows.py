@@ -7,9 +7,18 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
-from sketchtune.models.dims import bounds, maximum, minimum
+from sketchtune.models.dims import Mismatch, bounds, maximum, minimum
 from sketchtune.models.operators.movement import padded
-from sketchtune.models.operators.operands import InlineTensor, Ints, Operand, in_float32, stage
+from sketchtune.models.operators.operands import (
+    InlineTensor,
+    Ints,
+    Operand,
+    Sizes,
+    filled,
+    flat_index,
+    in_float32,
+    stage,
+)
 from sketchtune.models.operators.registry import operator
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -60,7 +69,7 @@ class WindowAxis(NamedTuple):
         return te.min(end, self.taps) - te.max(first, 0)
 
 
-def _window_axes(
+def window_axes(
     x: Operand, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad, ceil_mode: int = 0
 ) -> list[WindowAxis]:
     rank = x.ndim - 2
@@ -110,7 +119,7 @@ def conv(
 ) -> Any:
     if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
         raise Error(f"kernel_shape={list(kernel_shape)} is not that of the weights, {weight.shape}")
-    return _convolved(x, weight, bias, group, _window_axes(x, weight.shape[2:], strides, dilations, pads, auto_pad))
+    return _convolved(x, weight, bias, group, window_axes(x, weight.shape[2:], strides, dilations, pads, auto_pad))
 
 
 def _convolved(x: Operand, weight: Operand, bias: Operand | None, group: int, axes: Sequence[WindowAxis]) -> Any:
@@ -195,12 +204,42 @@ def max_pool(
     pads: Ints = (),
     storage_order: int = 0,
     strides: Ints = (),
+    outputs: int = 1,
 ) -> Any:
-    axes = _window_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     under, taps = _windows(
         x, [a.trimmed() for a in axes], -math.inf if dtypes.is_float(x.dtype) else dtypes.limits(x.dtype)[0]
     )
-    return stage("pool", (*x.shape[:2], *(a.positions for a in axes)), lambda at: te.max(under(*at), taps))
+    top = stage("pool", (*x.shape[:2], *(a.positions for a in axes)), lambda at: te.max(under(*at), taps))
+    if outputs == 1:
+        return top
+    sizes, steps, gaps, before = zip(*((a.taps, a.stride, a.dilation, a.before) for a in axes))
+    positions = max_pool_positions(x, top, kernel_shape=sizes, strides=steps, dilations=gaps, pads=before)
+
+    def index(at: tuple[Any, ...]) -> Any:
+        image, own = x.shape[2:], positions[at]
+        if storage_order:  # column-major
+            own = sum(own // math.prod(image[dim + 1 :]) % n * math.prod(image[:dim]) for dim, n in enumerate(image))
+        return flat_index((*at[:2], 0), (*x.shape[:2], math.prod(image))) + own
+
+    return top, stage("indices", top.shape, index)
+
+
+def max_pool_positions(
+    x: Operand, top: Operand, /, *, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints
+) -> Any:
+    """Return where in its image each maximum lies, in row-major order. It is a window's first, or its last NaN."""
+    image, taps = x.shape[2:], [te.reduce_axis((0, size), "r") for size in kernel_shape]
+
+    def element(at: tuple[Any, ...]) -> Any:
+        under = [i * s + tap * d - pad for i, s, tap, d, pad in zip(at[2:], strides, taps, dilations, pads)]
+        is_inside = te.all(*(side for i, size in zip(under, image) for side in (i >= 0, i < size)))
+        value, position = x[*at[:2], *under], flat_index(under, image)
+        rank = te.Select(te.isnan(value), -position - 1, te.Select(value == top[at], position, te.max_value("int64")))
+        return te.min(rank, taps, where=is_inside)
+
+    least = stage("least", top.shape, element)
+    return stage("position", top.shape, lambda at: te.Select(least[at] < 0, -least[at] - 1, least[at]))
 
 
 @operator("AveragePool")
@@ -217,7 +256,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Any:
-    axes = _window_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if count_include_pad and any(a.overhang and a.dilation > 1 for a in axes):
         # onnx's reference counts the taps past the padding, and ONNX Runtime does not.
         raise Error("count_include_pad is not supported with both ceil_mode and dilations")
@@ -230,3 +269,44 @@ def average_pool(
         return total[at] / math.prod(counts, start=next(counts))
 
     return stage("average", total.shape, element)
+
+
+@operator("LpPool")
+@in_float32
+def lp_pool(
+    x: Operand,
+    /,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    under, taps = _windows(x, [a.trimmed() for a in axes], 0)
+    total = stage("pool", (*x.shape[:2], *(a.positions for a in axes)), lambda at: te.sum(abs(under(*at)) ** p, taps))
+    return stage("norm", total.shape, lambda at: te.pow(total[at], 1 / p))
+
+
+@operator("Col2Im")
+@in_float32
+def columns_to_image(
+    x: Operand, /, image_shape: Sizes, block_shape: Ints, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Any:
+    """Give each pixel the sum of the taps that lie on it."""
+    shape = x.shape[0], x.shape[1] // math.prod(block_shape), *image_shape
+    axes = window_axes(filled(shape, 0, x.dtype), block_shape, strides, dilations, pads, "NOTSET")
+    positions, taps = [a.positions for a in axes], [te.reduce_axis((0, a.taps), "r") for a in axes]
+    if x.shape[1:] != (wanted := (shape[1] * math.prod(block_shape), math.prod(positions))):
+        raise Mismatch(f"columns of shape {x.shape} do not make an image of {shape}", *zip(x.shape[1:], wanted))
+
+    def element(at: tuple[Any, ...]) -> Any:
+        origins = [(i + a.before - r * a.dilation, a) for i, r, a in zip(at[2:], taps, axes)]
+        is_window = te.all(*(te.all(i >= 0, i % a.stride == 0, i // a.stride < a.positions) for i, a in origins))
+        column = flat_index([i // a.stride for i, a in origins], positions)
+        return te.sum(x[at[0], flat_index([at[1], *taps], [shape[1], *block_shape]), column], taps, where=is_window)
+
+    return stage("image", shape, element)

@@ -86,11 +86,9 @@ def _lanes(row: Definition, lane: Var, most: int, target: Target) -> tuple[list[
     walking = [access for access in found if _walks(access) or _step(access, lane) is None]
     busy = [access for access in walking if 4 * _runs(access) >= max(map(_runs, walking))]
     steps = [_step(access, lane) for access in busy]
-    if (
-        None in steps
-        or _has_gathers(row, lane)
-        or (set(steps) - {0, 1} and (_has_vectors(row, width) or _diverges(row, lane)))
-    ):
+    if set(steps) - {0, 1} and _has_vectors(row, width):
+        return [1], 1  # lanes would give up the row's own vectors, for strided ones
+    if None in steps or _has_gathers(row, lane) or (set(steps) - {0, 1} and _diverges(row, lane)):
         return options, 1
     if set(steps) - {0, 1}:
         return options, min(width, TRANSPOSED, most)

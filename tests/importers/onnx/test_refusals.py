@@ -18,25 +18,25 @@ def refusal(*arguments):
 
 def test_all_that_is_unsupported_is_listed_at_once_by_node(save):
     path = save(
-        """g (float[1,1,4,4] x, int64[2] shape) => (float[] y, float[] z, int64[] where) {
-            [first] a = Acos (x)
-            [second] b = Acos (a)
+        """g (float[1,1,4,4] x, int64[2] shape) => (float[] y, float[] z) {
+            [first] a = RandomNormalLike (x)
+            [second] b = RandomNormalLike (a)
             [moved] z = Reshape (b, shape)
-            [pool] c, where = MaxPool <kernel_shape = [2, 2]> (b)
+            [pool] c = MaxPool <kernel_shape = [2, 2]> (b)
             [own] d = my.Thing (c)
             [fine] e = Relu (d)
-            [blurred] f = Resize <mode = "cubic", antialias = 1> (e, , shape)
+            [blurred] f = Resize <mode = "area", nearest_mode = "even"> (e, , shape)
             [odd] y = Relu <slope = 1> (f)
-            [dead] unused = Asin (x)
+            [dead] unused = Det (x)
         }"""
     )
     assert refusal(path).splitlines()[1:-1] == [
-        "  Acos: the operator is not supported (nodes 'first', 'second')",
+        "  RandomNormalLike: the operator is not supported (nodes 'first', 'second')",
         "  Reshape: its input 'shape' must be constant, but depends on the model's inputs (node 'moved')",
-        "  MaxPool: only its first output is supported (node 'pool')",
         "  my.Thing: the operator is not supported (node 'own')",
-        "  Resize: mode='cubic' is not supported, only 'nearest' or 'linear' (node 'blurred')",
-        "  Resize: antialias=1 is not supported, only 0 (node 'blurred')",
+        "  Resize: mode='area' is not supported, only 'nearest' or 'linear' or 'cubic' (node 'blurred')",
+        "  Resize: nearest_mode='even' is not supported, only 'round_prefer_floor' or 'round_prefer_ceil' or 'floor' "
+        "or 'ceil' (node 'blurred')",
         "  Relu: the attribute 'slope' is not supported (node 'odd')",
     ]
 

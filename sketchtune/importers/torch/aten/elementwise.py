@@ -11,7 +11,8 @@ from sketchtune.importers.torch.tensors import DTYPES
 from sketchtune.importers.torch.terms import Emitter, Term
 from sketchtune.ir import dtypes
 from sketchtune.language import te
-from sketchtune.models.operators.scalar_functions import expm1, mapped
+from sketchtune.models.operators.elementwise import expm1
+from sketchtune.models.operators.scalar_functions import mapped
 
 
 def _operands(g: Emitter, *operands: Any, dtype: str | None = None) -> list[Term]:

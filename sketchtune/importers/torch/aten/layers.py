@@ -9,8 +9,9 @@ from sketchtune.importers.torch.aten.registry import translates
 from sketchtune.importers.torch.terms import Emitter, Term
 from sketchtune.ir import dtypes
 from sketchtune.models.operators.attention import attention
-from sketchtune.models.operators.gradients import conv_weight_gradient, max_pool_positions, pool_gradient
+from sketchtune.models.operators.gradients import conv_weight_gradient, pool_gradient
 from sketchtune.models.operators.operands import Ints
+from sketchtune.models.operators.windows import max_pool_positions
 
 
 @translates("mm bmm mv dot")

@@ -1,4 +1,4 @@
-"""The operators of ONNX Runtime. `fused.npz` has that runtime's results, from `benchmarks/fused_operators.py`."""
+"""Fused and recurrent operators. `benchmarks/onnxruntime_results.py` writes the results that they are held to."""
 
 from pathlib import Path
 
@@ -6,13 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
-from harness.fused_cases import CASES, grouped
 from harness.onnx_cases import unscheduled
+from harness.onnxruntime_cases import CASES, grouped
 from sketchtune import Error, from_onnx
 from tests.models.graphs import on_sampled_schedules
 from tests.models.ranged import evaluated
 
-KEPT = np.load(Path(__file__).with_name("fused.npz"))
+KEPT = np.load(Path(__file__).with_name("onnxruntime.npz"))
 TOKENS, CACHE = ("batch", "length"), ("batch", 2, "past", 16)
 NAMED = {"x0": (*TOKENS, 64), "x1": (*TOKENS, 32), "x2": (*TOKENS, 32), "x3": CACHE, "x4": CACHE, "x5": ("batch",)}
 RANGES = {"batch": range(1, 3), "length": range(1, 5), "past": range(8)}
@@ -34,7 +34,7 @@ def check(name, found):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_fused_operator_gives_what_onnx_runtime_does(read, name):
+def test_an_operator_gives_what_onnx_runtime_does(read, name):
     check(name, evaluated(read(CASES[name]), CASES[name].arrays()))
 
 
@@ -47,6 +47,14 @@ def test_one_compiled_attention_serves_prompts_and_steps_and_only_full_caches(re
     for lasts in ([3, 2], [4, 3]):
         with pytest.raises(Error, match="'x5'"):
             run(CASES["grouped step"].arrays() | {"x5": np.int32(lasts)})
+
+
+def test_a_recurrent_layer_takes_any_batch_and_steps_but_no_length_past_them(read):
+    named = {"x0": ("steps", "batch", 2), "x4": ("batch",), "x5": (2, "batch", 5)}
+    run = on_sampled_schedules(read(CASES["gru"], named, {"steps": range(1, 9), "batch": range(1, 6)}))
+    check("gru", run(CASES["gru"].arrays()))
+    with pytest.raises(Error, match="'x4'"):
+        run(CASES["gru"].arrays() | {"x4": np.int32([4, 5, 2])})
 
 
 def test_a_mask_is_tied_to_the_length_of_the_keys(read):

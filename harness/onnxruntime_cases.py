@@ -1,9 +1,11 @@
-"""Small models of the fused operators of ONNX Runtime, with inputs. The tests keep what that runtime makes of them."""
+"""Nodes that `onnx` cannot evaluate, with inputs. The tests keep what ONNX Runtime makes of them."""
 
 from typing import NamedTuple
 
 import numpy as np
 import onnx
+
+UNQUALIFIED = ("GRU", "LSTM", "RNN", "SimplifiedLayerNormalization")  # the others are of com.microsoft
 
 
 class Case(NamedTuple):
@@ -21,7 +23,7 @@ class Case(NamedTuple):
 
     def model(self, shapes=None):
         """`shapes` replace those of some inputs, to give their sizes names."""
-        helper, domain = onnx.helper, "" if self.operator.startswith("Simplified") else "com.microsoft"
+        helper, domain = onnx.helper, "" if self.operator in UNQUALIFIED else "com.microsoft"
         names = ["" if x is None else f"x{at}" for at, x in enumerate(self.inputs)]
         node = helper.make_node(self.operator, names, self.outputs, domain=domain, **self.attributes)
         inputs = [
@@ -43,6 +45,13 @@ def grouped(batch, past, length, *later, packed=False, depth=16, **attributes):
     cache, lengths = (batch, 2, past, depth), [np.int32([past + length - 1] * batch), np.array(past + length, "int32")]
     settings = {"outputs": "y keys values", "num_heads": 4, "kv_num_heads": 2} | attributes
     return case("GroupQueryAttention", *new, cache, cache, *lengths, *later, **settings)
+
+
+def recurrent(operator, gates, *later, **attributes):
+    """Four steps of three rows, in both directions."""
+    inputs = (4, 3, 2), (2, gates * 5, 2), (2, gates * 5, 5), (2, gates * 10), np.int32([4, 0, 2]), (2, 3, 5), *later
+    outputs = "y hidden memory" if later else "y hidden"
+    return case(operator, *inputs, outputs=outputs, hidden_size=5, direction="bidirectional", **attributes)
 
 
 TABLES = (12, 8), (12, 8)
@@ -101,6 +110,19 @@ CASES = {
     "embed at positions": case(
         "EmbedLayerNormalization", IDS, None, (5, 8), (6, 8), None, (8,), (8,), None, IDS[:1], outputs="y lengths"
     ),
+    "lstm": recurrent("LSTM", 4, (2, 3, 5), (2, 15)),
+    "lstm clipped and coupled": recurrent("LSTM", 4, (2, 3, 5), clip=0.6, input_forget=1),
+    "lstm with activations": recurrent(
+        "LSTM",
+        4,
+        (2, 3, 5),
+        activations=["HardSigmoid", "Softsign", "LeakyRelu", "Sigmoid", "ScaledTanh", "Elu"],
+        activation_alpha=[0.3, 0.1, 0.7, 0.5],
+        activation_beta=[0.4, 0.8],
+    ),
+    "gru": recurrent("GRU", 3),
+    "gru with a late reset": recurrent("GRU", 3, linear_before_reset=1, clip=1.5),
+    "rnn": recurrent("RNN", 1, activations=["Relu", "Tanh"]),
     "gelu": case("Gelu", (2, 8)),
     "bias gelu": case("BiasGelu", (2, 8), (8,)),
     "fast gelu": case("FastGelu", (2, 8), (8,)),

@@ -1,4 +1,4 @@
-"""Compare the fused operators of ONNX Runtime with that runtime itself, and keep its results for the tests."""
+"""Compare fused and recurrent operators with ONNX Runtime, and keep its results for the tests."""
 
 import argparse
 import tempfile
@@ -9,13 +9,13 @@ import onnx
 import onnxruntime
 
 from benchmarks.table import print_head, print_row
-from harness.fused_cases import CASES
 from harness.onnx_cases import fused
+from harness.onnxruntime_cases import CASES
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--save", type=Path, help="write the runtime's results here, as tests/importers/onnx/fused.npz")
+    parser.add_argument("--save", type=Path, help="where to, such as tests/importers/onnx/onnxruntime.npz")
     options, kept = parser.parse_args(), {}
     print_head([f"onnxruntime {onnxruntime.__version__}", "Largest difference"])
     with tempfile.TemporaryDirectory() as folder:
