@@ -15,6 +15,7 @@ import numpy as np
 IMAGE = 1, 3, 224, 224
 SEQUENCE = 1, 128
 PADDING = 28  # tokens at the end of the sequence that the mask hides
+CALIBRATION_SAMPLES = 8
 
 
 class Source(NamedTuple):
@@ -83,10 +84,25 @@ def _transposed(shape, channels, window, stride):
     return Source(write, partial(_normal, shape))
 
 
-def _write_minilm(path):
+def _write_minilm(path, file="model"):
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), path)
+
+
+def _calibrated(name, form, activations):
+    """One of the models by ONNX Runtime's static quantiser, with a scale for each channel of the weights."""
+
+    def write(path):
+        from onnxruntime import quantization
+
+        rng = np.random.default_rng(1)
+        samples = (MODELS[name].inputs(rng) for _ in range(CALIBRATION_SAMPLES))
+        reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda self: next(samples, None)})
+        kinds = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[activations]}
+        quantization.quantize_static(fetch(name, path.parent), path, reader(), per_channel=True, **kinds)
+
+    return Source(write, MODELS[name].inputs)
 
 
 def _sentence(rng):
@@ -127,12 +143,21 @@ WITH_OPEN_SIZES = {
     "resnet50_dynamic": _classifier("resnet", "resnet50.a1_in1k", _OPEN),
 }
 
+# The float32 model is the part of a name before "_int8".
+QUANTISED = {
+    "minilm_int8": Source(partial(_write_minilm, file="model_quantized"), _sentence),
+    "resnet50_int8": _calibrated("resnet50", "QDQ", "QUInt8"),
+    "resnet50_int8_signed": _calibrated("resnet50", "QDQ", "QInt8"),
+    "resnet50_int8_operators": _calibrated("resnet50", "QOperator", "QUInt8"),
+    "efficientnet_b0_int8": _calibrated("efficientnet_b0", "QDQ", "QUInt8"),
+}
+
 
 def fetch(name, folder):
     """The model's file, which is made unless the folder has it."""
     path = Path(folder) / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        (MODELS | WITH_OPEN_SIZES)[name].write(unfinished := path.with_suffix(".part"))
+        (MODELS | WITH_OPEN_SIZES | QUANTISED)[name].write(unfinished := path.with_suffix(".part"))
         unfinished.rename(path)
     return path
