@@ -50,6 +50,12 @@ def narrowest(factor: Expr) -> Expr:
     return factor
 
 
+def can_hold(dtype: str, factor: Expr) -> bool:
+    """Whether a type has every value of a factor, which may be an integer with fewer bits than its own type."""
+    is_integer = factor.dtype in dtypes.INTEGERS
+    return dtypes.fits(*ops.value_range(factor), dtype) if is_integer else dtypes.holds(dtype, factor.dtype)
+
+
 def axis_class(var: Var, a: Expr, b: Expr, c: Expr) -> str | None:
     """The class of an axis, by which of the factors and the output use it."""
     return _LETTERS.get((var in ops.variables(a), var in ops.variables(b), var in ops.variables(c)))

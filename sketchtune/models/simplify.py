@@ -17,6 +17,7 @@ from sketchtune.models.formulas import Formula, Program, Step, View, nodes_of, s
 
 # Expression nodes in a formula. A GELU of a biased sum has 40; a chain that uses each value twice doubles at each link.
 MAX_NODES = 200
+_DEAR = *ops.MATH, "div"
 
 
 def simplify(program: Program) -> Program:
@@ -120,11 +121,11 @@ def _widens(formula: Formula) -> bool:
         (load.buffer for load in formula.loads), key=lambda buffer: prod(buffer.shape), default=formula.output
     )
     is_narrow = largest.dtype in dtypes.INTEGERS and largest.itemsize < formula.output.itemsize
-    return is_narrow and dtypes.is_float(formula.output.dtype) and not _is_dear(formula)
+    return is_narrow and dtypes.is_float(formula.output.dtype) and not _uses(formula, *_DEAR, "if_then_else")
 
 
-def _is_dear(formula: Formula) -> bool:
-    return any(isinstance(e, Op) and e.name in (*ops.MATH, "div") for e in ops.subexpressions(formula.value))
+def _uses(formula: Formula, *names: str) -> bool:
+    return any(isinstance(e, Op) and e.name in names for e in ops.subexpressions(formula.value))
 
 
 def _slides(formula: Formula, buffer: Buffer) -> bool:
@@ -137,7 +138,7 @@ def _is_of_positions(formula: Formula) -> bool:
     if formula.loads:
         return False
     is_one_number = all(map(is_size, ops.variables(formula.value)))
-    return is_one_number or not _is_dear(formula)
+    return is_one_number or not _uses(formula, *_DEAR)
 
 
 def _loses_check(old: Formula, new: Formula) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sketchtune.errors import ScheduleError
 from sketchtune.schedule.forms import Forms
-from sketchtune.schedule.primitives import attention_kernel, contractions, online, scans, winograd
+from sketchtune.schedule.primitives import attention_kernel, contractions, levels, online, scans, winograd
 from sketchtune.schedule.queries import BlockRef, handles
 from sketchtune.schedule.trace import BlockRV, ExprRV
 from sketchtune.schedule.tracing import integer, primitive
@@ -29,6 +29,24 @@ class Algorithms(Forms):
             raise ScheduleError(f"order must be a list of lists of positions, such as [[1, 2], [0, 1]], not {order!r}")
         steps = [[integer(position, "a position") for position in step] for step in order]
         self._commit_nested(contractions.reassociate(self._block(block), steps))
+
+    @primitive
+    def factor_scales(self, block: BlockRef, version: int = 1) -> BlockRV:
+        """Sum a product of two dequantised factors in integers, and apply the scales to the sums.
+
+        for j, b, k:                                             for j, b, k: P[j, b] += A[b, k] * B[j, b, k]
+            Y[j] += (A[b, k] * s) * (B[j, b, k] * T[j, b])  ->   for j, b: Y[j] += P[j, b] * s * T[j, b]
+
+        Returns the block of the integer sums; `block` becomes the one that scales them.
+        """  # fmt: skip
+        self._record_version("factor_scales", version)
+        return self._commit_block(*levels.factor_scales(self._block(block)))
+
+    @primitive
+    def pad_levels(self, block: BlockRef, version: int = 1) -> None:
+        """Make a stage that pads dequantised numbers with zeros pad their levels with the zero point instead."""
+        self._record_version("pad_levels", version)
+        self._commit(levels.pad_levels(self._block(block)), moves=True)
 
     @primitive
     def online_reduce(self, block: BlockRef, chunk: int, version: int = 1) -> None:

@@ -16,6 +16,7 @@ from sketchtune.schedule.primitives import (
     conditions,
     histograms,
     inlining,
+    levels,
     marks,
     packing,
     placement,
@@ -23,9 +24,9 @@ from sketchtune.schedule.primitives import (
     rolling,
     scatters,
     selections,
-    signs,
     storage,
     tiles,
+    zero_points,
 )
 from sketchtune.schedule.primitives import loops as reshaping
 from sketchtune.schedule.primitives.cursor import Cursor, key_of
@@ -351,7 +352,21 @@ class Schedule(Algorithms):
     @primitive
     def shift_factor(self, block: BlockRef, position: int) -> BlockRV:
         """Move a product's factor 0 or 1 from int8 to uint8, or back. Returns the block of the correcting sums."""
-        return self._commit_block(*signs.shift_factor(self._block(block), integer(position, "position")))
+        return self._commit_block(*zero_points.shift_factor(self._block(block), integer(position, "position")))
+
+    @primitive
+    def factor_zero_point(self, block: BlockRef, position: int) -> BlockRV:
+        """Take the zero point out of an integer product's factor 0 or 1. Returns the block of the correcting sums."""
+        return self._commit_block(*zero_points.factor_zero_point(self._block(block), integer(position, "position")))
+
+    @primitive
+    def pack_bits(self, block: BlockRef, read_buffer_index: int, position: int, dtype: str, run: int = 1) -> BlockRV:
+        """Pack the small integers that a block makes of one of its reads in words, along the axis at `position`.
+
+        The block then unpacks them. One field of `run` neighbouring words holds neighbours. Returns the packing block.
+        """
+        numbers = integer(read_buffer_index, "read_buffer_index"), integer(position, "position")
+        return self._commit_block(*levels.pack_bits(self._block(block), *numbers, dtype, integer(run, "run")))
 
     @primitive
     def blockize(self, target: LoopRV | BlockRef | Sequence[BlockRef], preserve_unit_iters: bool = True) -> BlockRV:

@@ -8,13 +8,12 @@ from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis import products, stage
-from sketchtune.ir import dtypes
 from sketchtune.ir.expr import Expr, Load
 from sketchtune.ir.index import Digit
 from sketchtune.ir.instructions import Operand, Pattern
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.intrinsics import patterns_for
-from sketchtune.schedule.primitives.signs import OTHER_SIGN
+from sketchtune.schedule.primitives.zero_points import OTHER_SIGN
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, ExprRV
 from sketchtune.space import patterns
@@ -96,7 +95,7 @@ def fits(definition: Definition, target: Target) -> list[Fit]:
 def _fits(name: str, pattern: Pattern, own: Definition, factors: tuple[Expr, Expr], c: Load) -> Iterator[Fit]:
     for swapped, (a, b) in enumerate((factors, factors[::-1])):
         wide = [(pattern.a.dtype, a.dtype), (pattern.b.dtype, b.dtype)]
-        unfit = [side for side, pair in enumerate(wide) if not dtypes.holds(*pair)]
+        unfit = [side for side, pair in enumerate(wide) if not products.can_hold(pair[0], (a, b)[side])]
         if pattern.c.dtype != c.dtype or unfit[1:] or any(OTHER_SIGN.get(wide[n][1]) != wide[n][0] for n in unfit):
             continue
         letters = [products.axis_class(axis.var, a, b, c) for axis in own.axes]

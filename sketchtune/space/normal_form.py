@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from sketchtune.analysis import stage, windows
 from sketchtune.analysis.access import Access, reads, writes
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.dataflow import Dataflow, dataflow
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
@@ -18,7 +19,7 @@ from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import child_blocks, refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
-from sketchtune.space import inline, patterns
+from sketchtune.space import inline, intrinsics, patterns
 from sketchtune.space.branching import attempt
 from sketchtune.space.strides import spread_rows
 from sketchtune.target import Target
@@ -78,6 +79,8 @@ def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
     """
     before, may_lose = sch.copy(), False
     for block in reductions(sch, lambda own: any(map(_divided_axis, (own, *_producers(own, _flow(sch)))))):
+        if _is_for_an_intrinsic(sch, sch.get(block).definition, target):
+            continue
         for producer in finding.producers(sch.cursor(block)):
             if _divided_axis(producer.definition):
                 inline.inline_if_free(sch, sch.find(producer), target)
@@ -89,6 +92,12 @@ def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
             if sch.func is not unsplit:
                 _put_vectors_last(sch, block)
     return [before, sch] if may_lose else [sch]
+
+
+def _is_for_an_intrinsic(sch: Schedule, definition: Definition, target: Target) -> bool:
+    """Whether a product divides indices only to read weights, which its intrinsic will have packed ahead."""
+    divided = {access.buffer for access in patterns.inputs(definition) if any(_digits(patterns.offset(access)))}
+    return bool(divided) and divided <= constant_buffers(sch.func) and bool(intrinsics.fits(definition, target))
 
 
 def _may_lose(sch: Schedule, definition: Definition, var: Var, factor: int, target: Target) -> bool:

@@ -9,7 +9,7 @@ from itertools import count, cycle
 from typing import NamedTuple
 
 from sketchtune.builder.check_indices import STATUS
-from sketchtune.builder.cpu import gathers, memory
+from sketchtune.builder.cpu import bit_fields, gathers, memory
 from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, constants, type_of
 from sketchtune.builder.cpu.dot_products import dot_product
@@ -240,10 +240,21 @@ class Expressions:
         if name == "cast" and isinstance(args[0], Index):
             index = self.sum(args[0], mask)
             return cast(code, self.total(index, index.narrowest), expr.dtype)
+        if name == "cast" and expr.dtype == "float32" and (field := self._field_as_float(args[0], mask)):
+            return field
         values = [self.value(arg, mask) for arg in args]
         if name == "cast":
             return cast(code, values[0], expr.dtype)
         return negation(code, values[0]) if name == "not" else apply(code, name, *values)
+
+    def _field_as_float(self, expr: Expr, mask: Value) -> Value | None:
+        """Emit the conversion of a bit field, if `expr` is one whose place the unrolled loops decide."""
+        if field := bit_fields.field_of(expr):
+            match self.sum(field.shift, mask):
+                case EmittedIndex([shift], []) if 0 <= shift < 2 * bit_fields.HALF:
+                    word, zero = self.value(field.word, mask), self.value(field.zero_point or Const(0, "int32"), mask)
+                    return bit_fields.as_float(self.code, word, shift, field.mask, zero)
+        return None
 
     def _choice(self, condition: Value, then: Expr, otherwise: Expr, mask: Value) -> Value:
         code = self.code

@@ -16,6 +16,8 @@ _TAKE_LEVELS = ("QuantizeLinear", "DequantizeLinear", _GATHER)
 
 def in_bytes(operator: str, node: Node, builder: GraphBuilder) -> Node:
     """Return a node that converts levels as the library takes it: with narrow constants in bytes, and types by name."""
+    if operator == "com.microsoft.MatMulNBits":
+        return _in_rows(node, builder)
     if operator not in _TAKE_LEVELS:
         return node
     inputs, settings = list(node.inputs), dict(node.settings)
@@ -30,6 +32,15 @@ def in_bytes(operator: str, node: Node, builder: GraphBuilder) -> Node:
         else:
             settings[attribute] = dtype_of(code) if code else ""
     return replace(node, inputs=tuple(inputs), settings=settings)
+
+
+def _in_rows(node: Node, builder: GraphBuilder) -> Node:
+    """Give the scales and zero points a row for each column of the result. Older files hold them as vectors."""
+    inputs, rows = list(node.inputs), node.settings.get("N")
+    for position, name in enumerate(inputs[2:4], 2):
+        if rows and name in builder.constants and (array := builder.constants[name]()).size % rows == 0:
+            inputs[position] = builder.add_constant(name, array.reshape(rows, -1))
+    return replace(node, inputs=tuple(inputs))
 
 
 def check_outputs(graph: GraphProto) -> None:

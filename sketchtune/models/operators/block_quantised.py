@@ -4,11 +4,14 @@ from typing import Any, Literal
 
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
+from sketchtune.language import te
 from sketchtune.models.operators.movement import gather, padded
 from sketchtune.models.operators.operands import InlineTensor, Operand, in_float32, replaced, stage, widened
 from sketchtune.models.operators.products import matmul
-from sketchtune.models.operators.quantisation import in_bits, spread, unpacked
+from sketchtune.models.operators.quantisation import in_bits, nearest_level, real, spread, unpacked
 from sketchtune.models.operators.registry import operator
+
+INT8 = 4  # the accuracy level at which a model lets its activations be quantised
 
 
 @operator("com.microsoft.MatMulNBits", quantised=True)
@@ -51,10 +54,19 @@ def matmul_n_bits(
         return (level - zero).astype("float32") * steps[n, k // block_size]
 
     whole = padded(a, [0] * a.ndim, [0] * (a.ndim - 1) + [blocks * block_size - K], 0)
+    whole = _in_bytes(whole, block_size) if accuracy_level == INT8 else whole
     product = matmul(whole, InlineTensor((blocks * block_size, N), "float32", weight))
     if bias is not None and bias.shape != (N,):
         raise Error(f"{N} columns need as many biases, not {bias.shape}")
     return product if bias is None else stage("bias", product.shape, lambda at: product[at] + bias[at[-1]])
+
+
+def _in_bytes(x: Operand, block_size: int) -> Operand:
+    """Return `x` rounded to signed bytes, with a scale for each block that takes its largest magnitude to 127."""
+    k, shape = te.reduce_axis((0, block_size), "k"), (*x.shape[:-1], x.shape[-1] // block_size)
+    largest = stage("largest", shape, lambda at: te.max(abs(x[*at[:-1], at[-1] * block_size + k]), k))
+    scales = spread(stage("scale", shape, lambda at: largest[at] / 127), x, -1, block_size)
+    return real(stage("quantise", x.shape, lambda at: nearest_level(x[at] / scales[at], None, "int8")), scales, None)
 
 
 def _in_rows(x: Operand, rows: int, columns: int, what: str) -> Operand:

@@ -54,7 +54,7 @@ def pack_operands(
         )
     types = [factor.dtype for factor in factors] if types is None else types
     for factor, dtype in zip(factors, types, strict=True):
-        if dtype not in dtypes.DTYPES or not (dtypes.holds(dtype, factor.dtype) and dtypes.holds(output.dtype, dtype)):
+        if dtype not in dtypes.DTYPES or not (products.can_hold(dtype, factor) and dtypes.holds(output.dtype, dtype)):
             raise at.refusal(f"multiplies {factor.dtype} as {output.dtype}; give a type between the two, not {dtype!r}")
     copies, loads = zip(*(_copy_in(*each, kept) for each in zip(factors, types, sides)))
 

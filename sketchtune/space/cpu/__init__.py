@@ -14,6 +14,7 @@ from sketchtune.space.cpu import (
     loops,
     panels,
     pipelines,
+    quantised,
     recurrences,
     registers,
     resampling,
@@ -54,6 +55,7 @@ PLANNERS: Planners = {
 REWRITES: list[Rewrite] = [
     loop_nests.infer_blocks,
     loop_nests.split_scans,
+    quantised.keep_levels,
     contraction_order.order_contractions,
     winograd.use_winograd,
     normal_form.trim_windows,

@@ -14,7 +14,7 @@ from collections.abc import Collection, Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from sketchtune.analysis import products, stage
+from sketchtune.analysis import products, quantised, stage
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.nest import Loop, Nest
 from sketchtune.ir import dtypes, ops
@@ -49,7 +49,15 @@ class IntrinsicLayout(NamedTuple):
 class Product:
     """A block as an intrinsic sees it."""
 
-    def __init__(self, definition: Definition, fit: Fit, constants: Collection[Buffer], target: Target) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        fit: Fit,
+        constants: Collection[Buffer],
+        target: Target,
+        blocks: Sequence[int],
+    ) -> None:
+        """`blocks` are the batch axes that the product's consumer sums over, as it applies the scale of each."""
         store = stage.sole_store(definition)
         factors = products.factors(store)
         assert store and factors
@@ -61,10 +69,22 @@ class Product:
         columns = fit.axes["n"]
         if (run := self.run(self.b, columns)) >= SHORT_ROW:
             columns = next(columns[n:] for n in range(len(columns)) if self._extent(columns[n:]) == run)
-        self.fit = fit._replace(axes={**fit.axes, "n": columns}, extents={**fit.extents, "n": self._extent(columns)})
-        self.outer = fit.extents["b"] * fit.extents["n"] // self._extent(columns)  # how many such products there are
+        fused = {"m": fit.axes["m"], "n": columns}
+        if blocks:  # The consumer follows the tile along its own axes.
+            fused = {x: sorted(axes, key=lambda n: self.vars[n].extent)[-1:] for x, axes in fused.items()}
+        extents = {letter: self._extent(axes) for letter, axes in fused.items()}
+        self.fit = fit._replace(axes={**fit.axes, **fused}, extents={**fit.extents, **extents})
+        self.blocks, self.block_count = list(blocks), self._extent(blocks)
+        self.outer = prod(fit.extents[x] for x in "bmn") // prod(extents.values()) // self.block_count  # such products
 
-    def _extent(self, axes: list[int]) -> int:
+    def fields(self, is_thin: bool) -> int:
+        """How many levels of constant weights share an element of the intrinsic's B. A thin product needs few bytes."""
+        is_levels = self.is_constant[1] and self.fit.name in INSTRUCTIONS and len(ops.loaded(self.b)) == 1
+        bits = quantised.field_bits(ops.op("select", loads(self.b)[0], self.b, 0)) if is_levels else 0  # 0 pads it
+        count = dtypes.bits(self.fit.pattern.b.dtype) // bits if bits and (is_thin or bits < 8) else 1
+        return count if self.fit.extents["k"] % (count * self.fit.pattern.size("k")) == 0 else 1
+
+    def _extent(self, axes: Sequence[int]) -> int:
         return prod(self.vars[n].extent for n in axes)
 
     def run(self, operand: Expr, axes: list[int]) -> int:
@@ -80,12 +100,13 @@ class Product:
 class Layouts:
     """The plans of a product. In their nests, an instruction is one multiply-add of vectors of words."""
 
-    def __init__(self, product: Product) -> None:
+    def __init__(self, product: Product, has_one_width: bool) -> None:
+        self._has_one_width = has_one_width
         self._product, fit, target = product, product.fit, product.target
         pattern, self._target = fit.pattern, target
         self._m, self._n, k = (pattern.size(letter) for letter in "mnk")
         self._word = k if fit.name in INSTRUCTIONS else 1  # a user's intrinsic is taken to do one term at a time
-        depth = -(-fit.extents["k"] // k) * k
+        depth = -(-fit.extents["k"] // k) * k * product.block_count
         self._axes = [Var("", n) for n in (product.outer, fit.extents["m"], fit.extents["n"], depth // self._word)]
         b, m, n, words = (var.index for var in self._axes)
         adds_apart = fit.name.startswith("pmaddwd")  # which takes an instruction and a register more
@@ -131,7 +152,7 @@ class Layouts:
 
         widths = [1, *(n for n in range(2, min(all_vectors, registers // 4) + 1) if fitting_rows(n) > 0)]
         usual = microkernels.evenly(all_vectors, max(registers // microkernels.USUAL_ROWS // self._across, 1))
-        vectors = choose("vectors", widths, usual)
+        vectors = choose("vectors", [usual] if self._has_one_width else widths, usual)
         most = max(min(fitting_rows(vectors), all_rows), 1)
         rows = choose("rows", range(1, most + 1), microkernels.evenly(all_rows, most))
         a, b = (

@@ -1,6 +1,6 @@
 """Tiling a product around an intrinsic: a register tile of them, on packed operands, in blocks for the caches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import lcm
 
 from sketchtune.analysis import stage
@@ -9,13 +9,16 @@ from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Nest
 from sketchtune.ir.index import Digit, Var
 from sketchtune.ir.instructions import INSTRUCTIONS, Pattern
-from sketchtune.ir.stmt import Definition
+from sketchtune.ir.stmt import Block, Definition
 from sketchtune.language.value import Value
+from sketchtune.schedule.primitives import finding
+from sketchtune.schedule.primitives.cursor import Cursor, refind
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
+from sketchtune.schedule.variants import shares_weights
 from sketchtune.space import intrinsics, patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.cpu import lanes, neighbours, padding
+from sketchtune.space.cpu import lanes, neighbours, padding, panels
 from sketchtune.space.cpu.intrinsic_plans import IntrinsicLayout, Layouts, Product, loads
 from sketchtune.space.cpu.nests import Stage
 from sketchtune.space.cpu.partials import usual_count
@@ -43,9 +46,29 @@ def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Targ
             results.append(own := sch.copy())
             others = {own.find(pad): "pad" for pad in padding.pads(own, block)}
             others |= {other: role for other, role in neighbours.roles(own, block).items() if role == "epilogue"}
+            others |= {own.find(other): "scaling" for other in _scaling(own.cursor(block), fit)}
             claim(own, KIND, {block: [fit.name, int(fit.swapped)]} | others)
             suits |= fit.name in INSTRUCTIONS and reuse >= patterns.MIN_REUSE and fit.useful > 1 / 2
     return results if suits and not stage.zero_factor(definition) else [*results, sch]  # those skip terms that are 0
+
+
+def _scaling(at: Cursor, fit: Fit) -> list[Block]:
+    """The block's only consumer, if that sums its results over batch axes, as it does those of blocks with scales."""
+    match finding.consumers(at):
+        case [only] if fit.name in INSTRUCTIONS and patterns.is_plain_reduction(refind(at.root, only)):
+            summed = _summed_axes(at.definition, only.definition)
+            is_temporary = writes(at.definition)[0] in at.scope.definition.allocs
+            return [only] if is_temporary and summed and set(summed) <= set(fit.axes["b"]) else []
+    return []
+
+
+def _summed_axes(product: Definition, consumer: Definition) -> list[int]:
+    """The positions of a product's axes that its consumer reduces, if those come last and it reads in order."""
+    found = {access.indices for access in patterns.inputs(consumer) if access.buffer in writes(product)}
+    read, written = (tuple(axis.var.index for axis in own.axes[: len(consumer.axes)]) for own in (consumer, product))
+    kinds = [axis.reduce for axis in consumer.axes]
+    is_plain = found == {read} and stage.element(product) == written and kinds == sorted(kinds)
+    return [position for position, reduces in enumerate(kinds) if reduces and is_plain]
 
 
 class IntrinsicPlanner:
@@ -53,8 +76,13 @@ class IntrinsicPlanner:
         ((self._block, role),) = (member for member in members if isinstance(member.role, list))
         self._members, definition = members, self._block.definition
         fit = next(fit for fit in intrinsics.fits(definition, target) if [fit.name, fit.swapped] == role)
-        self._product = Product(definition, fit, constant_buffers(sch.func), target)
-        self._layouts, self.is_portable = Layouts(self._product), fit.name in INSTRUCTIONS
+        blocks = [n for other, role in members if role == "scaling" for n in _summed_axes(definition, other.definition)]
+        self._product = product = Product(definition, fit, constant_buffers(sch.func), target, blocks)
+        # All variants of a program with ranges read one copy of the weights, so no size may change their panels.
+        is_shared = shares_weights(sch.func.original)
+        self._layouts = Layouts(product, has_one_width=is_shared and product.is_constant[1])
+        self.is_portable = fit.name in INSTRUCTIONS
+        self._fields = product.fields(is_shared or product.fit.extents["m"] < patterns.MIN_REUSE)
         pads = [Stage.of(block.definition, sch.func.buffers, target) for block, role in members if role == "pad"]
         self._pads = [pad.over([var.extent for var in pad.axes], (), 0, {}) for pad in pads]
 
@@ -69,7 +97,7 @@ class IntrinsicPlanner:
             if isinstance(role, str):  # These are inlined, or stay plain stages.
                 sch.unannotate(sch.find(block), patterns.PLANNED)
         has_epilogue = any(role == "epilogue" for _, role in self._members)
-        _tile(sch, sch.find(self._block), self._product, plan, has_epilogue)
+        _tile(sch, sch.find(self._block), self._product, plan, has_epilogue, self._fields)
 
 
 def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:
@@ -84,7 +112,9 @@ def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:
     return [max(side, key=merit) for side in sides if side] + [fit for fit in fits if fit.name not in INSTRUCTIONS]
 
 
-def _tile(sch: Schedule, block: BlockRV, product: Product, plan: IntrinsicLayout, has_epilogue: bool) -> None:
+def _tile(
+    sch: Schedule, block: BlockRV, product: Product, plan: IntrinsicLayout, has_epilogue: bool, fields: int
+) -> None:
     fit, target = product.fit, product.target
     pattern, along_columns = fit.pattern, product.run(product.b, fit.axes["n"]) > 1
     _place_pads(sch, block, product)
@@ -100,16 +130,22 @@ def _tile(sch: Schedule, block: BlockRV, product: Product, plan: IntrinsicLayout
             sch.reverse_compute_inline(consumer, producer=copies.c)
 
     *kept, m, n, k = sch.get_loops(block)
+    blocks = [kept.pop() for _ in product.blocks][::-1]
     within: dict[str, LoopRV] = {}
     if "b" in pattern.sizes:
         kept[-1], within["b"] = sch.split(kept[-1], [None, pattern.size("b")])
     row_block, strip, row, within["m"] = sch.split(m, [None, plan.strips, plan.rows, pattern.size("m")])
     column_block, tile, vector, within["n"] = sch.split(n, [None, plan.tiles, plan.vectors, pattern.size("n")])
     terms, within["k"] = sch.split(k, [None, pattern.size("k")])
+    words, field = sch.split(terms, [None, fields]) if fields > 1 else (terms, None)
+    steps = [words, field] if field else [words]
     inner = [within.pop(letter) for letter in pattern.sizes]
-    sch.reorder(*kept, column_block, row_block, strip, tile, terms, row, vector, *within.values(), *inner)
+    sch.reorder(*kept, column_block, row_block, strip, tile, *blocks, *steps, row, vector, *within.values(), *inner)
 
-    sch.reverse_compute_at(copies.c, tile, preserve_unit_loops=True)
+    if blocks:
+        _scale_blocks(sch, copies.c, tile, blocks[-1], product, multiples["n"])
+    else:
+        sch.reverse_compute_at(copies.c, tile, preserve_unit_loops=True)
     for copy, loop, is_ahead in zip(copies, (strip, row_block), plan.ahead):
         if not is_ahead:
             sch.compute_at(copy, loop, preserve_unit_loops=True)
@@ -117,15 +153,52 @@ def _tile(sch: Schedule, block: BlockRV, product: Product, plan: IntrinsicLayout
         if operand.scope != "global":
             sch.set_scope(writer, 0, operand.scope)
     _in_rows(sch, copies.a, pattern)
-    _in_panels(sch, copies.b, pattern, multiples["n"], along_columns)
+    if field:
+        packing = sch.pack_bits(copies.b, 0, len(sch.get(copies.b).bindings) - 1, pattern.b.dtype, pattern.size("k"))
+        _in_panels(sch, packing, pattern, multiples["n"], along_columns, bool(blocks))
+        sch.compute_at(copies.b, field, preserve_unit_loops=True)
+        _unpack_in_registers(sch, copies.b, pattern, multiples["n"])
+        sch.unroll(field)
+    else:
+        _in_panels(sch, copies.b, pattern, multiples["n"], along_columns, bool(blocks))
 
     sch.unroll(row)
     sch.unroll(vector)
     # Given several steps at once, LLVM regroups their integer additions, and spills the sums.
-    sch.annotate(terms, "pragma_auto_unroll_max_step", 0)
-    sch.decompose_reduction(block, terms)
+    sch.annotate(words, "pragma_auto_unroll_max_step", 0)
+    sch.decompose_reduction(block, words)
     sch.annotate(whole := sch.blockize(inner[0]), patterns.TILED, "SSRS")
     sch.tensorize(whole, fit.name)
+
+
+def _scale_blocks(sch: Schedule, copy: BlockRV, tile: LoopRV, block: LoopRV, product: Product, width: int) -> None:
+    """Add each block's sums to the tile's results as soon as they are complete, with weights' scales from panels."""
+    (scaling,) = sch.get_consumers(copy)
+    sch.compute_inline(copy)
+    epilogue = [other for other, role in neighbours.roles(sch, scaling).items() if role == "epilogue"]
+    sch.reverse_compute_at(scaling, block, preserve_unit_loops=True)
+    definition, constants = sch.get(scaling).definition, constant_buffers(sch.func)
+    column = definition.axes[product.fit.axes["n"][0]].var
+    for buffer, packing in panels.packable(definition, column, constants).items():
+        if buffer in constants and column in packing.dims:
+            panels.pack(sch, scaling, buffer, packing.panels({column: width}), packing.order)
+    sch.annotate(scaling, patterns.TILED, "SRS")
+    own = patterns.own_loops(sch, scaling)
+    sch.reorder(*patterns.with_role(sch, own, "reduce"), *(spatial := patterns.with_role(sch, own, "spatial")))
+    for loop in spatial[:-1]:
+        sch.unroll(loop)
+    for other in epilogue:
+        with attempt(sch):
+            sch.reverse_compute_at(other, tile, preserve_unit_loops=True)
+
+
+def _unpack_in_registers(sch: Schedule, copy: BlockRV, pattern: Pattern, width: int) -> None:
+    """Make one step's B from one field of its words, with a vector for each intrinsic."""
+    *_, column, term = sch.get_loops(copy)
+    vector, lane = sch.split(column, [None, pattern.size("n")])
+    sch.transform_layout(copy, ("write", 0), _panel_map(pattern, width, False))
+    sch.unroll(vector)
+    sch.vectorize(sch.fuse(lane, term))
 
 
 def _place_pads(sch: Schedule, block: BlockRV, product: Product) -> None:
@@ -175,20 +248,28 @@ def _divisors(copy: Definition, axis: Var) -> set[int]:
     return {digit.divisor * n for digit in digits for n in (1, digit.modulus or 1)} - {1}
 
 
-def _in_panels(sch: Schedule, copy: BlockRV, pattern: Pattern, width: int, along_columns: bool) -> None:
+def _panel_map(pattern: Pattern, width: int, in_blocks: bool) -> Callable[..., list[Value]]:
     """B[n, k]  ->  B[n // width, k // 2, n % width // 8, n % 8, k % 2], in the order in which the tile reads it."""
     letters = intrinsics.layout(pattern, pattern.b)
 
     def in_panels(*indices: Value) -> list[Value]:
         kept, at = indices[: -len(letters)], dict(zip(letters, indices[-len(letters) :]))
         batch = [at["b"] // pattern.size("b")] if "b" in at else []
-        outer = [at["n"] // width, at["k"] // pattern.size("k"), at["n"] % width // pattern.size("n")]
-        return [*kept, *batch, *outer, *(at[letter] % pattern.size(letter) for letter in pattern.b.axes)]
+        outer = [at["n"] // width, *kept] if in_blocks else [*kept, *batch, at["n"] // width]
+        steps = [at["k"] // pattern.size("k"), at["n"] % width // pattern.size("n")]
+        return [*outer, *steps, *(at[letter] % pattern.size(letter) for letter in pattern.b.axes)]
 
+    return in_panels
+
+
+def _in_panels(
+    sch: Schedule, copy: BlockRV, pattern: Pattern, width: int, along_columns: bool, in_blocks: bool
+) -> None:
+    letters = intrinsics.layout(pattern, pattern.b)
     loops = dict(zip(letters, sch.get_loops(copy)[-len(letters) :]))
     definition, together = sch.get(copy).definition, pattern.size("k")
     steps = _divisors(definition, definition.axes[letters.index("k") - len(letters)].var)
-    sch.transform_layout(copy, ("write", 0), in_panels)
+    sch.transform_layout(copy, ("write", 0), _panel_map(pattern, width, in_blocks))
     panel, column = sch.split(loops["n"], [None, width])
     # Where a lane's terms may come from different rows, a whole period is written out, or each lane would divide.
     count = lcm(together, *steps) // together if any(step % together for step in steps) else 1

@@ -4,7 +4,6 @@ from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Const, Load, Op
-from sketchtune.ir.index import MEMORY
 from sketchtune.ir.stmt import Block, Store
 from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import refind
@@ -15,11 +14,11 @@ from sketchtune.space.branching import branch
 
 
 def pads(sch: Schedule, block: BlockRV) -> list[Block]:
-    """The producers that only surround another buffer with a constant, and only for this block."""
+    """The producers that only surround another buffer with one number, and only for this block."""
     consumer, found = sch.cursor(block), []
     for producer in finding.producers(consumer):
         match stage.sole_store(producer.definition):
-            case Store(value=Op("if_then_else", (test, Load(), Const()))) if MEMORY not in ops.variables(test):
+            case Store(value=Op("if_then_else", (test, Load(), Const() | Load(indices=())))) if not ops.loaded(test):
                 at = refind(consumer.root, producer)
                 is_temporary = writes(producer.definition)[0] in at.scope.definition.allocs
                 if is_temporary and patterns.is_untouched(at) and len(finding.consumers(at)) == 1:

@@ -18,6 +18,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
+from sketchtune.analysis import quantised
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.dependence import used_vars
 from sketchtune.analysis.nest import Loop
@@ -34,6 +35,7 @@ from sketchtune.target.cpu import RATES
 
 MAX_UNROLL, USUAL_UNROLL = 8, 4  # steps of the inner loop; past four, its own instructions hardly show
 MAX_STATEMENTS = 64  # in a loop that is unrolled further than usual; more would only take longer to build
+MAX_FIELDS = 16  # of a word that are written out
 MIN_TERMS = 16  # in a block; with fewer, the sums are moved more than the operands
 GATHER_PREFETCH = 32  # iterations ahead; measured on rows of an embedding table in memory
 UNEVEN_TASKS = 4  # for each core, where their number is not known ahead: an odd one out then costs a tenth
@@ -130,6 +132,8 @@ class Tilings:
         last = self._terms[-1].extent if self._terms and not self._tiles.window else 1
         self._unrolls = [steps for steps in range(1, MAX_UNROLL + 1) if last % steps == 0]
         self._usual_unroll = max(steps for steps in self._unrolls if steps <= USUAL_UNROLL)
+        if last <= MAX_FIELDS and self._terms and self._terms[-1] in quantised.field_axes(definition):
+            self._unrolls, self._usual_unroll = [last], last  # so that each field's place is a constant
         # Sums that are resumed stay in registers only across a loop that skips none of their terms.
         self._may_cut_terms = bool(self._terms) and not patterns.is_tested(definition, self._terms[-1])
         self._may_cut_terms &= not (masked.is_masked(definition) and masked.is_uneven(definition, others))
@@ -147,7 +151,8 @@ class Tilings:
         tile = self._tiles.choose(choose)
         family = tuple([(self._position[var], side) for var, side in tile.items()])
         vectors = prod(tile.values()) // tile[self._vector] * -(-tile[self._vector] // self._width)
-        unrolls = [steps for steps in self._unrolls if steps <= USUAL_UNROLL or steps * vectors <= MAX_STATEMENTS]
+        most = max(USUAL_UNROLL, self._usual_unroll, MAX_STATEMENTS // vectors)
+        unrolls = [steps for steps in self._unrolls if steps <= most]
         if (steps := choose("unroll", unrolls, self._usual_unroll)) > 1:
             tile = {self._terms[-1]: steps} | tile
         has_rows = bool(self._groups["rows"])
