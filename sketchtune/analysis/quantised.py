@@ -37,8 +37,7 @@ def factors_of(term: Expr) -> Iterator[Factor]:
         case Op("cast", (inner,), dtype) if dtypes.is_float(dtype) and dtypes.holds(dtype, inner.dtype):
             yield from factors_of(inner)
         case Op("if_then_else", (inside, real, Const(0))) if padded := padded_level(real, ops.variables(inside)):
-            steps = ops.op("if_then_else", inside, *padded)
-            yield Factor("mul", ops.op("sub", ops.cast(steps, SUMS), ops.cast(padded[1], SUMS)))
+            yield Factor("mul", _combined("sub", ops.op("if_then_else", inside, *padded), padded[1]))
             yield from (each for each in factors_of(real) if padded[0] not in ops.subexpressions(each.value))
         case _:
             yield Factor("mul", term)
@@ -55,7 +54,7 @@ def as_integer(value: Expr) -> Expr | None:
         case Op("cast", (inner,)):
             found = as_integer(inner)
         case Op("add" | "sub" as name, (a, b)) if (first := as_integer(a)) and (second := as_integer(b)):
-            found = ops.op(name, first, second)
+            found = _combined(name, first, second)
     if found is None or not dtypes.fits(*ops.value_range(found), "int16"):
         return None
     is_rounded = dtypes.is_float(value.dtype) and _magnitude(found) > dtypes.exact_limit(value.dtype)
@@ -138,6 +137,12 @@ def field_axes(definition: Definition) -> set[Var]:
     parts = ops.subexpressions(store.value) if (store := stage.sole_store(definition)) else ()
     shifts = [part.args[1] for part in parts if isinstance(part, Op) and part.name == "shr"]
     return set().union(*map(ops.variables, shifts))
+
+
+def _combined(name: str, level: Expr, offset: Expr) -> Expr:
+    """Add or subtract an offset, unless that is 0."""
+    level, offset = ops.cast(level, SUMS), ops.cast(offset, SUMS)
+    return level if offset == Const(0, SUMS) else ops.op(name, level, offset)
 
 
 def _is_a_byte(level: Expr) -> bool:

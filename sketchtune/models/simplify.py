@@ -102,6 +102,7 @@ def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     """Return the readers with the formula inlined into them, or nothing if that would add work."""
     renames = _renames(formula)
     is_link = len(readers) == 1 and readers[0].reads_one_to_one(formula.output)
+    is_link = is_link and not _is_better_stored(formula, readers[0])
     if renames and not _is_affine(formula.loads[0]):  # A window would have to divide at each of its taps.
         renames = not any(_slides(reader, formula.output) for reader in readers)
     if (
@@ -113,6 +114,12 @@ def _inlined(formula: Formula, readers: list[Formula]) -> list[Formula]:
     merged = [_merged(formula, reader) for reader in readers]
     is_too_large = not renames and any(next(islice(ops.subexpressions(f.value), MAX_NODES, None), None) for f in merged)
     return [] if is_too_large or (not formula.loads and any(map(_loses_check, readers, merged))) else merged
+
+
+def _is_better_stored(formula: Formula, reader: Formula) -> bool:
+    """Whether a formula makes bytes for a reader that has a wider operand too. Only one of the two can be fused."""
+    is_bytes, size = formula.output.dtype in ("int8", "uint8"), prod(formula.output.shape)
+    return is_bytes and any(other.itemsize > 1 and prod(other.shape) == size for other in reader.inputs)
 
 
 def _widens(formula: Formula) -> bool:

@@ -3,7 +3,7 @@
 from math import isnan
 
 from sketchtune.builder.cpu import elementary
-from sketchtune.builder.cpu.code import Code, Value, constant, suffix
+from sketchtune.builder.cpu.code import Code, Value, constant, suffix, type_of
 from sketchtune.ir import dtypes, ops
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", ops.PRODUCT: "fmul", "div": "fdiv", "ne": "fcmp une"}
@@ -63,6 +63,12 @@ def cast(code: Code, value: Value, dtype: str) -> Value:
         same = dtypes.bits(source) == dtypes.bits(dtype)
         return Value(value.name, dtype, value.lanes, value.depth) if same else code.convert("trunc", value, dtype)
     return code.convert("sext" if _is_signed(source) else "zext", value, dtype)
+
+
+def nearest_integer(code: Code, value: Value) -> Value:
+    """Round a float32 to even and convert it to an int32, which x86 does in one instruction."""
+    name = f"llvm.lrint.{suffix('int32', value.lanes)}.{suffix('float32', value.lanes)}"
+    return code.pure("int32", value.lanes, code.call(type_of("int32", value.lanes), name, value), value)
 
 
 def _is_signed(dtype: str) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sketchtune.builder.check_indices import STATUS
 from sketchtune.builder.cpu import bit_fields, gathers, memory
-from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, negation
+from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, nearest_integer, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, constants, type_of
 from sketchtune.builder.cpu.dot_products import dot_product
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
@@ -242,6 +242,9 @@ class Expressions:
             return cast(code, self.total(index, index.narrowest), expr.dtype)
         if name == "cast" and expr.dtype == "float32" and (field := self._field_as_float(args[0], mask)):
             return field
+        match expr:
+            case Op("cast", (Op("round", (real,), "float32"),), "int32") if self.target.arch != "aarch64":
+                return nearest_integer(code, self.value(real, mask))
         values = [self.value(arg, mask) for arg in args]
         if name == "cast":
             return cast(code, values[0], expr.dtype)

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
+from sketchtune.ir.expr import Const
 from sketchtune.language import te
 from sketchtune.language.value import Value
 from sketchtune.models.operators.operands import InlineTensor, Operand, axis_of, broadcast, replaced, stage, widened
 from sketchtune.models.operators.registry import operator
 
+MOST_STEPS = 1 << 17  # that fit an int32, and saturate any level from any zero point
 Bits = Literal[0, 2, 4]  # of a level that is held in a byte; 0 where it fills its type
 
 
@@ -34,8 +36,8 @@ def centred(x: Operand, zero_point: Operand | None) -> InlineTensor:
     """Return the levels less their zero point, which broadcasts to them."""
 
     def element(at: tuple[Any, ...]) -> Any:
-        level = x[at].astype("int32")
-        return level if zero_point is None else level - broadcast(zero_point, at).astype("int32")
+        level, zero = x[at].astype("int32"), zero_point and broadcast(zero_point, at).astype("int32")
+        return level if zero is None or zero.expr == Const(0, "int32") else level - zero
 
     return InlineTensor(x.shape, "int32", element)
 
@@ -47,11 +49,11 @@ def real(x: Operand, scale: Operand, zero_point: Operand | None) -> InlineTensor
 
 
 def nearest_level(steps: Value, zero_point: Any, dtype: str, bits: int = 0) -> Any:
-    """Round a number of steps to even, add the zero point, and saturate. NaN gives the least level."""
+    """Round a number of steps to even, add the zero point, and saturate. NaN may give any level."""
     lo, hi = (limit >> (dtypes.bits(dtype) - bits if bits else 0) for limit in dtypes.limits(dtype))
-    level = te.round(steps) if zero_point is None else te.round(steps) + zero_point.astype("float32")
-    above = te.Select(level > lo, level, lo)
-    return te.Select(above < hi, above, hi).astype("int32").astype(dtype)
+    level = te.round(te.min(te.max(steps, -MOST_STEPS), MOST_STEPS)).astype("int32")
+    level = level if zero_point is None else level + zero_point.astype("int32")
+    return te.min(te.max(level, lo), hi).astype(dtype)
 
 
 def in_bits(x: Operand, bits: int) -> Operand:

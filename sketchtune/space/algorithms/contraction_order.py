@@ -5,6 +5,7 @@ from functools import cache
 from itertools import combinations
 from typing import NamedTuple
 
+from sketchtune.analysis.quantised import field_axes
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.index import Var
 from sketchtune.ir.stmt import Definition
@@ -37,7 +38,8 @@ def order_contractions(sch: Schedule, target: Target) -> list[Schedule]:
     for formula in reversed(formulas(root).values()):
         if formula.origin not in seen and (found := contraction(root, formula)):
             seen.update(stage.origin for stage in found.stages)
-            if orders := _worth_trying(found):
+            # Weights that are unpacked as they are used would be unpacked ahead in another order.
+            if not (formula.origin and field_axes(formula.origin)) and (orders := _worth_trying(found)):
                 offers.append((formula, orders))
     if not offers:
         return pass_over(sch, "no contraction has a much cheaper order")
