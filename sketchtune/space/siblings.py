@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from math import prod
 
-from sketchtune.analysis import stage
+from sketchtune.analysis import products, stage
 from sketchtune.analysis.access import reads, writes
+from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Op
@@ -35,7 +36,7 @@ def unroll_tiny_axes(sch: Schedule, target: Target) -> list[Schedule]:
         with attempt(sch):
             for var in [axis.var for axis in sch.get(block).definition.axes if axis.reduce]:
                 sch.unroll_axis(block, position(sch, block, var))
-    for block in reductions(sch, _component_axes):
+    for block in reductions(sch, lambda definition: _component_axes(definition) and not _has_weights(sch, definition)):
         for var in _component_axes(sch.get(block).definition):
             _inline_producers(trial := sch.copy(), block, var.extent)
             if _shared_operations(trial.get(block).definition, var) >= MIN_SHARED:
@@ -70,6 +71,12 @@ def _component_axes(definition: Definition) -> list[Var]:
     return (
         [var for var in spatial if 1 < var.extent <= MAX_SIBLINGS] if is_long and stage.sole_store(definition) else []
     )
+
+
+def _has_weights(sch: Schedule, definition: Definition) -> bool:
+    """Whether a block is a product with constants, whose unpacking the rows of a register tile share anyway."""
+    loaded = [ops.loaded(factor) for factor in products.factors(stage.sole_store(definition)) or ()]
+    return any(buffers and constant_buffers(sch.func).issuperset(buffers) for buffers in loaded)
 
 
 def _inline_producers(sch: Schedule, block: BlockRV, uses: int) -> None:

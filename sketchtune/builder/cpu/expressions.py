@@ -239,7 +239,9 @@ class Expressions:
             return test
         if name == "cast" and isinstance(args[0], Index):
             index = self.sum(args[0], mask)
-            return cast(code, self.total(index, index.narrowest), expr.dtype)
+            total = self.total(index, index.narrowest)
+            is_known = isinstance(total.known, int) and dtypes.fits(total.known, total.known, expr.dtype)
+            return constant(index.offsets[0], expr.dtype) if is_known else cast(code, total, expr.dtype)
         if name == "cast" and expr.dtype == "float32" and (field := self._field_as_float(args[0], mask)):
             return field
         match expr:
