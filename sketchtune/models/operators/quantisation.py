@@ -36,7 +36,8 @@ def centred(x: Operand, zero_point: Operand | None) -> InlineTensor:
     """Return the levels less their zero point, which broadcasts to them."""
 
     def element(at: tuple[Any, ...]) -> Any:
-        level, zero = x[at].astype("int32"), zero_point and broadcast(zero_point, at).astype("int32")
+        level = x[at].astype("int32")
+        zero = None if zero_point is None else broadcast(zero_point, at).astype("int32")
         return level if zero is None or zero.expr == Const(0, "int32") else level - zero
 
     return InlineTensor(x.shape, "int32", element)
