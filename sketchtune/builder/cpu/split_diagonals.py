@@ -16,6 +16,7 @@ from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import Index, Var
+from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Body, For
 from sketchtune.ir.trips import pinned_value
 from sketchtune.target import Target
@@ -49,7 +50,9 @@ def is_diagonal(test: Test) -> bool:
 
 
 def _meets(var: Var, test: Test) -> bool:
-    """Whether a test is a diagonal that a long loop crosses in even steps, or runs beside."""
+    """Whether a test is a diagonal that a long loop crosses in even steps, or runs beside. A size's tail is not."""
+    if var not in test.outer.vars and any(map(is_size, test.outer.vars)):
+        return False
     is_even = [atom for atom, _ in test.outer.terms if var in atom.vars] in ([], [var])
     return is_even and is_diagonal(test) and max(abs(test.outer.coefficient(var)), 1) * var.extent >= MIN_EXTENT
 
