@@ -39,3 +39,15 @@ def assert_computes(sch, formula, *inputs):
 
 def extents(sch, block):
     return [sch.get(loop).extent for loop in sch.get_loops(block)]
+
+
+def sized_matmul():
+    """A product whose rows and terms are counted by the symbolic sizes m and k."""
+    return matmul(te.var("m"), 6, te.var("k"))
+
+
+def assert_multiplies_at_any_size(sch):
+    kernel = sketchtune.build(sch.func.specialize(m=range(20), k=range(20)))
+    for m, k in (19, 19), (0, 3), (3, 0), (8, 4), (1, 1), (5, 9):
+        a, b = inputs_of(matmul(m, 6, k))
+        np.testing.assert_array_equal(kernel(a, b), a @ b)

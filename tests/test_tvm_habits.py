@@ -130,3 +130,18 @@ def test_a_rule_that_topi_names_leaves_the_block_to_the_default_rules():
 
     named, plain = map(sketchtune.design_space, (pool(schedule_rule="meta_schedule.pool_max"), pool()))
     assert [sketch.sample(0).func for sketch in named] == [sketch.sample(0).func for sketch in plain]
+
+
+def test_each_function_of_a_module_keeps_its_own_schedule_and_trace():
+    sch = Schedule({"product": matmul(relu=True), "main": two_stages()})
+    outer, _ = sch.split(sch.get_loops("C")[0], [None, 7])
+    sch.work_on("product")
+    assert [sch.get(block).name for block in sch.get_output_blocks("root")] == ["D"]
+    sch.reverse_compute_at("D", sch.get_loops("C")[0])
+    (product := sch.copy()).trace.apply_to_schedule(replayed := Schedule(matmul(relu=True)))
+    sch.compute_at(sch.get_block("B", func_name="main"), outer)
+    assert sch.func_working_on == "main" and sch.mod["product"] == replayed.func != product.original
+    assert len(sch.mod["main"].root.body) == 1 and len(product.mod["main"].root.body) == 2
+    assert_computes(sch, lambda a: a * 2 + 1)
+    with pytest.raises(ScheduleError, match="the module has product, main"):
+        sch.work_on("other")

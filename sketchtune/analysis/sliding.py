@@ -52,17 +52,28 @@ def steady_state(root: Definition) -> Definition:
 
 
 def sliding_window(flow: Dataflow, buffer: Buffer) -> Window | str:
-    """The window of a buffer in the innermost loop around all its accesses, or why its overlap cannot be kept."""
+    """The window of a buffer in the innermost loop around all its accesses that has one, or why there is none."""
+    windows = [window_in(flow, buffer, depth) for depth in range(max(len(_around(flow, buffer)), 1))]
+    return next((window for window in windows if isinstance(window, Window)), windows[0])
+
+
+def _around(flow: Dataflow, buffer: Buffer) -> list[Var]:
+    """The loops around all of a buffer's accesses, innermost first."""
+    found = flow.accesses(buffer)
+    return [var for var in reversed(shared_loops(found)) if var.extent > 1] if any(a.write for a in found) else []
+
+
+def window_in(flow: Dataflow, buffer: Buffer, depth: int) -> Window | str:
+    """A buffer's window in a loop around all its accesses, counted from the innermost, or why it has none there."""
     found, loops = flow.accesses(buffer), {s.var: s for s in walk(flow.scope.body) if isinstance(s, For)}
-    stores = [access for access in found if access.write]
-    shared = [var for var in shared_loops(found) if var.extent > 1] if stores else []
-    if not shared or not flow.is_private(buffer, loop := shared[-1]):
+    stores, shared = [access for access in found if access.write], _around(flow, buffer)
+    if not shared or not flow.is_private(buffer, loop := shared[depth]):
         return "is not computed anew in a loop of its consumers; compute_at it first"
-    if loops[loop].kind not in ("serial", "unroll"):
+    if any(loops[var].kind not in ("serial", "unroll") for var in shared[: depth + 1]):
         return f"would slide along loop {loop.name}, whose iterations run at once; split a serial loop off it"
-    inner = {var for var in stores[0].loops[stores[0].loops.index(loop) + 1 :] if var.extent > 1}
+    inner = {var for var in stores[0].loops[stores[0].loops.index(shared[0]) + 1 :] if var.extent > 1}
     moving = [(dim, index) for dim, index in enumerate(stores[0].indices) if loop in index.vars]
-    if len(moving) != 1 or not (window := _window(*moving[0], loop, inner)):
+    if len(moving) != 1 or moving[0][1].vars & {*shared[:depth]} or not (window := _window(*moving[0], loop, inner)):
         return f"has regions that do not advance along one axis, by a constant step, as loop {loop.name} runs"
     if window.overlap <= 0:
         return f"has regions that do not overlap from one iteration of loop {loop.name} to the next"

@@ -15,11 +15,13 @@ F = TypeVar("F", bound=Function)
 
 def resized(func: F, values: Mapping[Var, Index]) -> F:
     """Replace sizes in shapes, extents and expressions. A value must stay within the range of the size it replaces."""
-    rewrite = _Resize(values)
+    rewrite = Resize(values)
     return replace(func, buffers=tuple(map(rewrite.declared, func.buffers)), root=rewrite.definition(func.root))
 
 
-class _Resize(Rewrite):
+class Resize(Rewrite):
+    """A rewrite that reaches extents too. So each loop, axis and buffer that it passes is declared anew."""
+
     values: dict[Var, Index]
 
     def __init__(self, values: Mapping[Var, Index]) -> None:

@@ -1,6 +1,7 @@
 """The primitives of a `Schedule` that spell a stage in another way, and leave its arithmetic as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sketchtune.errors import ScheduleError
 from sketchtune.schedule.primitives import axes, independent_loops, inference, merging, scans
@@ -44,11 +45,19 @@ class Forms(Queries):
 
     @primitive
     def reorder_axes(self, block: BlockRef, order: Sequence[int]) -> None:
-        """Put a stage's axes, given by their positions, in this order."""
-        if not isinstance(order, list):
-            raise ScheduleError(f"reorder_axes: order must be a list of positions, such as [1, 0], not {order!r}")
-        positions = [integer(position, "each position in order") for position in order]
-        self._commit(axes.reorder_axes(self._block(block), positions), moves=True)
+        """Put a stage's axes, given by their positions, in this order, and its loops too."""
+        self._commit(axes.reorder_axes(self._block(block), _positions(order)), moves=True)
+
+    @primitive
+    def reorder_block_iter_var(self, block: BlockRef, new_order: Sequence[int]) -> None:
+        """Put a block's axes in this order. Its loops stay as they are."""
+        self._commit(axes.reorder_block_iter_var(self._block(block), _positions(new_order)))
+
+    @primitive
+    def transform_block_layout(self, block: BlockRef, index_map: Callable[..., Any]) -> None:
+        """Give a stage the axes that a map makes of its own, and a new loop for each."""
+        at = self._block(block)
+        self._commit(axes.transform_block_layout(at, self._index_map(index_map, len(at.definition.axes))), moves=True)
 
     @primitive
     def trim_axis(self, block: BlockRef, position: int) -> None:
@@ -75,3 +84,9 @@ class Forms(Queries):
         if integer(version, "version") != 1:
             raise ScheduleError(f"there is no version {version} of {name}; a newer sketchtune may have it")
         self._amendments["version"] = 1
+
+
+def _positions(order: Sequence[int]) -> list[int]:
+    if not isinstance(order, list):
+        raise ScheduleError(f"the order must be a list of positions, such as [1, 0], not {order!r}")
+    return [integer(position, "each position in the order") for position in order]

@@ -7,13 +7,12 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir.index import Symbolic
 from sketchtune.ir.limits import NESTING
 from sketchtune.ir.stmt import Block, For, substatements
-from sketchtune.schedule.primitives import (
-    finding,
-)
+from sketchtune.language.value import Value
+from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import child_blocks, key_of
-from sketchtune.schedule.sampling import Options, Tiles, Values
+from sketchtune.schedule.sampling import Options, PartitionedTiles, Tiles, Values
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
-from sketchtune.schedule.tracing import Traced, integer, primitive
+from sketchtune.schedule.tracing import Traced, drawn, integer, primitive
 
 BlockRef = BlockRV | str
 
@@ -26,23 +25,42 @@ class Queries(Traced):
         self, loop: LoopRV, n: int, max_innermost_factor: int = 16, decision: Sequence[int] | None = None
     ) -> list[ExprRV]:
         """Draw `n` factors whose product is the loop's extent."""
-        return self._sample_tiles(loop, n, max_innermost_factor, True, decision)
+        return list(map(ExprRV, self._decide(self._tiles(loop, n, max_innermost_factor, True), decision)))
 
     @primitive
     def sample_tile(self, loop: LoopRV, n: int, decision: Sequence[int] | None = None) -> list[ExprRV]:
         """Draw `n` factors whose product may exceed the loop's extent a little, so that a prime has tiles too."""
-        return self._sample_tiles(loop, n, -1, False, decision)
+        return list(map(ExprRV, self._decide(self._tiles(loop, n, -1, False), decision)))
 
-    def _sample_tiles(self, loop: LoopRV, n: int, innermost: int, perfect: bool, decision: Any) -> list[ExprRV]:
+    @primitive
+    def sample_partitioned_tile(
+        self,
+        loop: LoopRV,
+        n: int,
+        partition_pos: int = 0,
+        innerpart_factor: int = 1,
+        decision: Sequence[int] | None = None,
+    ) -> list[ExprRV]:
+        """Draw `n` factors of the loop's extent, of which those from `partition_pos` on hold `innerpart_factor`.
+
+        If that does not divide the extent, the first factor is all of it.
+        """
+        tiles = self._tiles(loop, n, -1, True)
+        position, multiple = integer(partition_pos, "partition_pos"), integer(innerpart_factor, "innerpart_factor")
+        if not 0 <= position < tiles.levels or multiple < 1:
+            raise ScheduleError(f"give a partition_pos from 0 to {tiles.levels - 1}, and a positive innerpart_factor")
+        return list(map(ExprRV, self._decide(PartitionedTiles(tiles, position, multiple), decision)))
+
+    def _tiles(self, loop: LoopRV, n: int, innermost: int, perfect: bool) -> Tiles:
+        n, innermost = integer(n, "n"), integer(innermost, "max_innermost_factor")
         at = self._loop(loop)
-        if integer(n, "n") < 1 or at.loop.extent == 0 or integer(innermost, "max_innermost_factor") == 0:
+        if n < 1 or at.loop.extent == 0 or innermost == 0:
             raise at.refusal(f"of {at.loop.extent} iterations has no {n} factors with the last at most {innermost}")
         if isinstance(at.loop.extent, Symbolic):
             raise at.refusal(f"runs to {at.loop.extent!r}, which has no factors yet; split it by [None, factor]")
         if n > NESTING:
             raise at.refusal(f"cannot become {n} loops, since no more than {NESTING} can be nested")
-        choices = Tiles(at.loop.extent, n, innermost if innermost > 0 else 2 * at.loop.extent, perfect)
-        return [ExprRV(factor) for factor in self._decide(choices, decision)]
+        return Tiles(at.loop.extent, n, innermost if innermost > 0 else 2 * at.loop.extent, perfect)
 
     @primitive
     def sample_categorical(
@@ -117,15 +135,20 @@ class Queries(Traced):
     def get_consumers(self, block: BlockRef) -> list[BlockRV]:
         return handles(finding.consumers(self._block(block)))
 
+    @primitive
+    def get_output_blocks(self, scope_block: BlockRef) -> list[BlockRV]:
+        """The blocks in a block that write a buffer from outside it. For the root, those that write a parameter."""
+        return handles(finding.outputs(self._block(scope_block)))
+
     @overload
     def get(self, rv: BlockRef) -> Block: ...
     @overload
     def get(self, rv: LoopRV) -> For: ...
     @overload
-    def get(self, rv: ExprRV) -> int: ...
-    def get(self, rv: BlockRef | LoopRV | ExprRV) -> Any:
+    def get(self, rv: Value) -> int: ...
+    def get(self, rv: BlockRef | LoopRV | Value) -> Any:
         """Return the current block, loop or number that a handle stands for."""
-        return rv.value if isinstance(rv, ExprRV) else self.cursor(rv).path[-1]
+        return drawn(rv) if isinstance(rv, Value) else self.cursor(rv).path[-1]
 
 
 def handles(blocks: list[Block]) -> list[BlockRV]:

@@ -110,6 +110,52 @@ class Tiles:
 
 
 @dataclass(frozen=True, slots=True)
+class PartitionedTiles:
+    """The perfect tilings in which the product of the factors from `position` on is a multiple of `multiple`.
+
+    If there is none, the only decision leaves the loop whole.
+    """
+
+    tiles: Tiles
+    position: int
+    multiple: int
+
+    @property
+    def size(self) -> int:
+        extent, inner = self.tiles.extent, self.tiles.levels - self.position
+        parts = [part for part in divisors(extent) if part % self.multiple == 0]
+        return sum(_tilings(extent // part, self.position) * _tilings(part, inner) for part in parts) or 1
+
+    def allows(self, factors: Any) -> bool:
+        if self.tiles.extent % self.multiple:
+            return self.tiles.allows(factors) and factors[0] == self.tiles.extent
+        return self.tiles.allows(factors) and prod(factors[self.position :]) % self.multiple == 0
+
+    def sample(self, rng: Random) -> list[int]:
+        rest, left = divmod(self.tiles.extent, self.multiple)
+        if left:
+            return [self.tiles.extent, *[1] * (self.tiles.levels - 1)]
+        factors = Tiles(rest, self.tiles.levels, rest, True).sample(rng)
+        for prime in _prime_factors(self.multiple):
+            factors[rng.randrange(self.position, len(factors))] *= prime
+        return factors
+
+    def repairs(self, factors: Any) -> Iterable[list[int]]:
+        return filter(self.allows, self.tiles.repairs(factors))
+
+    def mutate(self, factors: list[int], rng: Random) -> list[int]:
+        moved = self.tiles.mutate(factors, rng)
+        return moved if self.allows(moved) else self.sample(rng)
+
+    def __str__(self) -> str:
+        return f"{self.tiles}, of which those from position {self.position} on make a multiple of {self.multiple}"
+
+
+def _tilings(extent: int, levels: int) -> int:
+    return Tiles(extent, levels, extent, True).size if levels else int(extent == 1)
+
+
+@dataclass(frozen=True, slots=True)
 class Options:
     """Positions in a list of candidates."""
 
@@ -205,7 +251,7 @@ class Locations:
         return f"one of {list(filter(self.is_legal, self.offered))}"
 
 
-Choices: TypeAlias = Tiles | Options | Values | Locations
+Choices: TypeAlias = Tiles | PartitionedTiles | Options | Values | Locations
 
 
 class Decider:

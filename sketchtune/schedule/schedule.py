@@ -1,52 +1,42 @@
 """`Schedule`: TVM's primitives under TVM's names. The rewrites themselves, with pictures, are in `primitives/`."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sketchtune.analysis.access import reads, writes
 from sketchtune.errors import ScheduleError
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.ir.stmt import Block
 from sketchtune.language.func import PrimFunc
-from sketchtune.schedule.algorithms import Algorithms
-from sketchtune.schedule.index_map import IndexMap
+from sketchtune.language.module import IRModule, function_of
+from sketchtune.schedule.buffers import Buffers
 from sketchtune.schedule.intrinsics import definition_of, from_definition, registered
 from sketchtune.schedule.primitives import (
-    caches,
     conditions,
     histograms,
     inlining,
     levels,
     marks,
+    merging,
     packing,
+    pads,
+    partitions,
     placement,
     reductions,
-    rolling,
     scatters,
     selections,
-    storage,
     tiles,
     zero_points,
 )
 from sketchtune.schedule.primitives import loops as reshaping
-from sketchtune.schedule.primitives.cursor import Cursor, key_of
+from sketchtune.schedule.primitives.cursor import Cursor, Refusal, key_of
 from sketchtune.schedule.queries import BlockRef, handles
 from sketchtune.schedule.sampling import INLINE, ROOT
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV, Trace, map_leaves
-from sketchtune.schedule.tracing import integer, primitive
+from sketchtune.schedule.tracing import Traced, drawn, integer, primitive
 
 
-class Module(dict[str, PrimFunc]):
-    """Stands in for TVM's `IRModule` as `sch.mod`. It supports `["main"]` and printing."""
-
-    def script(self) -> str:
-        return self["main"].script()
-
-    def show(self) -> None:
-        self["main"].show()
-
-
-class Schedule(Algorithms):
+class Schedule(Buffers):
     """A program and the primitives applied to it so far. Only `unsafe_set_dtype` is meant to change its result.
 
     Any other that cannot prove that it keeps the result raises `ScheduleError` and changes nothing.
@@ -61,16 +51,36 @@ class Schedule(Algorithms):
         error_render_level: str = "",
         enable_check: bool = True,
     ) -> None:
-        """A module, or a dict, stands for its function "main". TVM's debugging options are accepted and ignored."""
-        super().__init__(func.get("main", func) if isinstance(func, Mapping) else getattr(func, "main", func), seed)
+        """Of a module, or a dict, the work starts on "main" or else the first. TVM's debugging options are ignored."""
+        functions = dict(func) if isinstance(func, Mapping) and func else {"main": function_of(func)}
+        name = "main" if "main" in functions else next(iter(functions))
+        super().__init__(functions[name], seed)
+        self.func_working_on: str = name
+        # A module's functions. One that has been worked on is a schedule, as it was when it was left.
+        self._functions: dict[str, Any] = functions
+
+    def work_on(self, func_name: str) -> None:
+        """Turn to another function of the module. `func` and `trace` are then that one's, until the next turn."""
+        if func_name not in self._functions:
+            raise ScheduleError(f"there is no function {func_name!r}; the module has {', '.join(self._functions)}")
+        if func_name != self.func_working_on:
+            functions = self._functions | {self.func_working_on: copy.copy(self)}
+            other = functions[func_name]
+            state = vars(other.copy() if isinstance(other, Traced) else Traced(other, None))
+            vars(self).update(state, decider=self.decider, func_working_on=func_name, _functions=functions)
+
+    def _turn_to(self, func_name: str | None) -> None:
+        if func_name is not None and len(self._functions) > 1:
+            self.work_on(func_name)
 
     @property
-    def mod(self) -> Module:
-        return Module(main=self.func)
+    def mod(self) -> IRModule:
+        functions = self._functions | {self.func_working_on: self}
+        return IRModule({name: each.func if isinstance(each, Traced) else each for name, each in functions.items()})
 
     def show(self) -> None:
         """Print the program and the trace that made it."""
-        self.func.show()
+        self.mod.show()
         self.trace.show()
 
     def __repr__(self) -> str:
@@ -87,10 +97,7 @@ class Schedule(Algorithms):
         disable_predication: bool = False,
     ) -> list[LoopRV]:
         """Split a loop. One factor may be None. If they do not divide it there is a guard, whatever the flags say."""
-        if not isinstance(factors, list):
-            raise ScheduleError(f"split: factors must be a list, such as [None, 8], not {factors!r}")
-        sizes = [None if factor is None else integer(factor, "a factor") for factor in factors]
-        root, parts = reshaping.split(self._loop(loop), sizes)
+        root, parts = reshaping.split(self._loop(loop), _factors(factors))
         self._commit(root)
         return [LoopRV(var) for var in parts]
 
@@ -101,6 +108,24 @@ class Schedule(Algorithms):
         root, fused = reshaping.fuse([self._loop(loop) for loop in loops])
         self._commit(root)
         return LoopRV(fused)
+
+    @primitive
+    def loop_partition(
+        self, loop: LoopRV, factors: Sequence[int | ExprRV | None], preserve_unit_iters: bool = True
+    ) -> list[LoopRV]:
+        """Cut a loop into consecutive loops of these lengths. A None, or else one more loop, takes the rest."""
+        root, parts = partitions.loop_partition(self._loop(loop), _factors(factors))
+        self._commit_nested(root)
+        return [LoopRV(var) for var in parts]
+
+    @primitive
+    def merge(self, *loops: LoopRV) -> LoopRV:
+        """Make one loop of several of the same extent, which holds their bodies in the order given."""
+        if len(loops) < 2:
+            raise ScheduleError("merge: give at least two loops")
+        root, merged = merging.merge([self._loop(loop) for loop in loops])
+        self._commit(root, moves=True)
+        return LoopRV(merged)
 
     @primitive
     def reorder(self, *loops: LoopRV) -> None:
@@ -164,11 +189,6 @@ class Schedule(Algorithms):
         else:
             self._block(block)
 
-    def _guarded(self, block: BlockRef) -> Cursor:
-        """Find a block, once the conditions around it have become its guard."""
-        self._commit(conditions.as_guards(self._block(block)))
-        return self._block(block)
-
     @primitive
     def compute_inline(self, block: BlockRef) -> None:
         self._commit(inlining.compute_inline(self._guarded(block)), moves=True)
@@ -180,105 +200,37 @@ class Schedule(Algorithms):
         source = None if producer is None else self._guarded(producer)
         self._commit(inlining.reverse_compute_inline(self._block(block), source), moves=True)
 
-    # Caches and storage
+    # Padding
 
     @primitive
-    def cache_read(
-        self,
-        block: BlockRef,
-        read_buffer_index: int | str,
-        storage_scope: str,
-        consumer_blocks: Sequence[BlockRef] | None = None,
-    ) -> BlockRV:
-        at, consumers = self._block(block), self._consumers(consumer_blocks)
-        position = self._position(at, "read", "read_buffer_index", read_buffer_index)
-        return self._commit_block(*caches.cache_read(at, position, _scope(storage_scope), consumers))
+    def decompose_padding(self, block: BlockRef, loop: LoopRV) -> BlockRV:
+        """Fill in a block's padding just before `loop`, and leave it the inside. Returns the block that fills."""
+        at = self._guarded(block)
+        return self._commit_block(*pads.decompose_padding(at, self._loop(loop)))
+
+    def can_decompose_padding(self, block: BlockRef, loop: LoopRV) -> bool:
+        try:
+            self.copy().decompose_padding(block, loop)
+        except Refusal:
+            return False
+        return True
 
     @primitive
-    def cache_write(
-        self,
-        block: BlockRef,
-        write_buffer_index: int | str,
-        storage_scope: str,
-        consumer_blocks: Sequence[BlockRef] | None = None,
-    ) -> BlockRV:
-        at, consumers = self._guarded(block), self._consumers(consumer_blocks)
-        position = self._position(at, "write", "write_buffer_index", write_buffer_index)
-        return self._commit_block(*caches.cache_write(at, position, _scope(storage_scope), consumers))
-
-    @primitive
-    def transform_layout(
-        self,
-        block: BlockRef,
-        buffer: tuple[str, int] | str,
-        index_map: Callable[..., Any],
-        pad_value: float | None = None,
-        *,
-        assume_injective_transform: bool = False,
-    ) -> None:
-        """Lay out `("read", 0)`, `("write", 0)` or a named buffer anew. Padding is never read, so it needs no value."""
-        at = self._block(block)
-        if isinstance(buffer, str):
-            side = "write" if any(written.name == buffer for written in writes(at.definition)) else "read"
-            buffer = side, self._position(at, side, "buffer", buffer)
-        if not isinstance(buffer, list | tuple) or len(buffer) != 2:
-            raise ScheduleError(
-                f'transform_layout: name the buffer, or give ("read", 0) or ("write", 0), not {buffer!r}'
-            )
-        side, position = buffer[0], integer(buffer[1], "the buffer's index")
-        if not isinstance(index_map, IndexMap):
-            index_map = IndexMap.of(index_map, len(caches.buffer_at(at, side, position).shape))
-        root, copy = storage.transform_layout(at, side, position, index_map)
-        if copy:
-            self._commit_block(root, copy)
-        else:
-            self._commit(root, moves=True)
-        self._amendments = {"buffer": [side, position], "index_map": index_map, "pad_value": None}
-
-    @primitive
-    def set_scope(self, block: BlockRef, buffer_index: int | str, storage_scope: str) -> None:
-        at = self._block(block)
-        position = self._position(at, "write", "buffer_index", buffer_index)
-        self._commit(storage.set_scope(at, position, _scope(storage_scope)))
-
-    @primitive
-    def storage_align(
-        self, block: BlockRef, buffer_index: int, axis: int, factor: int | ExprRV, offset: int | ExprRV
-    ) -> None:
-        numbers = [integer(value, "each number of storage_align") for value in (buffer_index, axis, factor, offset)]
-        self._commit(storage.storage_align(self._block(block), *numbers))
-
-    @primitive
-    def rolling_buffer(self, block: BlockRef, write_buffer_index: int) -> None:
-        """After `compute_at`, compute only the rows that are new in each iteration, and keep the others in a ring."""
-        self._commit(rolling.rolling_buffer(self._block(block), integer(write_buffer_index, "write_buffer_index")))
-
-    @primitive
-    def unsafe_set_dtype(self, block: BlockRef, buffer_index: int, dtype: str) -> None:
-        """Store an intermediate in another type. This changes results."""
-        self._commit(storage.unsafe_set_dtype(self._block(block), integer(buffer_index, "buffer_index"), dtype))
-
-    @primitive
-    def hoist_cast(self, block: BlockRef, buffer_index: int, dtype: str) -> None:
-        """Store an intermediate in the type that all its readers cast it to. Results stay the same."""
-        self._commit(storage.hoist_cast(self._block(block), integer(buffer_index, "buffer_index"), dtype))
-
-    def _consumers(self, blocks: Sequence[BlockRef] | None) -> list[Cursor]:
-        if not isinstance(blocks, list | None):
-            raise ScheduleError("consumer_blocks must be a list of blocks; put a single one in a list")
-        return [self._block(block) for block in blocks or ()]
-
-    def _position(self, at: Cursor, side: str, parameter: str, buffer: int | str) -> int:
-        """Turn a buffer's name into its position. The trace holds that, since names may differ in a replay."""
-        if not isinstance(buffer, str):
-            return integer(buffer, parameter)
-        names = [found.name for found in (reads if side == "read" else writes)(at.definition)]
-        if buffer not in names:
-            raise at.refusal(f"does not {side} {buffer!r}; it {side}s {', '.join(names) or 'nothing'}")
-        self._amendments[parameter] = names.index(buffer)
-        return names.index(buffer)
+    def pad_einsum(self, block: BlockRef, padding: Sequence[int | ExprRV]) -> None:
+        """Lengthen each axis of a block to a multiple of its number, on padded copies of the buffers."""
+        if not isinstance(padding, list):
+            raise ScheduleError(f"pad_einsum: padding must be a list with a number for each axis, not {padding!r}")
+        multiples = [integer(number, "each number in padding") for number in padding]
+        self._commit_nested(pads.pad_einsum(self._block(block), multiples))
 
     # Reductions
+
+    @primitive
+    def fuse_reduction_epilogue(self, reduction_block: BlockRef, epilogue_block: BlockRef) -> None:
+        """Make a bias the init of the sum that it is added to. Any other epilogue follows each finished sum."""
+        self._guarded(epilogue_block)
+        source = self._guarded(reduction_block)
+        self._commit(placement.fuse_reduction_epilogue(source, self._block(epilogue_block)), moves=True)
 
     @primitive
     def decompose_reduction(self, block: BlockRef, loop: LoopRV) -> BlockRV:
@@ -400,7 +352,7 @@ class Schedule(Algorithms):
 
     @primitive
     def annotate(self, block_or_loop: BlockRef | LoopRV, ann_key: str, ann_val: Any) -> None:
-        value = map_leaves(lambda leaf: leaf.value if isinstance(leaf, ExprRV) else leaf, ann_val)
+        value = map_leaves(drawn, ann_val)
         self._commit(marks.annotate(self.cursor(block_or_loop), str(ann_key), value))
 
     @primitive
@@ -412,17 +364,16 @@ class Schedule(Algorithms):
         """Mark where a sketch ends in the trace, and post-processing begins."""
 
 
+def _factors(factors: Sequence[int | ExprRV | None]) -> list[int | None]:
+    if not isinstance(factors, list):
+        raise ScheduleError(f"factors must be a list, such as [None, 8], not {factors!r}")
+    return [None if factor is None else integer(factor, "a factor") for factor in factors]
+
+
 def _rows(rows: Sequence[Sequence[int | ExprRV]], what: str) -> list[list[int]]:
     if not isinstance(rows, list) or not all(isinstance(row, list) for row in rows):
         raise ScheduleError(f"pack_operands: bad {what}; write, say, groups=[[0, 1], [2], [3]], multiples=[16, 16, 4]")
     return [[integer(number, f"each number in {what}") for number in row] for row in rows]
-
-
-def _scope(scope: str) -> str:
-    kinds = "global", "shared", "local", "warp", "wmma", "wgmma"
-    if not isinstance(scope, str) or scope.partition(".")[0] not in kinds:
-        raise ScheduleError(f'{scope!r} is no storage scope; use "global", "shared" or "local"')
-    return scope
 
 
 def replayed(func: PrimFunc, trace: Trace) -> Schedule:

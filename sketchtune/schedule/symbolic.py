@@ -192,7 +192,8 @@ def _tidy_definition(old: Definition) -> Definition:
             # A later condition may stand in for it only if nothing is loaded meanwhile.
             others = [each for each in kept if each is not condition]
             others = kept[: kept.index(condition)] if ops.loaded(*kept) else others
-            if _follows(condition, _facts([*map(_within, loops), *others])):
+            ends = tuple(size_of(var.extent) - 1 - var.index for var in loops)  # A padded size is a quotient itself.
+            if _follows(condition, _facts([*map(_within, loops), *others]) + ends):
                 kept.remove(condition)
         return tuple(map(_respelt, kept))
 

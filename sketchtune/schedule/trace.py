@@ -11,7 +11,9 @@ from typing import Any, Protocol
 
 from sketchtune.errors import ScheduleError
 from sketchtune.forks import cached_property
-from sketchtune.schedule.index_map import IndexMap
+from sketchtune.ir.index import Index
+from sketchtune.language.value import Value
+from sketchtune.schedule.index_map import Computed, IndexMap, Sampled
 from sketchtune.schedule.sampling import Choices
 
 
@@ -30,11 +32,29 @@ class LoopRV(RV):
     """A loop or a compute location. Its value is the loop's variable, or `INLINE` or `ROOT`."""
 
 
-class ExprRV(RV):
-    """A sampled number."""
+class ExprRV(RV, Value):
+    """A sampled number. Arithmetic on it gives an expression, which a replay works out from its own draws."""
+
+    depth = size = 1
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[assignment]
+
+    @cached_property
+    def expr(self) -> Index:
+        return Sampled(self).index
+
+    def __bool__(self) -> bool:
+        return True
 
 
 _PREFIXES: dict[type[RV], str] = {BlockRV: "b", LoopRV: "l", ExprRV: "v"}
+
+
+class Kind(str):
+    """A primitive's name as TVM spells it, such as "SamplePerfectTile"."""
+
+    @property
+    def name(self) -> str:
+        return str(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +66,8 @@ class Instruction:
     choices: Choices | None = field(default=None, compare=False)
 
     @property
-    def kind(self) -> str:
-        return self.name.title().replace("_", "")
+    def kind(self) -> Kind:
+        return Kind(self.name.title().replace("_", ""))
 
     @property
     def outputs(self) -> list[RV]:
@@ -67,6 +87,11 @@ class Trace:
     instructions: tuple[Instruction, ...] = ()
 
     @property
+    def insts(self) -> tuple[Instruction, ...]:
+        """TVM's name for `instructions`."""
+        return self.instructions
+
+    @property
     def sites(self) -> list[Instruction]:
         return [instruction for instruction in self.instructions if instruction.decision is not None]
 
@@ -78,11 +103,22 @@ class Trace:
         """Return this trace with the decision of every sampling site removed."""
         return Trace(tuple(replace(i, decision=None) if i.decision is not None else i for i in self.instructions))
 
+    def get_decision(self, inst: Instruction) -> Any:
+        return inst.decision
+
+    def with_decision(self, inst: Instruction, decision: Any, remove_postproc: bool = False) -> Trace:
+        """Return this trace with another decision at one of its sampling sites."""
+        if not inst.name.startswith("sample_") or inst not in self.instructions:
+            raise ScheduleError(f"this {inst.name} is no sampling site of the trace; choose one of trace.sites")
+        return Trace(tuple(replace(i, decision=decision) if i == inst else i for i in self._steps(remove_postproc)))
+
     def apply_to_schedule(self, sch: Replayer, remove_postproc: bool = False) -> None:
         """Run the primitives on `sch`. If one is refused, `sch` stays as it was."""
-        wanted = takewhile(lambda i: not (remove_postproc and i.name == "enter_postproc"), self.instructions)
         with sch.atomically():
-            replay(wanted, sch, {})
+            replay(self._steps(remove_postproc), sch, {})
+
+    def _steps(self, remove_postproc: bool) -> Iterable[Instruction]:
+        return takewhile(lambda i: not (remove_postproc and i.name == "enter_postproc"), self.instructions)
 
     def as_json(self) -> list[Any]:
         """A list of `[primitive, arguments, result, decision]`; `{"rv": name}` refers to an earlier result."""
@@ -90,7 +126,7 @@ class Trace:
 
         def encode(value: Any) -> Any:
             if isinstance(value, IndexMap):
-                return {"index_map": value.as_json()}
+                return {"computed" if isinstance(value, Computed) else "index_map": value.as_json(names.__getitem__)}
             if isinstance(value, RV):
                 return {"rv": names[value]}
             return {"dict": value} if isinstance(value, dict) else value
@@ -107,14 +143,17 @@ class Trace:
 
     @staticmethod
     def from_json(data: list[Any]) -> Trace:
-        results: dict[str, RV] = {}
-        decoders: dict[str, Any] = {"rv": results.__getitem__, "index_map": IndexMap.from_json, "dict": dict}
+        results: dict[str, Any] = {}
+        decoders: dict[str, Any] = {"rv": results.__getitem__, "dict": dict}
+        maps = {"index_map": IndexMap, "computed": Computed}
         classes = {prefix: cls for cls, prefix in _PREFIXES.items()}
 
         def decode(value: Any) -> Any:
             if not isinstance(value, dict):
                 return value
             ((tag, content),) = value.items()
+            if tag in maps:
+                return maps[tag].from_json(content, lambda name: results[name].expr)
             return decoders[tag](content)
 
         def declare(name: str | None) -> RV | None:
@@ -127,7 +166,7 @@ class Trace:
                     raise ValueError(f"{name!r} is no primitive, or has no such parameters")
                 args = {key: map_leaves(decode, value) for key, value in args.items()}
                 instructions.append(Instruction(name, args, map_leaves(declare, result), decision))
-        except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError, RecursionError) as error:
             raise ScheduleError(
                 f"instruction {len(instructions)} of the trace is damaged ({error!r}); pass what as_json() returned"
             ) from None
@@ -146,6 +185,8 @@ class Trace:
         def show(value: Any) -> str:
             if isinstance(value, list):
                 return f"[{', '.join(map(show, value))}]"
+            if isinstance(value, IndexMap):
+                return value.spelt(names.__getitem__)
             return names[value] if isinstance(value, RV) else repr(value)
 
         lines = []
@@ -187,6 +228,8 @@ def replay(instructions: Iterable[Instruction], sch: Replayer, results: dict[RV,
     def translate(value: Any) -> Any:
         if isinstance(value, RV) and value not in results:
             raise ScheduleError("the trace uses a loop or block that this replay did not make; is it this program's?")
+        if isinstance(value, IndexMap):
+            return value.with_numbers(lambda handle: translate(handle).expr)
         return results[value] if isinstance(value, RV) else value
 
     for instruction in instructions:

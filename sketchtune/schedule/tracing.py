@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial, wraps
 from numbers import Integral
@@ -16,15 +16,18 @@ import numpy as np
 
 from sketchtune.errors import Error, ScheduleError
 from sketchtune.ir.expr import Const
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import Index, Var
 from sketchtune.ir.sizes import has_ranges, is_symbolic
 from sketchtune.ir.stmt import Block, definitions
 from sketchtune.ir.trips import has_unbounded_loop, static_trips
 from sketchtune.language.func import PrimFunc
 from sketchtune.language.value import Value
+from sketchtune.schedule.index_map import Computed, IndexMap
 from sketchtune.schedule.padding import padded
+from sketchtune.schedule.primitives.conditions import as_guards
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, find
 from sketchtune.schedule.primitives.marks import check_marks
+from sketchtune.schedule.primitives.nested import with_own_axes
 from sketchtune.schedule.sampling import Choices, Decider
 from sketchtune.schedule.symbolic import with_guards, without_guards
 from sketchtune.schedule.trace import RV, BlockRV, ExprRV, Instruction, LoopRV, Trace, map_leaves
@@ -42,7 +45,8 @@ class _Primitive(NamedTuple):
 
 
 _PRIMITIVES: dict[str, _Primitive] = {}
-_BLOCK_PARAMETERS = ("block", "block_or_loop", "consumer_blocks", "producer", "target")
+_BLOCK_PARAMETERS: tuple[str, ...] = ("block", "block_or_loop", "consumer_blocks", "producer", "target")
+_BLOCK_PARAMETERS += ("scope_block", "reduction_block", "epilogue_block")
 
 
 def primitive(method: F) -> F:
@@ -57,6 +61,7 @@ def primitive(method: F) -> F:
         given = signature.bind(self, *args, **kwargs).arguments
         del given["self"]
         decision = given.pop("decision", None)
+        self._turn_to(given.get("func_name"))
         with self.atomically():
             plain = {name: self._plain(name, value) for name, value in given.items()}
             result = self.run(method.__name__, plain, decision).result
@@ -82,6 +87,17 @@ class Traced:
         self._amendments: dict[str, Any] = {}
         self._site: tuple[Any, Choices | None] = None, None
 
+    def _turn_to(self, func_name: str | None) -> None:
+        """Make ready for a primitive that names a function of a module."""
+
+    def seed(self, seed: int | None) -> None:
+        """Start the random decisions afresh: from this seed, or, with None or -1, from none."""
+        self.decider = Decider(Random(None if seed == -1 else checked_seed(seed)))
+
+    def fork_seed(self) -> int:
+        """Draw a seed for another schedule."""
+        return self.decider.rng.getrandbits(64)
+
     @property
     def func(self) -> PrimFunc:
         """The program as it is scheduled now."""
@@ -97,7 +113,7 @@ class Traced:
         """An independent schedule in the same state. Loops and blocks found so far serve in both."""
         other = copy.copy(self)
         other._instructions, other._results = list(self._instructions), set(self._results)
-        other.decider = Decider(Random(self.decider.rng.getrandbits(64)))
+        other.decider = Decider(Random(self.fork_seed()))
         return other
 
     @contextmanager
@@ -118,7 +134,8 @@ class Traced:
         if name not in _PRIMITIVES or not _PRIMITIVES[name].required <= keywords.keys() <= _PRIMITIVES[name].allowed:
             raise ScheduleError(f"there is no primitive {name}({', '.join(args)}); a newer sketchtune may have it")
         self._amendments, self._site = {}, (None, None)
-        apply = partial(_PRIMITIVES[name].method, self, *keywords.pop("loops", ()), **keywords)
+        method = partial(_PRIMITIVES[name].method, self, *keywords.pop("loops", ()), **keywords)
+        apply = partial(self._with_own_axes_if_refused, method)
         try:
             result = self._on_guarded_form(apply) if self._is_symbolic else apply()
         except Refusal as refusal:
@@ -128,6 +145,20 @@ class Traced:
         self._instructions.append(instruction)
         self._results.update(instruction.outputs)
         return instruction
+
+    def _with_own_axes_if_refused(self, apply: Callable[[], Any]) -> Any:
+        """Apply a primitive. If it is refused, try again once the stages inside other blocks have all their axes."""
+        root, func, blocks = self._root, self._func, self._blocks
+        try:
+            return apply()
+        except Refusal:
+            if (closed := with_own_axes(root)) is root:
+                raise
+            self._root, self._func, self._blocks = closed, None, blocks
+            with suppress(Refusal):
+                return apply()
+            self._root, self._func, self._blocks = root, func, blocks
+            raise
 
     def _on_guarded_form(self, apply: Callable[[], Any]) -> Any:
         """Apply a primitive to a program with symbolic sizes; `symbolic` says how."""
@@ -166,6 +197,11 @@ class Traced:
     def _block(self, rv: BlockRV | str) -> Cursor:
         return self.cursor(rv, BlockRV)
 
+    def _guarded(self, block: BlockRV | str) -> Cursor:
+        """Find a block, once the conditions around it have become its guard."""
+        self._commit(as_guards(self._block(block)))
+        return self._block(block)
+
     def _named(self, name: str) -> Cursor:
         blocks = definitions((self._root,))
         named = [block for block in blocks if block.name == name]
@@ -185,13 +221,23 @@ class Traced:
                 raise ScheduleError(f"`{parameter}` comes from another schedule; find it again in this one")
             if isinstance(leaf, str) and parameter in _BLOCK_PARAMETERS:
                 return self.run("get_block", {"name": leaf}, None).result
-            if isinstance(leaf, Value) and isinstance(leaf.expr, Const):
-                return leaf.expr.value
+            if isinstance(leaf, Value) and not isinstance(leaf, RV):
+                return leaf.expr.value if isinstance(leaf.expr, Const) else convert(_computed(leaf))
+            if isinstance(leaf, IndexMap):
+                map_leaves(convert, [var.handle for var in leaf.sampled])
             return leaf.item() if isinstance(leaf, np.generic) else leaf
 
         if isinstance(value, np.ndarray):
             value = value.tolist()
         return map_leaves(convert, list(value) if isinstance(value, range) else value)
+
+    def _index_map(self, index_map: Callable[..., Any], rank: int) -> IndexMap:
+        """Turn a function into a map of `rank` indices. The trace keeps the sampled numbers in it as such."""
+        if not isinstance(index_map, IndexMap):
+            index_map = self._amendments["index_map"] = self._plain("index_map", IndexMap.of(index_map, rank))
+        if len(index_map.params) != rank:
+            raise ScheduleError(f"the index map must take {rank} indices, and takes {len(index_map.params)}")
+        return _at_draws(index_map)
 
     def _decide(self, choices: Choices, given: Any) -> Any:
         self._site = self.decider.decide(choices, given), choices
@@ -226,8 +272,26 @@ def checked_seed(seed: object) -> int | None:
     return None if seed is None else int(seed)
 
 
-def integer(value: int | ExprRV, what: str) -> int:
-    number = value.value if isinstance(value, ExprRV) else value
+def drawn(value: Any) -> Any:
+    """The value now of a sampled number, or of arithmetic on some. Anything else is returned as it is."""
+    if isinstance(value, ExprRV):
+        return value.value
+    value = _computed(value) if isinstance(value, Value) else value
+    return _at_draws(value).indices[0].const if isinstance(value, Computed) else value
+
+
+def _computed(value: Value) -> Computed:
+    if computed := Computed.of_value(value):
+        return computed
+    raise ScheduleError(f"{value!r} is no whole number; compute on sampled ones with +, -, *, //, %, T.min and T.max")
+
+
+def _at_draws(index_map: IndexMap) -> IndexMap:
+    return index_map.with_numbers(lambda handle: Index(integer(handle, "a sampled value in an expression")))
+
+
+def integer(value: int | Value, what: str) -> int:
+    number = value if type(value) is int else drawn(value)
     if not isinstance(number, Integral) or isinstance(number, bool):
         raise ScheduleError(f"{what} must be an integer, not {number!r}")
     return int(number)

@@ -128,6 +128,8 @@ def rolling_buffer(sch, rng):
     rows = sch.get_loops(block := sch.get_block("Y"))[0]
     if rng.random() < 0.6:
         rows = rng.choice(sch.split(rows, [None, rng.randint(1, 4)]))
+    if rng.random() < 0.4:  # The window then slides along a loop further out.
+        rows = rng.choice(sch.split(sch.get_loops(block)[-1], [None, rng.randint(1, 4)]))
     stages = []
     while producers := sch.get_producers(block):
         stages.append(block := producers[0])

@@ -19,12 +19,12 @@ from sketchtune import Schedule, Trace
 from tests.fuzz.loops import LoopProgram
 from tests.fuzz.oracle import run_as_python
 from tests.fuzz.programs import Program, arguments
-from tests.fuzz.schedules import OPENINGS, schedule_at_random
+from tests.fuzz.schedules import OPENINGS, WEIGHTS, schedule_at_random
 
 PATIENCE = 60  # seconds for one case
 
 
-def check_case(seed, tally):
+def check_case(seed, tally, weights=WEIGHTS):
     """Odd seeds make programs of plain loops, and every other one of those gets a candidate of the default rules."""
     rng = Random(seed)
     script = (program := (LoopProgram if seed % 2 else Program)(rng)).script()
@@ -36,7 +36,7 @@ def check_case(seed, tally):
             sch = rng.choice(sketchtune.design_space(func)).sample(seed)
         else:
             kind = program.chosen[-1].__name__ if seed % 2 and rng.random() < 0.7 else None
-            schedule_at_random(sch, rng, rng.randint(3, 14), tally, OPENINGS.get(kind, ()))
+            schedule_at_random(sch, rng, rng.randint(3, 14), tally, OPENINGS.get(kind, ()), weights)
         check_result(sch, seed, expected)
         if seed % 3 == 0:  # They take a third of a case's time.
             check_round_trips(sch)

@@ -11,7 +11,8 @@ from sketchtune.ir.stmt import Block, walk
 from sketchtune.schedule.primitives.plain_loops import has_loops
 from sketchtune.schedule.primitives.selections import selection_at
 
-WEIGHTS = {
+# A seed stands for a schedule only under one table, so the seeds that tests list keep this one.
+FIRST_WEIGHTS = {
     "split": 10,
     "fuse": 4,
     "reorder": 6,
@@ -48,6 +49,22 @@ WEIGHTS = {
     "count_in_pairs": 4,
     "cache_label": 2,
 }
+WEIGHTS = FIRST_WEIGHTS | {
+    "reindex": 2,
+    "reindex_cache_read": 1.5,
+    "reindex_cache_write": 1.5,
+    "cache_inplace": 3,
+    "cache_index": 1,
+    "read_at": 1.5,
+    "write_at": 1.5,
+    "transform_block_layout": 2,
+    "reorder_block_iter_var": 1,
+    "pad_einsum": 2,
+    "decompose_padding": 4,
+    "loop_partition": 1,
+    "merge": 3,
+    "fuse_reduction_epilogue": 4,
+}
 
 INDEX_MAPS = [
     lambda *i: i[::-1],
@@ -67,11 +84,11 @@ OPENINGS = {
 }
 
 
-def schedule_at_random(sch, rng, steps, tally, opening=()):
+def schedule_at_random(sch, rng, steps, tally, opening=(), weights=WEIGHTS):
     """Try some primitives; count (name, accepted) in `tally`."""
     opening = iter(opening)
     while steps > 0:
-        name = next(opening, None) or rng.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        name = next(opening, None) or rng.choices(list(weights), list(weights.values()))[0]
         if (args := _arguments(name, sch, rng)) is None:
             steps -= rng.random() < 0.1
             continue
@@ -93,6 +110,17 @@ def packing(definition, rng):
         if rng.random() < 0.85:
             groups.setdefault((definition.axes[position].reduce, rng.randrange(2)), []).append(position)
     return list(groups.values()), [rng.choice([1, 2, 4, 7]) for _ in groups]
+
+
+def _chooses(store):
+    return store and getattr(store.value, "name", None) == "if_then_else"
+
+
+def _fusing(definition, rng):
+    """An index map that fuses an axis with the one before it."""
+    at = rng.randrange(len(definition.axes))
+    extent = int(definition.axes[at].var.extent)
+    return lambda *i: (*i[: at - 1], i[at - 1] * extent + i[at], *i[at + 1 :]) if at else i
 
 
 def _arguments(name, sch, rng):
@@ -152,7 +180,7 @@ def _arguments(name, sch, rng):
             return (block, rng.choice(found)) if found else None
         case "split_axis" | "unroll_axis" if node.bindings:
             return block, rng.randrange(len(node.bindings)), *([rng.choice([2, 3])] if name == "split_axis" else [])
-        case "reorder_axes":
+        case "reorder_axes" | "reorder_block_iter_var":
             return block, rng.sample(range(len(node.bindings)), len(node.bindings))
         case "merge_reductions" if len(blocks) > 1:
             return block, sch.find(rng.choice([other for other in blocks if other is not node]))
@@ -164,6 +192,36 @@ def _arguments(name, sch, rng):
             return (loops[-1],)
         case "cache_label" if loops and scattered(sch.get(loops[-1])):
             return (block,)
+        case "reindex":
+            side = rng.choice(["read", "read", "write"])
+            count = len((reads if side == "read" else writes)(node.definition))
+            return (block, (side, rng.randrange(count))) if count else None
+        case "reindex_cache_read" if node.bindings and reads(node.definition):
+            return block, rng.randrange(len(reads(node.definition))), "local", rng.choice(INDEX_MAPS)
+        case "reindex_cache_write" if spatial := [n for n, axis in enumerate(node.definition.axes) if not axis.reduce]:
+            index_map = rng.choice(INDEX_MAPS)
+            return block, 0, "local", lambda *axes: index_map(*(axes[n] for n in spatial))
+        case "cache_inplace" if both := [b for b in reads(node.definition) if b in writes(node.definition)]:
+            return block, reads(node.definition).index(rng.choice(both)), "local"
+        case "cache_index":
+            return block, "global", rng.choice([0, 0, 2])
+        case "read_at" | "write_at" if loops and (buffers := (reads if name == "read_at" else writes)(node.definition)):
+            return rng.choice(loops), block, rng.randrange(len(buffers)), "local"
+        case "transform_block_layout" if node.bindings:
+            return block, rng.choice([*INDEX_MAPS, _fusing(node.definition, rng)])
+        case "pad_einsum":
+            return block, [rng.choice([1, 2, 4, 5]) for _ in node.bindings]
+        case "decompose_padding" if loops and _chooses(sole_store(node.definition)):
+            return block, rng.choice(loops)
+        case "loop_partition" if loops:
+            return rng.choice(loops), rng.choice([[1], [2], [1, 2], [3, None], [None, 1], [1, None, 2]])
+        case "merge" if loops:
+            depth = rng.choice([0, 0, rng.randrange(len(loops))])
+            nests = [sch.get_loops(sch.find(other))[depth : depth + 1] for other in blocks if other is not node]
+            alike = [found[0] for found in nests if found and sch.get(found[0]).extent == sch.get(loops[depth]).extent]
+            return [*rng.sample(alike, min(len(alike), rng.choice([1, 1, 2]))), loops[depth]] if alike else None
+        case "fuse_reduction_epilogue" if node.definition.init and (consumers := sch.get_consumers(block)):
+            return block, rng.choice(consumers)
         case "decompose_reduction" if loops:
             return block, rng.choice(loops)
         case "rfactor" if loops:

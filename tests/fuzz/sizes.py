@@ -20,7 +20,7 @@ from tests.builder.building import fenced
 from tests.fuzz.differential import assert_same, check_round_trips, main
 from tests.fuzz.loops import LoopProgram
 from tests.fuzz.programs import SIZES, Program, arguments
-from tests.fuzz.schedules import OPENINGS, schedule_at_random
+from tests.fuzz.schedules import OPENINGS, WEIGHTS, schedule_at_random
 
 
 class Extent(int):
@@ -76,7 +76,7 @@ class SizedLoopProgram(Sized, LoopProgram):
     pass
 
 
-def check_case(seed, tally):
+def check_case(seed, tally, weights=WEIGHTS):
     """Of four seeds, one gets a candidate of the rules, and one is scheduled before its sizes have ranges."""
     rng, has_loops, how = SizedRandom(seed), seed % 3 == 2, ("by hand", "by hand", "symbolic", "rules")[seed % 4]
     script = (program := (SizedLoopProgram if has_loops else SizedProgram)(rng)).script()
@@ -93,7 +93,7 @@ def check_case(seed, tally):
             sch = rng.choice(sketchtune.design_space(sch.original)).sample(seed)
         else:
             kind = program.chosen[-1].__name__ if has_loops and rng.random() < 0.7 else None
-            schedule_at_random(sch, Random(seed), rng.randint(0, 12), tally, OPENINGS.get(kind, ()))
+            schedule_at_random(sch, Random(seed), rng.randint(0, 12), tally, OPENINGS.get(kind, ()), weights)
         kernel = sketchtune.build(sch.func.specialize(ranges) if how == "symbolic" else sch)
         for end in (-1, 0, None, None):  # The largest goes first, and leaves its values in the workspace.
             context["sizes"] = sizes = {n: rng.choice(r) if end is None else r[end] for n, r in ranges.items()}

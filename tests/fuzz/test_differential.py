@@ -8,15 +8,17 @@ from tests.dot_products import x86
 from tests.fuzz import contractions, formulas, sizes
 from tests.fuzz.differential import accepted_share, check_case, check_schedule
 from tests.fuzz.programs import Program
-from tests.fuzz.schedules import WEIGHTS
+from tests.fuzz.schedules import FIRST_WEIGHTS, WEIGHTS
 
 RARE = 325, 565, 1405, 1761  # seeds in which the primitives that seldom apply are accepted
 
 
 def test_random_schedules_keep_the_result_of_random_programs():
     tally = Counter()
-    for seed in [*range(250), *RARE]:
+    for seed in range(250):
         check_case(seed, tally)
+    for seed in RARE:
+        check_case(seed, tally, FIRST_WEIGHTS)
     assert accepted_share(tally) > 0.5
     assert not [name for name in WEIGHTS if not tally[name, True]]
 
@@ -32,8 +34,10 @@ def test_candidates_of_the_default_rules_keep_the_result_of_random_programs(seed
 def test_random_schedules_keep_the_result_of_random_programs_at_every_size():
     """The further seeds once failed: no ranged parameter, two empty reductions, private bins, a remainder by 0."""
     tally = Counter()
-    for seed in [*range(24), 54, 69, 126, 185, 236, 366, 538, 764, 898, 1250, 1720]:
+    for seed in range(24):
         sizes.check_case(seed, tally)
+    for seed in [54, 69, 126, 185, 236, 366, 538, 764, 898, 1250, 1720]:
+        sizes.check_case(seed, tally, FIRST_WEIGHTS)
     assert tally["a call", True] > 100
 
 
@@ -65,4 +69,4 @@ def test_sums_in_blocks_keep_the_result_of_random_programs(tiny_blocks):
 @pytest.mark.parametrize("seed", [2337, 3111, 4766, 5660, 12425])
 def test_cases_that_once_failed(seed):
     """Loops without a bound under lanes, unrolled or with private bins; an argmax under a guard on its rows."""
-    check_case(seed, Counter())
+    check_case(seed, Counter(), FIRST_WEIGHTS)

@@ -5,12 +5,15 @@ from dataclasses import replace
 from functools import reduce
 
 from sketchtune.analysis import stage, windows
+from sketchtune.analysis.access import guard_context
 from sketchtune.analysis.dataflow import dataflow
+from sketchtune.analysis.image import injective_in, inverse
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Axis, Block, Body, Definition, If, Store
+from sketchtune.schedule.index_map import IndexMap
 from sketchtune.schedule.primitives import moving
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 from sketchtune.schedule.primitives.packing import in_new_loops
@@ -28,20 +31,84 @@ def split_axis(at: Cursor, position: int, factor: int, ragged: bool) -> Block:
     if factor < 1 or (old.var.extent % factor and not ragged):
         raise at.refusal(f"has an axis of {old.var.extent}; give a factor that divides it, or pass ragged=True")
     outer, inner = Var(f"{old.var.name}_0", -(-old.var.extent // factor)), Var(f"{old.var.name}_1", factor)
-    rewrite = Rewrite({old.var: (value := outer.index * factor + inner.index)})
-    new = _with_axes(at.definition, {old: (Axis(outer, old.reduce), Axis(inner, old.reduce))}, rewrite)
-    return _renewed(at, new, rewrite.guard(guard) + moving.guard_of([old.var.hi - value]))
+    axes = _replaced(at.definition, old, Axis(outer, old.reduce), Axis(inner, old.reduce))
+    value = outer.index * factor + inner.index
+    return _on_new_axes(at, guard, axes, {old.var: value}, [old.var.hi - value])
 
 
 def reorder_axes(at: Cursor, order: Sequence[int]) -> Block:
     """for i, j in grid(4, 8): B[j, i] = A[i, j]  ->  for j, i in grid(8, 4): B[j, i] = A[i, j]"""
-    guard, definition = plain_guard(at), at.definition
-    if sorted(order) != list(range(len(definition.axes))):
-        raise at.refusal(f"has the axes 0 to {len(definition.axes) - 1}; list each once, not {order}")
-    terms = [position for position in order if definition.axes[position].reduce]
-    if terms != sorted(terms) and not stage.commutes(definition):
+    guard, axes = plain_guard(at), _permuted(at, order).definition.axes
+    _require_order(at, axes, {})
+    return _on_new_axes(at, guard, axes, {}, [])
+
+
+def reorder_block_iter_var(at: Cursor, order: Sequence[int]) -> Block:
+    """with block(vi=i, vj=j): ...  ->  with block(vj=j, vi=i): ..."""
+    return at.replace(_permuted(at, order))
+
+
+def _permuted(at: Cursor, order: Sequence[int]) -> Block:
+    axes, bindings = at.definition.axes, at.block.bindings
+    if sorted(order) != list(range(len(axes))):
+        raise at.refusal(f"has the axes 0 to {len(axes) - 1}; list each once, not {order}")
+    definition = replace(at.definition, axes=tuple(axes[n] for n in order))
+    return Block(definition, tuple(bindings[n] for n in order), at.block.guard)
+
+
+def transform_block_layout(at: Cursor, index_map: IndexMap) -> Block:
+    """for i, j in grid(4, 8): B[i, j] = A[j, i]  ->  for v in range(32): B[v // 8, v % 8] = A[v % 8, v // 8]
+
+    That is the map `lambda i, j: [i * 8 + j]`. If one leaves a part of its box out, the block gets a guard.
+    """
+    _require_free_order(at)
+    guard, old = _guard_on_axes(at), [axis.var for axis in at.definition.axes]
+    mapped = index_map([var.index for var in old])
+    kinds = [{axis.reduce for axis in at.definition.axes if axis.var in index.vars} for index in mapped]
+    if any(len(kind) > 1 for kind in kinds):
+        raise at.refusal("would get an axis that is made of spatial and reduction axes; keep the two kinds apart")
+    shape = moving.layout_shape(at, mapped, old)
+    axes = tuple(Axis(Var(f"v{n}", extent), any(kind)) for n, (extent, kind) in enumerate(zip(shape, kinds)))
+    point = [axis.var.index for axis in axes]
+    if (values := inverse(mapped, old, point)) is None:
+        raise at.refusal("cannot be run in the order of this map; only split, fuse and reorder its axes")
+    _require_order(at, axes, values)
+    gaps = [index - wanted for index, wanted in zip(Rewrite(values).indices(mapped), point)]
+    inside = [end for var, value in values.items() for end in (value, var.hi - value)]
+    return _on_new_axes(at, guard, axes, values, [*inside, *gaps, *(-gap for gap in gaps)])
+
+
+def _require_free_order(at: Cursor) -> None:
+    """Refuse a block unless its elements may be computed in any order. Unlike one that moves, it may share a buffer."""
+    moving.flow_around(at)
+    definition = at.definition
+    if stage.element(definition) is None or stage.steers_itself(at.block):
+        raise at.refusal("does not write one element of its own at each point of its spatial axes; reshape its loops")
+    if stage.is_reduction(definition):
+        moving.require_each_term_once(at)
+    loops = [loop.var for loop in at.loops]
+    is_once = injective_in(at.block.bindings, guard_context(at.block).facts, loops) == {*loops}
+    if not (is_once or stage.is_complete(definition)):
+        raise at.refusal("updates its output more than once at a point of its axes; reshape its loops")
+
+
+def _require_order(at: Cursor, axes: tuple[Axis, ...], values: Mapping[Var, Index]) -> None:
+    """Refuse new axes under which a reduction would not start at its init, or would reorder terms that it may not."""
+    old = Block(at.definition, Rewrite(values).indices(tuple(axis.var.index for axis in at.definition.axes)))
+    first = Rewrite({axis.var: ZERO for axis in axes if axis.reduce})
+    starts = [first.index(value) for axis, value in zip(at.definition.axes, old.bindings) if axis.reduce]
+    if any(start.lo or start.hi for start in starts):
+        raise at.refusal("would not start its reduction at 0, where its init runs; do not shift or mirror those axes")
+    if not stage.keeps_order(old, [axis.var for axis in axes]):
         raise at.refusal("is a reduction whose terms must keep their order; move only its spatial axes")
-    return _renewed(at, replace(definition, axes=tuple(definition.axes[n] for n in order)), guard)
+
+
+def _on_new_axes(
+    at: Cursor, guard: tuple[Expr, ...], axes: tuple[Axis, ...], values: Mapping[Var, Index], facts: Sequence[Index]
+) -> Block:
+    """Run a stage at those points of new axes where the facts hold. `values` gives the old axes in terms of them."""
+    rewrite = Rewrite(values)
+    return _renewed(at, _with_axes(at.definition, axes, rewrite), rewrite.guard(guard) + moving.guard_of(facts))
 
 
 def trim_axis(at: Cursor, position: int) -> Block:
@@ -60,7 +127,7 @@ def trim_axis(at: Cursor, position: int) -> Block:
     start = new.index * window.step + window.start
     value = start + window.phase % window.step
     rewrite = _InPhase(old.var, value, start + window.phase - window.phase // window.step * window.step)
-    trimmed = _with_axes(_with_fixed_init(at.definition), {old: (Axis(new, True),)}, rewrite)
+    trimmed = _with_axes(_with_fixed_init(at.definition), _replaced(at.definition, old, Axis(new, True)), rewrite)
     if inside := moving.guard_of([old.var.hi - value]):
         trimmed = replace(trimmed, body=(If(ops.all_of(inside), trimmed.body),))
     return _renewed(at, trimmed, guard)
@@ -147,6 +214,10 @@ def _as_siblings(at: Cursor, axis: Axis, start: Store, update: Store) -> list[De
 def plain_guard(at: Cursor) -> tuple[Expr, ...]:
     """Return a stage's guard in terms of its axes. Refuse a block that cannot get new loops."""
     moving.movable(at)
+    return _guard_on_axes(at)
+
+
+def _guard_on_axes(at: Cursor) -> tuple[Expr, ...]:
     block, loops = at.block, [loop.var for loop in at.loops]
     if len(at.nest.path) == len(at.scope.path) + 1 and not at.definition.views:
         axes = [axis.var for axis in at.definition.axes]
@@ -169,8 +240,11 @@ def _axis(at: Cursor, position: int) -> Axis:
     return axes[position]
 
 
-def _with_axes(definition: Definition, new: Mapping[Axis, Sequence[Axis]], rewrite: Rewrite) -> Definition:
-    axes = tuple(part for axis in definition.axes for part in new.get(axis, [axis]))
+def _replaced(definition: Definition, old: Axis, *new: Axis) -> tuple[Axis, ...]:
+    return tuple(part for axis in definition.axes for part in (new if axis == old else [axis]))
+
+
+def _with_axes(definition: Definition, axes: tuple[Axis, ...], rewrite: Rewrite) -> Definition:
     return replace(definition, axes=axes, init=rewrite.body(definition.init), body=rewrite.body(definition.body))
 
 

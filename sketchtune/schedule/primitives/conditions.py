@@ -26,19 +26,21 @@ def as_guards(at: Cursor) -> Block:
             raise at.refusal(
                 f"is under a condition on {min(b.name for b in changed)}, which changes under it, so it stays there"
             )
-        then = _guarded(ops.conjuncts(branch.condition), branch.body)
-        at = refind(at.at(branch).replace(*then, *_guarded([ops.op("not", branch.condition)], branch.orelse)), at)
+        then = guarded(ops.conjuncts(branch.condition), branch.body)
+        at = refind(at.at(branch).replace(*then, *guarded([ops.op("not", branch.condition)], branch.orelse)), at)
     return at.root
 
 
-def _guarded(conditions: Sequence[Expr], body: Body) -> Body:
+def guarded(conditions: Sequence[Expr], body: Body) -> Body:
+    """Make conditions a guard of each block in `body`, and an `if` around each other statement."""
+
     def guard(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For):
-            return replace(stmt, body=_guarded(conditions, stmt.body))
+            return replace(stmt, body=guarded(conditions, stmt.body))
         if isinstance(stmt, Block):
             return replace(stmt, guard=(*conditions, *stmt.guard))
         if isinstance(stmt, If):
-            return If(ops.all_of([*conditions, stmt.condition]), stmt.body, _guarded(conditions, stmt.orelse))
+            return If(ops.all_of([*conditions, stmt.condition]), stmt.body, guarded(conditions, stmt.orelse))
         return If(ops.all_of(conditions), (stmt,))
 
     return tuple(map(guard, body))

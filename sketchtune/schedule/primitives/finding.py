@@ -33,6 +33,12 @@ def consumers(at: Cursor) -> list[Block]:
     return list(dict.fromkeys(found))
 
 
+def outputs(scope: Cursor) -> list[Block]:
+    """The blocks directly in a block that write a buffer which that does not allocate."""
+    own = {*scope.definition.allocs}
+    return [block for block in child_blocks(scope.definition.body) if not own.issuperset(writes(block.definition))]
+
+
 def loop_role(loop: For) -> str:
     """Return "spatial" or "reduce" if the blocks under a loop bind it to such axes alone, else "other"."""
     bound = [stage.bound_loops(block) for block in child_blocks(loop.body)]

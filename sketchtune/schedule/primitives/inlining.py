@@ -11,10 +11,11 @@ from sketchtune.analysis.dataflow import Dataflow, dataflow
 from sketchtune.analysis.image import image, inverse
 from sketchtune.analysis.region import least, value_outside
 from sketchtune.ir import ops
+from sketchtune.ir.edits import guarded, redirect
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import Index
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Stmt, Store, memoised, substatements, walk
+from sketchtune.ir.stmt import Block, Definition, Stmt, Store, memoised, substatements, walk
 from sketchtune.schedule.primitives import conditions, moving
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 
@@ -54,8 +55,11 @@ def compute_inline(at: Cursor) -> Block:
     return root
 
 
-def reverse_compute_inline(at: Cursor, producer: Cursor | None = None) -> Block:
-    """B[i] = A[i] * 2;  C[i] = B[i] + 1  ->  C[i] = A[i] * 2 + 1, in the loops and under the name of B's block."""
+def reverse_compute_inline(at: Cursor, producer: Cursor | None = None, as_init: bool = False) -> Block:
+    """B[i] = A[i] * 2;  C[i] = B[i] + 1  ->  C[i] = A[i] * 2 + 1, in the loops and under the name of B's block.
+
+    A reduction takes in a copy of its result. With `as_init` it also takes one more term, such as a bias.
+    """
     store, flow = _single_store(at), moving.movable(at)
     produced = [buffer for buffer in reads(at.definition) if flow.writers(buffer)]
     if producer:
@@ -64,7 +68,7 @@ def reverse_compute_inline(at: Cursor, producer: Cursor | None = None) -> Block:
     if writer is None:
         raise at.refusal("does not have exactly one producer block; name one of its own, or use compute_inline on them")
     source = refind(at.root, writer)
-    made = _single_store(source)
+    made = _result_of(source) if source.definition.init else _single_store(source)
     moving.require_intermediate(source, moving.movable(source))
     if _plain_readers(at, flow, *writes(writer.definition)) != [at.block]:
         raise at.refusal(f"is not the only consumer of {made.buffer.name}; use compute_inline on its producer")
@@ -80,7 +84,11 @@ def reverse_compute_inline(at: Cursor, producer: Cursor | None = None) -> Block:
     merged = Rewrite(values, on_load=lambda load: made.value if load.buffer is made.buffer else load).stmt(store)
     limits = Rewrite(writer.axis_values).indices(wanted.conditions(made.indices))
     guard = moving.guard_of([fact for fact in limits if least(fact, guard_context(writer).facts) < 0])
-    block = Block(replace(writer.definition, body=(merged,)), writer.bindings, writer.guard + guard)
+    assert isinstance(merged, Store)
+    own_work = (
+        _into(source, made, merged, as_init) if source.definition.init else replace(source.definition, body=(merged,))
+    )
+    block = Block(own_work, writer.bindings, writer.guard + guard)
     root = refind(at.remove(), source).replace(_bounded(at, block))
     root = reallocate(refind(root, at.scope), drop=(made.buffer,))
     new_flow = dataflow(refind(root, at.scope).definition)
@@ -89,9 +97,35 @@ def reverse_compute_inline(at: Cursor, producer: Cursor | None = None) -> Block:
         at, _versions(flow, writer, inputs) | _versions(flow, at.block, inputs), _versions(new_flow, block, inputs)
     )
     (output,) = writes(at.definition)
-    if output in inputs or not moving.same_versions(flow, new_flow, [output]):
+    if output in (*inputs, *reads(writer.definition)) or not moving.same_versions(flow, new_flow, [output]):
         raise at.refusal(f"would write {output.name} too early for a block that reads it; use compute_inline")
     return root
+
+
+def _result_of(at: Cursor) -> Store:
+    """A store that stands for a finished reduction: that of its own element."""
+    outputs, element = writes(at.definition), stage.element(at.definition)
+    if len(outputs) != 1 or element is None or at.definition.views:
+        raise at.refusal("is a reduction of more than one element at a time; use reverse_compute_at on its consumer")
+    return Store(outputs[0], element, Load(outputs[0], element))
+
+
+def _into(at: Cursor, made: Store, merged: Store, as_init: bool) -> Definition:
+    """Make a reduction run in the element that its consumer stores to. `merged` is that store, on its own axes."""
+    old, output = at.definition, Load(merged.buffer, merged.indices)
+    init, is_alike = old.init, merged.buffer.dtype == made.buffer.dtype
+    if not (is_alike and merged.value == made.value):
+        own = [stage.reducer(stmt) for stmt in guarded(old.body)[1] if isinstance(stmt, Store)]
+        match init, stage.reducer(replace(made, value=merged.value)):
+            case (Store(value=start),), (operator, term) if (
+                as_init and is_alike and stage.commutes(old) and [each and each[0] for each in own] == [operator]
+            ):
+                is_neutral = start == stage.identity(operator, start.dtype)
+                init = (replace(made, value=term if is_neutral else ops.op(operator, start, term)),)
+            case _:
+                raise at.refusal("is a reduction, which takes in only a copy; use fuse_reduction_epilogue")
+    move = redirect(lambda element: output if element.buffer is made.buffer else element)
+    return replace(old, init=move.body(init), body=move.body(old.body))
 
 
 def _require_no_padding_read(at: Cursor, store: Store, flow: Dataflow) -> None:

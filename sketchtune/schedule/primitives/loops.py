@@ -17,6 +17,7 @@ from sketchtune.ir.polynomials import product
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import size_of
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, nest, walk, with_loops
+from sketchtune.ir.trips import is_unbounded
 from sketchtune.language.value import extent_of
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, refind
 
@@ -158,3 +159,10 @@ def _plain(loop: For) -> For:
     if loop.extent == 0:
         raise Refusal(loop, "has no iterations, so there is nothing to schedule")
     return loop
+
+
+def plain_and_bounded(loop: For) -> For:
+    """Refuse a loop that cannot be split, or that relies on a condition around all of its body to end it."""
+    if not isinstance(loop.extent, Symbolic) and is_unbounded(loop):
+        raise Refusal(loop, "has no bound but the condition that ends it, so it stays whole; choose another loop")
+    return _plain(loop)

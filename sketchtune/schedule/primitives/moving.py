@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Facts, condition_of, writes
 from sketchtune.analysis.dataflow import Dataflow, dataflow
+from sketchtune.analysis.image import injective_in
 from sketchtune.analysis.region import Span, least
+from sketchtune.analysis.symbolic import highest, implied
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import size_of
 from sketchtune.ir.stmt import Block, Definition, For, Stmt, nest, walk
+from sketchtune.language.value import extent_of
 from sketchtune.schedule.primitives.cursor import Cursor
 
 
@@ -25,7 +29,7 @@ def flow_around(at: Cursor) -> Dataflow:
 
 def movable(at: Cursor) -> Dataflow:
     """Refuse a block unless it gives the same result wherever its inputs are ready. Return its scope's dataflow."""
-    flow, definition, loops = flow_around(at), at.definition, [loop.var for loop in at.loops]
+    flow, definition = flow_around(at), at.definition
     if not stage.is_complete(definition) and any(isinstance(stmt, For) for stmt in walk(definition.body)):
         raise at.refusal("holds loops, so it stays where it is; move it before blockize or tensorize")
     if not stage.is_complete(definition):
@@ -36,13 +40,17 @@ def movable(at: Cursor) -> Dataflow:
     for buffer in writes(definition):
         if flow.writers(buffer) != [at.block]:
             raise at.refusal(f"is not the only writer of {buffer.name}, so it stays where it is")
-    if stage.is_reduction(definition) and not (
-        stage.reduces_once(at.block, loops) and stage.keeps_order(at.block, loops)
-    ):
-        raise at.refusal("is a reduction whose loops do not run from its init through each term once, in order")
+    if stage.is_reduction(definition):
+        require_each_term_once(at)
     if not flow.has_stable_inputs(at.block):
         raise at.refusal("reads values that change as the loops around it run, so it stays where it is")
     return flow
+
+
+def require_each_term_once(at: Cursor) -> None:
+    loops = [loop.var for loop in at.loops]
+    if not (stage.reduces_once(at.block, loops) and stage.keeps_order(at.block, loops)):
+        raise at.refusal("is a reduction whose loops do not run from its init through each term once, in order")
 
 
 def require_intermediate(at: Cursor, flow: Dataflow) -> None:
@@ -60,11 +68,13 @@ def input_versions(flow: Dataflow, block: Block, harmless: Sequence[Var] = ()) -
 
 def same_versions(old: Dataflow, new: Dataflow, buffers: Iterable[Buffer]) -> bool:
     """Whether the reads of these buffers see the same writes in both trees."""
-    for buffer in buffers:
-        versions = [old.version(read) for read in old.reads(buffer)]
-        if None in versions or versions != [new.version(read) for read in new.reads(buffer)]:
-            return False
-    return True
+
+    def seen(flow: Dataflow, buffer: Buffer) -> list[int | None]:
+        """For each read, 0 if it comes before all writes, and else one more than the writes that come after it."""
+        count = sum(access.write for access in flow.accesses(buffer))
+        return [(version := flow.version(read)) and count - version + 1 for read in flow.reads(buffer)]
+
+    return all(None not in (before := seen(old, buffer)) and before == seen(new, buffer) for buffer in buffers)
 
 
 def place(
@@ -86,6 +96,20 @@ def place(
     bind = Rewrite(dict(zip(axes, bindings)))
     block = Block(definition, bindings, guard_of([*in_range, *bind.indices(facts)]) + bind.guard(tuple(conditions)))
     return nest(kept, (block,))[0], block
+
+
+def layout_shape(at: Cursor, mapped: Sequence[Index], axes: Sequence[Var]) -> tuple[int, ...]:
+    """The shape that holds what an index map makes of these axes. Refuse a map that sends two points to one place."""
+    if any(index.lo < 0 for index in mapped) or injective_in(mapped, (), axes) != set(axes):
+        raise at.refusal("cannot be laid out so; the map must give each element a place of its own, from 0 up")
+    return tuple(extent_of(highest(index) + 1) for index in mapped)
+
+
+def unproved_bounds(indices: Sequence[Index], shape: Sequence[int], axes: Iterable[Var]) -> Facts:
+    """The facts that keep an element in its buffer, without those that hold at every point of these axes."""
+    known = tuple(size_of(var.extent) - 1 - var.index for var in axes)
+    ends = [end for index, extent in zip(indices, shape) for end in (index, size_of(extent) - 1 - index)]
+    return tuple(end for end in ends if not implied(end, known))
 
 
 def guard_of(facts: Sequence[Index]) -> tuple[Expr, ...]:

@@ -10,18 +10,20 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Load
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var, unravel
 from sketchtune.ir.rewrite import Rewrite
+from sketchtune.ir.sizes import size_of
 from sketchtune.ir.stmt import Axis, Block, Definition, Stmt, Store, nest
 from sketchtune.schedule.primitives import moving
 from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     members: list[Var]  # the axes of the old block that are fused
     axis: Axis  # the padded axis of the new block
 
     @property
     def extent(self) -> int:
-        return prod(var.extent for var in self.members)
+        """Its length without the padding. That of a single member may be symbolic."""
+        return self.members[0].extent if len(self.members) == 1 else prod(var.extent for var in self.members)
 
     def values(self, position: Var) -> dict[Var, Index]:
         long = [var for var in self.members if var.extent > 1]
@@ -56,7 +58,7 @@ def pack_operands(
     for factor, dtype in zip(factors, types, strict=True):
         if dtype not in dtypes.DTYPES or not (products.can_hold(dtype, factor) and dtypes.holds(output.dtype, dtype)):
             raise at.refusal(f"multiplies {factor.dtype} as {output.dtype}; give a type between the two, not {dtype!r}")
-    copies, loads = zip(*(_copy_in(*each, kept) for each in zip(factors, types, sides)))
+    copies, loads = zip(*(copy_in(*each, kept) for each in zip(factors, types, sides)))
 
     spatial = [axis.var for axis in kept if not axis.reduce]
     shape = [*spatial, *(group.axis.var for group in own)]
@@ -71,7 +73,7 @@ def pack_operands(
         init=(Store(sums, total.indices, start if is_constant else ops.const(0, sums.dtype)),),
         read_order=(),
     )
-    out = _copy_out(store, None if is_constant else start, sums, spatial, own)
+    out = copy_out(store, None if is_constant else start, sums, spatial, own)
     nests, blocks = zip(*map(in_new_loops, (*copies, packed, out)))
     root = reallocate(refind(at.nest.replace(*nests), at.scope), add=(*(load.buffer for load in loads), sums))
     return root, [blocks[0], blocks[1], blocks[3]]
@@ -90,7 +92,7 @@ def sum_of_products(at: Cursor) -> tuple[Store, Expr, tuple[Expr, Expr]]:
     raise at.refusal("is not a sum of products, `x = x + a * b` after an init of one store")
 
 
-def _fused(at: Cursor, groups: Sequence[Sequence[int]], multiples: Sequence[int]) -> list[_Group]:
+def _fused(at: Cursor, groups: Sequence[Sequence[int]], multiples: Sequence[int]) -> list[Group]:
     axes, listed = at.definition.axes, [position for group in groups for position in group]
     if len(set(listed)) < len(listed) or not set(listed) <= set(range(len(axes))):
         raise at.refusal(f"has the axes 0 to {len(axes) - 1}; put each in one group at most, not {groups}")
@@ -102,13 +104,13 @@ def _fused(at: Cursor, groups: Sequence[Sequence[int]], multiples: Sequence[int]
         if len(kinds) > 1:
             raise at.refusal(f"has both spatial and reduction axes in the group {group}; part them")
         padded = -(-prod(var.extent for var in members) // multiple) * multiple
-        fused.append(_Group(members, Axis(Var("_".join(var.name for var in members) or "v", padded), any(kinds))))
+        fused.append(Group(members, Axis(Var("_".join(var.name for var in members) or "v", padded), any(kinds))))
     return fused
 
 
 def _layouts(
-    at: Cursor, fused: list[_Group], users: Sequence[Expr], given: Sequence[Sequence[int]] | None
-) -> list[list[_Group]]:
+    at: Cursor, fused: list[Group], users: Sequence[Expr], given: Sequence[Sequence[int]] | None
+) -> list[list[Group]]:
     """For each packed buffer, list the groups of its last dimensions. A factor has an empty group only if given one."""
     empty = {number for number, group in enumerate(fused) if not group.members}
     free = empty | {number for number, group in enumerate(fused) if group.extent == 1}
@@ -126,7 +128,9 @@ def _layouts(
     return [[fused[number] for number in layout] for layout in given]
 
 
-def _copy_in(factor: Expr, dtype: str, groups: list[_Group], kept: Sequence[Axis]) -> tuple[Definition, Load]:
+def copy_in(
+    factor: Expr, dtype: str, groups: list[Group], kept: Sequence[Axis], suffix: str = "pack"
+) -> tuple[Definition, Load]:
     """Return the stage that packs a factor, and the load that replaces the factor in the new block.
 
     A dimension that only kept axes index stays as it is, so that a window which slides along it is not copied twice.
@@ -149,15 +153,16 @@ def _copy_in(factor: Expr, dtype: str, groups: list[_Group], kept: Sequence[Axis
     for group in groups:
         dims.append((twin := Var(group.axis.var.name, group.axis.var.extent), group.axis.var.index))
         values |= group.values(twin)
-        inside.append(ops.op("lt", twin.index, group.extent))
-    buffer = Buffer(f"{name}_pack", tuple(var.extent for var, _ in dims), dtype)
+        if size_of(twin.extent) != size_of(group.extent):
+            inside.append(ops.op("lt", twin.index, size_of(group.extent)))
+    buffer = Buffer(f"{name}_{suffix}", tuple(var.extent for var, _ in dims), dtype)
     value = ops.op("if_then_else", ops.all_of(inside), Rewrite(values).expr(factor), ops.const(0, factor.dtype))
     store = Store(buffer, tuple(var.index for var, _ in dims), ops.cast(value, dtype))
     copy = Definition(buffer.name, tuple(Axis(var) for var, _ in dims), (store,))
     return copy, Load(buffer, tuple(index for _, index in dims))
 
 
-def _copy_out(old: Store, start: Expr | None, sums: Buffer, kept: Sequence[Var], groups: list[_Group]) -> Definition:
+def copy_out(old: Store, start: Expr | None, sums: Buffer, kept: Sequence[Var], groups: list[Group]) -> Definition:
     """Make the stage that unpacks the sums. It skips the padding, so an init that loads is added here, in bounds."""
     axes = [Var(var.name, var.extent) for var in kept] + [Var(group.axis.var.name, group.extent) for group in groups]
     values = {var: twin.index for var, twin in zip(kept, axes)}

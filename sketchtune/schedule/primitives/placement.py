@@ -1,7 +1,10 @@
 """Primitives that move a stage under a loop of its consumers or of its producers."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, Facts, accesses, own_accesses, reads, writes
@@ -12,8 +15,8 @@ from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.stmt import Block, For, Stmt
-from sketchtune.schedule.primitives import conditions, moving
-from sketchtune.schedule.primitives.cursor import Cursor, find, refind
+from sketchtune.schedule.primitives import caches, conditions, inlining, moving
+from sketchtune.schedule.primitives.cursor import Cursor, Refusal, find, refind
 
 
 @lru_cache(maxsize=4)  # Sampling a location tries the move that follows it.
@@ -74,6 +77,45 @@ def reverse_compute_at(at: Cursor, target: Cursor, unit_loops: bool, index: int)
     if not moving.same_versions(flow, new_flow, writes(definition)):
         raise at.refusal(f"would write too early or too late for another block under loop {target.loop.var.name}")
     return root
+
+
+def read_at(at: Cursor, target: Cursor, position: int, scope: str) -> tuple[Block, Block]:
+    """Give the blocks under a loop a copy of what one of its iterations reads."""
+    flow, buffer = moving.flow_around(at), caches.buffer_at(at, "read", position)
+    found = [access for access in flow.accesses(buffer) if not access.write and target.loop.var in access.loops]
+    version = next(flow.version(read) for read in found if read.block is at.block)
+    readers = [refind(at.root, read.block) for read in found if read.block and flow.version(read) == version]
+    return _under(target, compute_at, *caches.cache_read(at, position, scope, readers))
+
+
+def write_at(at: Cursor, target: Cursor, position: int, scope: str) -> tuple[Block, Block]:
+    """Make a block write a cache, which each iteration of a loop copies back."""
+    return _under(target, reverse_compute_at, *caches.cache_write(at, position, scope, ()))
+
+
+def _under(
+    target: Cursor, move: Callable[[Cursor, Cursor, bool, int], Block], root: Block, copy: Block
+) -> tuple[Block, Block]:
+    at, target = refind(root, copy), refind(root, target)
+    return root if target.loop in at.loops else move(at, target, True, -1), copy
+
+
+def fuse_reduction_epilogue(source: Cursor, at: Cursor) -> Block:
+    """for i, k: S[i] += A[i, k]                 for i, k:
+    for i: Y[i] = S[i] + B[i]          ->         if k == 0: Y[i] = B[i]
+                                                  Y[i] += A[i, k]
+
+    An epilogue that cannot become the init moves into the reduction's nest, and runs on each result when that is done.
+    """  # fmt: skip
+    if not source.definition.init or {*writes(source.definition)}.isdisjoint(reads(at.definition)):
+        raise source.refusal(f'is no reduction with an init that "{at.block.name}" reads; name the one that it follows')
+    with suppress(Refusal):
+        return inlining.reverse_compute_inline(at, source, as_init=True)
+    outer = list(takewhile(lambda loop: loop.var not in stage.bound_loops(source.block)[1], source.loops))
+    if not outer:
+        raise source.refusal("has no result before its whole nest is done; move a spatial loop to the outside first")
+    target = source.at(outer[-1])
+    return at.root if target.loop in at.loops else reverse_compute_at(at, target, False, -1)
 
 
 def _ready(at: Cursor, target: Cursor, flow: Dataflow) -> tuple[dict[Var, Span], Facts]:

@@ -1,6 +1,6 @@
 """Primitives that take a reduction apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
@@ -23,22 +23,32 @@ def decompose_reduction(at: Cursor, target: Cursor) -> tuple[Block, Block]:
         if k == 0: Y[i] = 0       ->    for i, k in grid(8, 8): Y[i] += A[i, k]
         Y[i] += A[i, k]
     """  # fmt: skip
-    flow, block, definition = moving.flow_around(at), at.block, at.definition
+    block, definition = at.block, at.definition
+    moving.flow_around(at)
     reduced = reduced_loops(at)
-    if target.loop not in at.loops:
-        raise target.refusal(f'is not around "{block.name}"; choose one of its loops')
+    require_around(at, target)
     inner = at.loops[at.loops.index(target.loop) :]
     if any(var.extent > 1 for var in reduced.difference(loop.var for loop in inner)):
         raise target.refusal(f'is inside a reduction loop of "{block.name}"; choose that loop or one further out')
     require_distinct_elements(at, target, reduced)
-    needed = {access.buffer for access in accesses(definition.init) if not access.write}
-    for buffer in (*needed, *writes(definition)):
-        others = [a for a in flow.accesses(buffer) if a.block is not block and target.loop.var in a.loops]
-        if any(a.write or (buffer in writes(definition) and not flow.is_final(a)) for a in others):
-            raise target.refusal(f"holds another access to {buffer.name}, which the init cannot pass")
+    require_hoistable(at, target, {access.buffer for access in accesses(definition.init) if not access.write})
     nest, init = init_nest(block, inner, reduced)
     anchor = refind(at.redefine(replace(definition, name=f"{block.name}_update", init=())), target)
     return anchor.replace(*nest, anchor.loop), init
+
+
+def require_around(at: Cursor, target: Cursor) -> None:
+    if target.loop not in at.loops:
+        raise target.refusal(f'is not around "{at.block.name}"; choose one of its loops')
+
+
+def require_hoistable(at: Cursor, target: Cursor, needed: Iterable[Buffer]) -> None:
+    """Refuse unless a block's first values, which are made from the `needed` buffers, can be stored before a loop."""
+    flow, outputs = moving.flow_around(at), writes(at.definition)
+    for buffer in (*needed, *outputs):
+        others = [a for a in flow.accesses(buffer) if a.block is not at.block and target.loop.var in a.loops]
+        if any(a.write or (buffer in outputs and not flow.is_final(a)) for a in others):
+            raise target.refusal(f"holds another access to {buffer.name}, which the init cannot pass; go further in")
 
 
 def require_distinct_elements(at: Cursor, target: Cursor, reduced: AbstractSet[Var]) -> None:
@@ -48,14 +58,16 @@ def require_distinct_elements(at: Cursor, target: Cursor, reduced: AbstractSet[V
         raise target.refusal(f'holds iterations that compute an element of "{at.block.name}" again; go further in')
 
 
-def init_nest(block: Block, loops: Sequence[For], reduced: AbstractSet[Var]) -> tuple[Body, Block]:
+def init_nest(
+    block: Block, loops: Sequence[For], reduced: AbstractSet[Var], suffix: str = "_init"
+) -> tuple[Body, Block]:
     """Make a block's init a block of its own, under copies of the spatial `loops`. Return the nest and that block."""
     definition, first = block.definition, Rewrite(dict.fromkeys(reduced, ZERO))
     axes = {axis.var: Var(axis.var.name, axis.var.extent) for axis in definition.axes if not axis.reduce}
     rename = Rewrite({axis.var: axes[axis.var].index if axis.var in axes else ZERO for axis in definition.axes})
-    start = Definition(f"{block.name}_init", tuple(map(Axis, axes.values())), rename.body(definition.init))
+    start = Definition(block.name + suffix, tuple(map(Axis, axes.values())), rename.body(definition.init))
     init = Block(start, first.indices(tuple(block.axis_values[var] for var in axes)), first.guard(block.guard))
-    return _copy_loops([loop for loop in loops if loop.var not in reduced], init, "_init"), init
+    return _copy_loops([loop for loop in loops if loop.var not in reduced], init, suffix), init
 
 
 def rfactor(target: Cursor, factor_axis: int) -> tuple[Block, Block]:

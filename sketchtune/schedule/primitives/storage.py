@@ -2,17 +2,14 @@
 
 from dataclasses import replace
 
-from sketchtune.analysis.image import injective_in
-from sketchtune.analysis.symbolic import highest
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import ALIGNMENT
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Store, definitions
-from sketchtune.language.value import extent_of
 from sketchtune.schedule.index_map import IndexMap
-from sketchtune.schedule.primitives import caches, marks
+from sketchtune.schedule.primitives import caches, marks, moving
 from sketchtune.schedule.primitives.cursor import Cursor, refind
 
 
@@ -68,18 +65,14 @@ def storage_align(at: Cursor, position: int, axis: int, factor: int, offset: int
 def transform_layout(at: Cursor, side: str, position: int, index_map: IndexMap) -> tuple[Block, Block | None]:
     """B[i, j]  ->  B[j // 16, i, j % 16], everywhere. Callers keep a parameter's layout, so it gets a copy first."""
     buffer, root, copy = caches.buffer_at(at, side, position), at.root, None
-    if len(index_map.params) != len(buffer.shape):
-        raise at.refusal(f"{side}s {buffer.name}, which has {len(buffer.shape)} axes; the map must take that many")
     axes = [Var("axis", extent) for extent in buffer.shape]
-    mapped = index_map([var.index for var in axes])
-    if any(index.lo < 0 for index in mapped) or injective_in(mapped, (), axes) != set(axes):
-        raise at.refusal(f"{side}s {buffer.name}; the map must give each element a place of its own, from 0 up")
+    shape = moving.layout_shape(at, index_map([var.index for var in axes]), axes)
     if _owner(at, buffer) is None:
         root, copy = (caches.cache_read if side == "read" else caches.cache_write)(at, position, buffer.scope, ())
         buffer = caches.buffer_at(refind(root, copy), "write" if side == "read" else "read", 0)
     if _has_region(root, buffer):
         raise at.refusal(f"{side}s {buffer.name}, whose layout a view or an intrinsic relies on")
-    new = replace(buffer, shape=tuple(extent_of(highest(index) + 1) for index in mapped), strides=None)
+    new = replace(buffer, shape=shape, strides=None)
 
     def moved(indices: tuple[Index, ...]) -> tuple[Index, ...]:
         return index_map(ops.bounds_checked(indices, buffer.shape))

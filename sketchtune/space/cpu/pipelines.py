@@ -16,6 +16,7 @@ from math import prod
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import own_accesses, writes
 from sketchtune.analysis.dataflow import dataflow
+from sketchtune.analysis.sliding import Window, window_in
 from sketchtune.ir import dtypes
 from sketchtune.ir.index import Opaque
 from sketchtune.ir.stmt import Block, Definition
@@ -181,12 +182,17 @@ def _place(sch: Schedule, block: BlockRV, placement: Placement, homes: list[tupl
     for tiles, steps in homes:
         with attempt(sch):
             sch.compute_at(block, steps if placement == Placement.SLIDE else tiles, preserve_unit_loops=True)
-            with attempt(sch):  # It is refused where there is no overlap to keep.
-                if placement == Placement.SLIDE:
+            if placement == Placement.SLIDE and _overlaps(sch.cursor(block)):
+                with attempt(sch):
                     sch.rolling_buffer(block, 0)
             _align_rows(sch, block)
             return True
     return False
+
+
+def _overlaps(at: Cursor) -> bool:
+    """Whether a stage has rows to keep from one step of its innermost home to the next."""
+    return isinstance(window_in(dataflow(at.scope.definition), writes(at.definition)[0], 0), Window)
 
 
 def _align_rows(sch: Schedule, block: BlockRV) -> None:

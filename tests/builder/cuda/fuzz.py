@@ -19,7 +19,7 @@ from sketchtune.builder.tree import map_loops
 from sketchtune.ir.rewrite import Rewrite
 from tests.fuzz.loops import LoopProgram
 from tests.fuzz.programs import Program, arguments
-from tests.fuzz.schedules import schedule_at_random
+from tests.fuzz.schedules import WEIGHTS, schedule_at_random
 
 TARGET = Target("cuda", arch="sm_90")
 AXES = ["threadIdx.x"] * 4 + ["threadIdx.y", "threadIdx.y", "vthread.x", "vthread.x", "blockIdx.x", "blockIdx.y"]
@@ -40,7 +40,7 @@ def bound_at_random(func, rng):
     )
 
 
-def check_case(seed):
+def check_case(seed, weights=WEIGHTS):
     """Every third program gets a candidate of the default rules, which must not be refused. Returns what happened."""
     rng = Random(seed)
     func = sketchtune.parse((LoopProgram if seed % 6 == 3 else Program)(rng).script())
@@ -48,7 +48,7 @@ def check_case(seed):
         kernel = sketchtune.build(rng.choice(sketchtune.design_space(func, TARGET)).sample(seed), TARGET)
     else:
         sch = Schedule(func)
-        schedule_at_random(sch, rng, rng.randint(3, 14), Counter())
+        schedule_at_random(sch, rng, rng.randint(3, 14), Counter(), weights=weights)
         for _ in range(ATTEMPTS):
             try:
                 kernel = sketchtune.build(bound_at_random(sch.func, rng), TARGET)

@@ -5,6 +5,7 @@ import sketchtune
 from harness.formulas import example
 from tests.builder.cuda import fuzz, sweep
 from tests.builder.cuda.schedules import on_device
+from tests.fuzz.schedules import FIRST_WEIGHTS
 
 WORKLOADS = len(sweep.NAMES)
 
@@ -15,7 +16,7 @@ def test_a_sampled_candidate_compiles_for_sm_80_and_sm_90_and_matches_numpy(posi
 
 
 def test_random_programs_with_random_bindings_are_right_or_refused():
-    outcomes = [fuzz.check_case(seed) for seed in (2, 5, 9, 25, 36, 46, 55, 64, 77, 88, 115, 138)]
+    outcomes = [fuzz.check_case(seed, FIRST_WEIGHTS) for seed in (2, 5, 9, 25, 36, 46, 55, 64, 77, 88, 115, 138)]
     assert "refused" not in outcomes[:4] and "right, with barriers" in outcomes
 
 

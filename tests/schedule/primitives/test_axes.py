@@ -5,7 +5,15 @@ import pytest
 
 import sketchtune
 from sketchtune import Schedule, ScheduleError, te
-from tests.programs import assert_computes, extents, matmul, row_sums, two_stages
+from tests.programs import (
+    assert_computes,
+    assert_multiplies_at_any_size,
+    extents,
+    matmul,
+    row_sums,
+    sized_matmul,
+    two_stages,
+)
 
 
 def windowed(reducer, fill, n=5, taps=40, before=3, outputs=2):
@@ -146,3 +154,51 @@ def test_a_block_that_shares_its_loops_keeps_its_axes():
     sch.compute_at("B", sch.get_loops("C")[0])
     with pytest.raises(ScheduleError, match="shares its loops"):
         sch.split_axis("B", 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("index_map", "loops"),
+    [(lambda i, j, k: (i * 10 + j, k), [120, 14]), (lambda i, j, k: (k // 4, j, i, k % 4), [4, 10, 12, 4])],
+)
+def test_a_map_of_a_blocks_axes_gives_it_new_loops(index_map, loops):
+    sch = Schedule(matmul())
+    sch.transform_block_layout("C", index_map)
+    assert extents(sch, "C") == loops
+    assert_computes(sch, np.matmul)
+
+
+def test_a_map_of_symbolic_axes_is_right_at_any_size():
+    sch = Schedule(sized_matmul())
+    sch.transform_block_layout("C", lambda i, j, k: (i // 4, k // 2, i % 4 * 6 + j, k % 2))
+    assert_multiplies_at_any_size(sch)
+
+
+@pytest.mark.parametrize(
+    ("index_map", "message"),
+    [
+        (lambda i, j, k: (i, j * 14 + k), "two kinds apart"),
+        (lambda i, j, k: (i + j, k), "place of its own"),
+        (lambda i, j, k: (i, j, 13 - k), "where its init runs"),
+    ],
+)
+def test_a_map_that_would_change_a_reduction_is_refused(index_map, message):
+    with pytest.raises(ScheduleError, match=message):
+        Schedule(matmul()).transform_block_layout("C", index_map)
+
+
+def test_reordering_a_blocks_variables_leaves_its_loops():
+    sch = Schedule(matmul())
+    loops = sch.get_loops("C")
+    sch.reorder_block_iter_var("C", [2, 0, 1])
+    assert [axis.var.extent for axis in sch.get("C").definition.axes] == [14, 12, 10]
+    assert [sch.get(loop).extent for loop in loops] == [12, 10, 14]
+    assert_computes(sch, np.matmul)
+
+
+def test_the_init_and_the_update_of_a_decomposed_reduction_take_maps_of_their_own():
+    sch = Schedule(matmul())
+    sch.decompose_reduction("C", sch.get_loops("C")[0])
+    sch.transform_block_layout("C_init", lambda i, j: (i * 10 + j,))
+    sch.transform_block_layout("C_update", lambda i, j, k: (k, j, i))
+    assert (extents(sch, "C_init"), extents(sch, "C_update")) == ([120], [14, 10, 12])
+    assert_computes(sch, np.matmul)

@@ -122,3 +122,34 @@ def test_a_read_cache_of_another_dtype_converts_while_loading():
 def test_only_an_intermediate_can_change_its_dtype(block, position, cause):
     with pytest.raises(ScheduleError, match=cause):
         Schedule(two_stages()).unsafe_set_dtype(block, position, "float16")
+
+
+@pytest.mark.parametrize(("reader", "loops"), [("C", [4, 8]), ("D", [32])])
+def test_readers_inside_and_outside_a_producers_loop_get_copies_of_their_own(reader, loops):
+    a = te.placeholder((32,), name="A")
+    b = te.compute((32,), lambda i: a[i] * 2, name="B")
+    c = te.compute((32,), lambda i: b[i] + 1, name="C")
+    sch = Schedule(te.create_prim_func([a, te.compute((32,), lambda i: c[i] * b[31 - i], name="D")]))
+    sch.reverse_compute_at("C", sch.split(sch.get_loops("B")[0], [None, 8])[0])
+    copy = sch.cache_read(reader, "B", "global")
+    assert extents(sch, copy) == loops and [sch.get(each).name for each in sch.get_consumers(copy)] == [reader]
+    assert_computes(sch, lambda a: (a * 2 + 1) * a[::-1] * 2)
+
+
+def test_an_update_in_place_runs_in_a_cache():
+    sch = Schedule(matmul())
+    i, j, k = sch.get_loops("C")
+    sch.reorder(k, j)
+    sch.decompose_reduction("C", i)
+    copies = sch.cache_inplace(tile := sch.blockize(j), "C", "local")
+    assert [extents(sch, copy) for copy in copies] == [[12, 14, 1, 10]] * 2
+    assert_computes(sch, np.matmul)
+    with pytest.raises(ScheduleError, match="use cache_read"):
+        sch.cache_inplace(tile, "A", "local")
+
+
+def test_the_last_indices_of_a_layout_may_have_names():
+    sch = Schedule(matmul())
+    sch.transform_layout("C", "B", lambda *rest, j: [j // 4, *rest, j % 4])
+    assert sch.func.root.allocs[0].shape == (3, 14, 4)
+    assert_computes(sch, np.matmul)

@@ -59,3 +59,39 @@ def test_only_another_reduction_with_the_same_axes_is_merged(block, message):
     sch = scheduled(over_rows("S", te.sum, lambda i, k: X[i, k]), over_rows("H", te.sum, lambda i, k: X[i, k], n=20))
     with pytest.raises(ScheduleError, match=message):
         sch.merge_reductions(block, "S")
+
+
+def three_stages(last):
+    b = te.compute((6, 40), lambda i, j: X[i, j] * 2, name="B")
+    c = te.compute((6, 40), lambda i, j: X[i, j] + 1, name="C")
+    return Schedule(te.create_prim_func([X, te.compute((6, 40), lambda i, j: last(b, c, i, j), name="D")]))
+
+
+def test_merged_loops_take_the_loops_around_them_along():
+    sch = three_stages(lambda b, c, i, j: b[i, j] - c[i, j])
+    merged = sch.merge(*(sch.get_loops(name)[1] for name in "CBD"))
+    sch.vectorize(merged)
+    assert names(sch) == ["C", "B", "D"] and len(sch.get(merged).body) == 3
+    assert_computes(sch, lambda x: x - 1)
+
+
+def test_a_nest_passes_only_what_it_does_not_depend_on():
+    sch = three_stages(lambda b, c, i, j: b[i, 39 - j] - c[5 - i, j])
+    sch.merge(sch.get_loops("B")[0], sch.get_loops("D")[0])
+    assert names(sch) == ["C", "B", "D"]
+    assert_computes(sch, lambda x: x[:, ::-1] * 2 - x[::-1] - 1)
+
+
+@pytest.mark.parametrize(
+    ("loops", "message"),
+    [
+        ("B1 D1", "another iteration"),
+        ("D0 B0", "swap them"),
+        ("B0 D1", "extent or depth"),
+        ("B0 B1", "nest of its own"),
+    ],
+)
+def test_loops_that_cannot_run_as_one_are_refused(loops, message):
+    sch = three_stages(lambda b, c, i, j: b[i, 39 - j] - c[i, j])
+    with pytest.raises(ScheduleError, match=message):
+        sch.merge(*(sch.get_loops(name)[int(depth)] for name, depth in loops.split()))

@@ -145,12 +145,16 @@ def test_a_reshape_is_inlined_either_way():
         assert_computes(sch, lambda a: a.reshape(24) * 2)
 
 
-def test_a_transpose_is_not_inlined_into_a_reduction():
+def test_a_reduction_takes_in_a_transpose_but_no_arithmetic():
     a, k = te.placeholder((4, 5, 6), name="A"), te.reduce_axis((0, 6), name="k")
     b = te.compute((4, 5), lambda i, j: te.sum(a[i, j, k], axis=k), name="B")
-    sch = Schedule(te.create_prim_func([a, te.compute((5, 4), lambda j, i: b[i, j], name="C")]))
-    with pytest.raises(ScheduleError, match='block "B" is a reduction'):
-        sch.reverse_compute_inline("C")
+    c = te.compute((5, 4), lambda j, i: b[i, j], name="C")
+    sch = Schedule(te.create_prim_func([a, te.compute((5, 4), lambda j, i: c[j, i] + 1, name="D")]))
+    sch.reverse_compute_inline("C")
+    assert [buffer.name for buffer in sch.func.root.allocs] == ["C"]
+    assert_computes(sch, lambda a: a.sum(2).T + 1)
+    with pytest.raises(ScheduleError, match=r'block "B" is a reduction.*fuse_reduction_epilogue'):
+        sch.reverse_compute_inline("D")
 
 
 def test_inlining_stops_before_an_expression_explodes():
@@ -173,3 +177,33 @@ def test_a_block_is_not_inlined_into_a_copy_that_reads_its_padding():
     sch.compute_inline(copy)
     sch.compute_inline("B")
     assert_computes(sch, lambda a: a * 2)
+
+
+def test_read_at_and_write_at_cache_the_tile_of_one_iteration():
+    sch = Schedule(matmul())
+    rows, _ = sch.split(sch.get_loops("C")[0], [None, 5])
+    assert extents(sch, sch.read_at(rows, "C", 0, "local")) == [3, 5, 14]
+    copy = sch.write_at(rows, "C", 0, "local")
+    assert extents(sch, copy) == [3, 5, 10]
+    assert_computes(sch, np.matmul)
+    with pytest.raises(ScheduleError, match="choose one of its loops"):
+        sch.read_at(sch.get_loops(copy)[-1], "C", 1, "local")
+
+
+@pytest.mark.parametrize(
+    ("reducer", "epilogue", "formula", "blocks"),
+    [
+        (te.sum, lambda s, b: b + s, lambda a, b: a.sum(1) + b, 1),
+        (te.max, te.max, lambda a, b: np.maximum(a.max(1), b), 1),
+        (te.max, lambda s, b: s + b, lambda a, b: a.max(1) + b, 2),
+        (te.sum, lambda s, b: te.max(s + b, 0), lambda a, b: np.maximum(a.sum(1) + b, 0), 2),
+        (te.sum, lambda s, b: s + s * b, lambda a, b: a.sum(1) * (1 + b), 2),
+    ],
+)
+def test_an_epilogue_becomes_the_init_only_if_it_is_one_more_term(reducer, epilogue, formula, blocks):
+    a, b, k = te.placeholder((9, 7), name="A"), te.placeholder((9,), name="B"), te.reduce_axis((0, 7), name="k")
+    s = te.compute((9,), lambda i: reducer(a[i, k], axis=k), name="S")
+    sch = Schedule(te.create_prim_func([a, b, te.compute((9,), lambda i: epilogue(s[i], b[i]), name="Y")]))
+    sch.fuse_reduction_epilogue("S", "Y")
+    assert len(sch.func.root.body) == 1 and len(sch.get_child_blocks("root")) == blocks
+    assert_computes(sch, formula)

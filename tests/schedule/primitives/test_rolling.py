@@ -109,3 +109,15 @@ def test_no_later_primitive_makes_a_rolled_stage_wrong():
         kept += bool(rolled(sch.func.root))
         same_result(sch)
     assert 0 < kept < SEEDS
+
+
+def test_a_stage_under_a_loop_over_columns_slides_along_the_rows_further_out():
+    sch = Schedule(chain(blur))
+    rows, columns = sch.get_loops("C")
+    sch.compute_at("B", tile := sch.split(columns, [None, 3])[0])
+    sch.rolling_buffer("B", 0)
+    assert [window.loop for window in rolled(sch.func.root).values()] == [sch.get(rows).var]
+    same_result(sch)
+    sch.parallel(tile)
+    assert not rolled(sch.func.root)
+    same_result(sch)
