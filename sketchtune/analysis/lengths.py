@@ -70,12 +70,6 @@ def over_rows(extreme: str, fact: Index, variables: Collection[Var]) -> Index | 
     return fact - length + reduce(lambda a, b: ops.index(ops.op(extreme, a, b)), values)
 
 
-def is_safe_to_load(fact: Index) -> bool:
-    """Whether a fact's lengths lie inside their buffers wherever it is tested."""
-    loads = (part for part in ops.subexpressions(fact) if isinstance(part, Load))
-    return all(i.lo >= 0 and i.hi < extent for load in loads for i, extent in zip(load.indices, load.buffer.shape))
-
-
 def _loads_only(expr: Expr, is_given: IsGiven) -> bool:
     """Whether an expression has no effect, and loads only what is given."""
     return not any(

@@ -17,6 +17,7 @@ from sketchtune.ir.expr import Const, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Definition, If, Store, memoised
+from sketchtune.ir.trips import loads_in_bounds
 
 # How many stages back a mask is looked for; each may double the work. Attention's is three behind its weights.
 MAX_STAGES = 6
@@ -38,7 +39,7 @@ def skipping(definition: Definition, flow: Dataflow) -> Definition | None:
     if mask is None or ops.const(mask.fill, term.dtype) != stage.identity(operator, term.dtype):
         return None
     facts, complete = facts_of(mask.condition, is_given=lambda buffer: not flow.writers(buffer))
-    kept = tuple(f for f in facts if lengths.is_safe_to_load(f) and lengths.length_in(f).vars.isdisjoint(reduced))
+    kept = tuple(f for f in facts if loads_in_bounds(f) and lengths.length_in(f).vars.isdisjoint(reduced))
     complete = complete and kept == facts
     if mask.needs_a_term and guard != ops.TRUE:
         return None

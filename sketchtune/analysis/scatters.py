@@ -14,6 +14,7 @@ from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import free_vars
 from sketchtune.ir.sizes import has_extern
 from sketchtune.ir.stmt import Block, Definition, For, If, Stmt, Store, definitions, walk
+from sketchtune.ir.trips import is_harmless
 
 
 class Label(NamedTuple):
@@ -102,7 +103,7 @@ def label_of(loop: For) -> Label | None:
         {*written, *(b for block in blocks for b in block.definition.allocs)},
     )
     for index, extent in zip(first.indices, first.buffer.shape):
-        if MEMORY in index.vars and changing.isdisjoint(ops.loaded(index)) and _cannot_fail(index):
+        if MEMORY in index.vars and changing.isdisjoint(ops.loaded(index)) and is_harmless(index):
             dims = {buffer: dim for buffer, found in written.items() for dim in _dims(found, index, extent)[:1]}
             if len(dims) == len(written):
                 return Label(index, extent, dims)
@@ -149,16 +150,6 @@ def scalar_update(definition: Definition) -> Update | None:
             if found and exists and len(dims) == 1:
                 return Update(where, Load(buffer, indices), dims[0], *found)
     return None
-
-
-def _cannot_fail(index: Index) -> bool:
-    """Whether an index can be worked out under any condition: it has no check, and its loads stay in their buffers."""
-    for part in ops.subexpressions(index):
-        if isinstance(part, Op) and part.name in ops.CHECKS:
-            return False
-        if isinstance(part, Load) and any(i.lo < 0 or i.hi >= n for i, n in zip(part.indices, part.buffer.shape)):
-            return False
-    return True
 
 
 def _has_views(loop: For) -> bool:

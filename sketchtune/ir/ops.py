@@ -129,6 +129,11 @@ def _on_bits(name: str, operand: Operand) -> Expr:
     return Op(name, (operand,), result)
 
 
+def clamped(position: Operand, extent: int) -> Index:
+    """Keep a position below an extent, and not below 0. That proves to lowering that an access needs no check."""
+    return index(op("max", op("min", index(position), extent - 1), 0))
+
+
 def bounds_checked(indices: Sequence[Index], shape: Sequence[int]) -> tuple[Index, ...]:
     """Add a bounds check to each loaded index, for an access whose buffer is about to be removed or reshaped."""
     sizes = (n.size if isinstance(n, Symbolic) else n for n in shape)

@@ -210,13 +210,15 @@ def without(conditions: list[Expr], body: Body) -> Body:
 
 def is_harmless(expr: Expr) -> bool:
     """Whether an expression is safe to evaluate speculatively, where a condition would have prevented it."""
+    parts, checks = ops.subexpressions(expr), (*ops.CHECKS, ops.CHECK)
+    may_fail = any(isinstance(part, Extern) or (isinstance(part, Op) and part.name in checks) for part in parts)
+    return not may_fail and loads_in_bounds(expr)
 
-    def is_safe(part: Expr) -> bool:
-        if isinstance(part, Load):
-            return all(0 <= index.lo <= index.hi < extent for index, extent in zip(part.indices, part.buffer.shape))
-        return not isinstance(part, Extern) and not (isinstance(part, Op) and part.name in (*ops.CHECKS, ops.CHECK))
 
-    return all(map(is_safe, ops.subexpressions(expr)))
+def loads_in_bounds(expr: Expr) -> bool:
+    """Whether all that an expression loads lies inside its buffer, under any condition."""
+    loads = (part for part in ops.subexpressions(expr) if isinstance(part, Load))
+    return all(0 <= i.lo <= i.hi < extent for load in loads for i, extent in zip(load.indices, load.buffer.shape))
 
 
 def is_invariant(expr: Expr, stmt: Stmt) -> bool:

@@ -21,7 +21,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import inline, intrinsics, patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.strides import spread_rows
+from sketchtune.space.strides import pad_rows
 from sketchtune.target import Target
 
 TINY = 4  # an axis this short, such as a point's coordinates or a pixel's channels, fills no vector
@@ -202,7 +202,7 @@ def _deinterleave(sch: Schedule, block: BlockRV, buffer: Buffer, dim: int, step:
     if step > 1:
         sch.split_axis(copy, dim, step)
     sch.reorder_axes(copy, [*(n for n in range(len(sch.get(copy).bindings)) if n != dim), dim])
-    spread_rows(sch, copy)
+    pad_rows(sch, copy)
     sch.annotate(copy, "meta_schedule.inline_rule", "disable")
     sch.annotate(copy, patterns.TILED, "S")  # so that no later rule moves it
 

@@ -18,7 +18,6 @@ from sketchtune.builder.cpu.pin_counts import pin_counts
 from sketchtune.builder.cpu.roll_buffers import roll_buffers
 from sketchtune.builder.cpu.round_tails import round_tails
 from sketchtune.builder.cpu.screen_steps import screen_steps
-from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cpu.split_diagonals import split_diagonals
 from sketchtune.builder.cpu.split_edges import split_edges
 from sketchtune.builder.cpu.split_tails import split_tails
@@ -32,6 +31,7 @@ from sketchtune.builder.hoist_guards import hoist_guards
 from sketchtune.builder.open_blocks import open_blocks
 from sketchtune.builder.shrink_buffers import note_alignments, shrink_buffers
 from sketchtune.builder.sink_allocations import sink_allocations
+from sketchtune.builder.skip_unread import skip_unread
 
 PASSES = (
     note_alignments,

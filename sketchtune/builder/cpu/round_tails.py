@@ -9,10 +9,9 @@ The new test cuts the loop in only a few ways, and `split_tails` makes a copy fo
 from dataclasses import replace
 
 from sketchtune.analysis.access import condition_of
-from sketchtune.builder.cpu.size import in_register
 from sketchtune.builder.tree import loop_pass, slack
+from sketchtune.builder.vectors import in_register, in_vectors
 from sketchtune.ir.edits import branch, guarded
-from sketchtune.ir.index import Index, Var
 from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Body, For
 from sketchtune.target import Target
@@ -26,9 +25,3 @@ def round_tails(loop: For, target: Target) -> Body:
     tails = [room for room in map(slack, conditions) if room and any(map(is_size, room.vars))]
     rounded = [condition_of(new) for tail in tails if (new := in_vectors(tail, loop.var, width)) != tail]
     return (replace(loop, body=branch(dict.fromkeys([*rounded, *conditions]), body)),) if rounded else (loop,)
-
-
-def in_vectors(fact: Index, lane: Var, width: int) -> Index:
-    """Widen a fact that ends a loop, until it holds for all of the last vector that it reaches."""
-    room = fact + lane.index
-    return fact if lane in room.vars else room // width * width + (width - 1) - lane.index

@@ -7,7 +7,8 @@ from math import ceil
 
 from sketchtune.builder.cpu.elementary import FUNCTIONS
 from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, stores_in
-from sketchtune.ir import dtypes, ops
+from sketchtune.builder.vectors import in_register
+from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr, Extern, Load, Op
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.stmt import Body, For, Store, substatements
@@ -32,12 +33,6 @@ def lanes(loop: For, target: Target) -> int:
     native = in_register(loop, target)
     is_chain = not names.isdisjoint(FUNCTIONS) or loops_in(loop.body)
     return native if not is_chain else max(min(native * INTERLEAVED, MAX_LANES), native)
-
-
-def in_register(loop: For, target: Target) -> int:
-    """How many iterations of a loop fill a vector register. Half floats are computed as single ones."""
-    widest = max((dtypes.itemsize(dtypes.widened(store.buffer.dtype)) for store in stores_in(loop.body)), default=1)
-    return target.vector_bytes // widest
 
 
 def trips(loop: For, target: Target) -> int:

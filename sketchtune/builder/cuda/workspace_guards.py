@@ -9,8 +9,8 @@ Tiles within a kernel stay whole, for its instructions.
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer
 from sketchtune.analysis.region import greatest
-from sketchtune.builder.cpu.skip_unread import skip_unread
 from sketchtune.builder.cuda.kernels import allocated
+from sketchtune.builder.skip_unread import skip_unread
 from sketchtune.builder.tree import map_outermost, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch

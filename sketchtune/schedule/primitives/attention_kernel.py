@@ -41,7 +41,7 @@ from sketchtune.ir.instructions import (
 )
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Store, nest
-from sketchtune.ir.trips import trips_of
+from sketchtune.ir.trips import loads_in_bounds, trips_of
 from sketchtune.schedule.primitives.attention import MIXED, SCORE, SIGNIFICAND_BITS, TOTAL, Attention, attention_at
 from sketchtune.schedule.primitives.cursor import Cursor
 from sketchtune.schedule.primitives.formulas import size
@@ -162,7 +162,7 @@ class _Writer:
         at, inner = self.place(row=row.index, key=key.index)[0], {self.warp, row, key}
         for fact in (self.found.key.hi - self.found.key.index, *facts_of(self.found.mask, is_given=self.is_given)[0]):
             length = lengths.length_in(own := at.index(fact))
-            if length.vars.isdisjoint((*inner, self.chunk)) and lengths.is_safe_to_load(own):
+            if length.vars.isdisjoint((*inner, self.chunk)) and loads_in_bounds(own):
                 least, count = span(own - length, inner)
                 yield fact, least + length, least + length + count - 1
 

@@ -124,7 +124,7 @@ def _substituted(body: Body, buffer: Buffer, into_loops: bool) -> Body | None:
         return None
     between = body[first + 1 : readers[-1] + 1]
     before_last_read = between[:-1] if isinstance(between[-1], Store) else between
-    if buffer in plain_loops.written_in(between) or plain_loops.written_in(before_last_read) & used_by(store):
+    if buffer in plain_loops.outputs_of(between) or plain_loops.outputs_of(before_last_read) & used_by(store):
         return None
     if not into_loops and any(plain_loops.has_loops(body[position]) for position in readers):
         return None

@@ -88,7 +88,7 @@ def _accumulates(piece: Stmt) -> bool:
 
 def _element(loops: Sequence[Var], body: Body) -> tuple[Index, ...] | None:
     """The indices of the one element of its outputs that an iteration touches, if the loops choose it one to one."""
-    found, outputs = accesses(body), plain_loops.written_in(body)
+    found, outputs = accesses(body), plain_loops.outputs_of(body)
     elements = {access.indices for access in found if access.buffer in outputs}
     if any(map(plain_loops.has_loops, body)) or len(elements) != 1 or _is_ragged(found) or _ends_early(loops, body):
         return None

@@ -131,5 +131,5 @@ def perfect_nest(stmt: Stmt) -> tuple[list[Var], Body]:
     return loops, body
 
 
-def written_in(body: Body) -> frozenset[Buffer]:
+def outputs_of(body: Body) -> frozenset[Buffer]:
     return frozenset().union(*map(written_by, body))

@@ -107,7 +107,7 @@ def split_scan(at: Cursor, chunk: int) -> tuple[Block, list[Block]]:
     if chunk < 1 or count < 2:
         raise at.refusal(f"has {loop.extent} steps, which make fewer than two chunks of {chunk}")
     locals_ = set(at.definition.allocs) - {state.buffer}
-    written = plain_loops.written_in((*before, *loop.body[: loop.body.index(update)]))
+    written = plain_loops.outputs_of((*before, *loop.body[: loop.body.index(update)]))
     shared = frozenset().union(*map(used_by, before)) & locals_ & frozenset().union(*map(used_by, (loop, *after)))
     if written.intersection(ops.loaded(term)) or shared or locals_ & used_by(loop):
         raise at.refusal("has a term that it computes in steps, or temporaries that outlive an iteration")

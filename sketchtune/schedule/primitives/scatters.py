@@ -116,7 +116,7 @@ def partition_scatter(at: Cursor, parts: int) -> tuple[Block, Var]:
         if (dim := label.dims.get(element.buffer)) is None:
             return element
         start, checked = owner.index * size, ops.index(ops.op("in_range", element.indices[dim], label.extent))
-        own = start + _clamped(checked - start, size)
+        own = start + ops.clamped(checked - start, size)
         return Load(element.buffer, (*element.indices[:dim], own, *element.indices[dim + 1 :]))
 
     band, inner = [at.loop], {stmt.var for stmt in walk((at.loop,)) if isinstance(stmt, For)}
@@ -126,10 +126,6 @@ def partition_scatter(at: Cursor, parts: int) -> tuple[Block, Var]:
                 band.append(only)
             case _:
                 raise at.refusal(f"holds more than the loops down to {needed.pop().name}, on which its label depends")
-    is_own = ops.op("eq", _clamped(label.value // size, owner.extent), owner.index)
+    is_own = ops.op("eq", ops.clamped(label.value // size, owner.extent), owner.index)
     body = with_loops(band, branch([is_own], redirect(in_own_part).body(band[-1].body)))
     return at.replace(For(owner, body)), owner
-
-
-def _clamped(index: Index, extent: int) -> Index:
-    return ops.index(ops.op("max", ops.op("min", index, extent - 1), 0))

@@ -100,16 +100,11 @@ class _Search:
 
     def _find(self, suffix: str, condition: Expr, axis: Var, is_last: bool) -> Index:
         term = ops.op("select", condition, ops.cast(axis.index, "int32"), 0 if is_last else axis.hi)
-        return _below(axis.extent, self._reduce(suffix, "max" if is_last else "min", term, axis))
+        return ops.clamped(self._reduce(suffix, "max" if is_last else "min", term, axis), axis.extent)
 
     def _reduce(self, suffix: str, operator: str, term: Expr, axis: Var, *kept: Var) -> Load:
         self.stages.append(Formula.of_new(f"{self._name}_{suffix}", (*self._found.rows, *kept), term, [axis], operator))
         return self.stages[-1].output
-
-
-def _below(extent: int, position: Load) -> Index:
-    """The clamp changes no position. It proves to lowering that an access needs no check."""
-    return ops.index(ops.op("max", ops.op("min", ops.index(position), extent - 1), 0))
 
 
 def _terms_at(found: Selection, position: Index) -> Mapping[Var, Index]:
@@ -126,7 +121,7 @@ def _winner(block: Block, found: Selection, positions: Sequence[Load]) -> Block:
     def run(part: Body, position: Index) -> Body:
         return Rewrite(_terms_at(found, position)).body(bind.body(part))
 
-    first, *last = (_below(size(found.terms), position) for position in positions)
+    first, *last = (ops.clamped(position, size(found.terms)) for position in positions)
     again = (If(ops.op("ne", position, first), run(update, position)) for position in last)
     body = rename.body((*run(old.init, ZERO), *run(update, first), *again))
     definition = Definition(f"{old.name}_winner", tuple(map(Axis, axes.values())), body, allocs=tuple(allocs.values()))

@@ -25,7 +25,7 @@ from sketchtune.space.cpu.nests import Follower, Stage
 from sketchtune.space.cpu.partials import Partials, PartialSums
 from sketchtune.space.planning import Choose, Member
 from sketchtune.space.postprocess import UNROLL
-from sketchtune.space.strides import spread_crowded_rows
+from sketchtune.space.strides import pad_crowded_rows
 from sketchtune.target import Target
 
 KIND = "chain"
@@ -139,7 +139,7 @@ class ChainPlanner:
         for (block, link), own, decided in zip(placed.items(), self._stages, plan.links):
             own.apply(sch, block, decided, batch if self._is_even else [])
             if has_products and block is not last:
-                _spread_rows(sch, block, link)
+                _pad_rows(sch, block, link)
         if not plan.is_parallel:
             loops.keep_serial(sch, last)
         if not has_products:
@@ -305,7 +305,7 @@ def _own_loops(sch: Schedule, block: BlockRV) -> dict[Var, LoopRV]:
     return {var: loop for loop in around for var, value in values.items() if loop.value in value.vars}
 
 
-def _spread_rows(sch: Schedule, block: BlockRV, link: Link) -> None:
+def _pad_rows(sch: Schedule, block: BlockRV, link: Link) -> None:
     element = stage.element(link.definition) or ()
     if len(element) > 1 and element[-2].atom is link.rows[-1]:
-        spread_crowded_rows(sch, block)
+        pad_crowded_rows(sch, block)

@@ -24,7 +24,7 @@ from sketchtune.space.cpu.nests import Stage
 from sketchtune.space.cpu.partials import usual_count
 from sketchtune.space.intrinsics import Fit
 from sketchtune.space.planning import Choose, Member, claim
-from sketchtune.space.strides import spread_crowded_rows
+from sketchtune.space.strides import pad_crowded_rows
 from sketchtune.target import Target
 
 KIND = "intrinsic"
@@ -231,7 +231,7 @@ def _in_rows(sch: Schedule, copy: BlockRV, pattern: Pattern) -> None:
         return
     definition = sch.get(copy).definition
     depth = writes(definition)[0].shape[-1]
-    spread_crowded_rows(sch, copy)
+    pad_crowded_rows(sch, copy)
     if steps := _divisors(definition, definition.axes[-1].var):
         run, loop = min(steps), sch.get_loops(copy)[-1]
         # Short stretches are written out, which settles where each starts, and where the padding does.

@@ -11,7 +11,6 @@ A thread updates rows in vectors. Into few bins, it counts labels in pairs, or u
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, accesses
@@ -21,6 +20,7 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import PAIRWISE, UNROLL_PRAGMA
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import For, walk
+from sketchtune.schedule.primitives import formulas
 from sketchtune.schedule.primitives.cursor import Cursor, child_blocks
 from sketchtune.schedule.primitives.histograms import MAX_BINS
 from sketchtune.schedule.schedule import Schedule
@@ -76,8 +76,8 @@ class _Ways:
             (var for var in scatter.independent if var not in self._batch), key=self._rows.__contains__
         )
         self._itemsize = max(access.buffer.itemsize for access in scatter.updates)
-        self._bins = scatter.bins * _size(self._inner)  # of one batch
-        self._updates = scatter.steps // _size(self._batch)
+        self._bins = scatter.bins * formulas.size(self._inner)  # of one batch
+        self._updates = scatter.steps // formulas.size(self._batch)
         long = {stmt.var for stmt in walk((scatter.top,)) if isinstance(stmt, For) and stmt.extent > 1}
         self._is_scalar = long <= {*self._batch, *scatter.carriers}
         self._steps = STEPS if self._is_scalar else 1
@@ -86,7 +86,7 @@ class _Ways:
         scatter, cores = self._scatter, self._target.cores
         is_sure = False  # that threads will gain
         if cores > 1 and scatter.steps >= MIN_PARALLEL_INSTANCES:
-            if _size(self._batch) >= cores:
+            if formulas.size(self._batch) >= cores:
                 is_sure = True
                 yield self._by_batches
             elif scatter.carriers and self._has_updates_for(self._bins * cores):
@@ -99,7 +99,10 @@ class _Ways:
                 and self._bins // scatter.labels * self._itemsize >= RATES.line_bytes
             ):
                 yield self._by_owners
-            if not is_sure and _size(self._inner) * self._itemsize >= MIN_STRETCH_LINES * RATES.line_bytes * cores:
+            if (
+                not is_sure
+                and formulas.size(self._inner) * self._itemsize >= MIN_STRETCH_LINES * RATES.line_bytes * cores
+            ):
                 yield self._by_columns
         if not is_sure or scatter.steps <= MAX_SERIAL_INSTANCES:
             yield self._by_one
@@ -126,7 +129,7 @@ class _Ways:
     def _by_bins(self, sch: Schedule) -> _Share:
         (batch, carriers, _), cores = self._arrange(sch), self._target.cores
         whole = self._steps * COPIES[-1]  # so that only the last part has updates left over
-        length = whole * -(-_size(self._scatter.carriers) // (whole * cores))
+        length = whole * -(-formulas.size(self._scatter.carriers) // (whole * cores))
         part, carrier = sch.split(tiling.fuse(sch, carriers), [None, length])
         sch.reorder(part, *batch)
         _privatize(sch, part)
@@ -231,7 +234,3 @@ def _privatize(sch: Schedule, loop: LoopRV) -> None:
     for merge in sch.privatize(loop)[1::2]:
         *_, bins, part = sch.get_loops(merge)
         sch.reorder(part, sch.split(bins, [None, min(sch.get(bins).extent, MAX_VECTOR)])[1])
-
-
-def _size(loops: list[Var]) -> int:
-    return prod(var.extent for var in loops)

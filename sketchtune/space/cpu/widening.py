@@ -14,7 +14,7 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns
 from sketchtune.space.branching import attempt
-from sketchtune.space.strides import spread_crowded_rows
+from sketchtune.space.strides import pad_crowded_rows
 
 
 @memoised
@@ -65,7 +65,7 @@ def convert_ahead(
             if strip and buffer not in constants and all(len(i.vars) <= 1 and vector not in i.vars for i in indices):
                 with attempt(sch):
                     sch.compute_at(copy, strip, preserve_unit_loops=True)
-                    spread_crowded_rows(sch, copy)
+                    pad_crowded_rows(sch, copy)
 
 
 def _only_moves(sch: Schedule, producer: BlockRV, buffer: Buffer) -> bool:

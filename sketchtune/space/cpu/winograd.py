@@ -25,7 +25,7 @@ from sketchtune.schedule.variants import deciding_sizes
 from sketchtune.space import inline, patterns, tiling
 from sketchtune.space.branching import attempt
 from sketchtune.space.cpu import loops, padding
-from sketchtune.space.strides import spread_rows
+from sketchtune.space.strides import pad_rows
 from sketchtune.target import Target
 from sketchtune.target.cpu import RATES
 
@@ -91,7 +91,7 @@ def _rewrite(sch: Schedule, block: BlockRV, tile: Sides, target: Target) -> None
         sch.compute_inline(pad)
     taps, scales, filters, image, spread, _, sums, result = sch.winograd(block, tile)
     for writer in spread, block:  # A transform visits all the places of a tile.
-        spread_rows(sch, writer, -3)
+        pad_rows(sch, writer, -3)
     if _is_channels_last(sch.get(image)):
         sch.compute_inline(image)
     # The epilogue takes each tile while it is in L1.

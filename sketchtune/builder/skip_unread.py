@@ -14,8 +14,6 @@ from functools import partial
 
 from sketchtune.analysis import lengths
 from sketchtune.analysis.access import Facts, condition_of, facts_of, guarded_loads
-from sketchtune.builder.cpu.round_tails import in_vectors
-from sketchtune.builder.cpu.size import in_register
 from sketchtune.builder.tree import (
     STRAIGHT_LINE,
     allocated_in,
@@ -26,6 +24,7 @@ from sketchtune.builder.tree import (
     stores_in,
     with_body,
 )
+from sketchtune.builder.vectors import in_register, in_vectors
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load
@@ -33,6 +32,7 @@ from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import is_size
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, substatements
+from sketchtune.ir.trips import loads_in_bounds
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -179,6 +179,6 @@ def _at_places(facts: Facts, indices: tuple[Index, ...], places: list[Var], outs
         steady = {*places, MEMORY, *filter(is_size, fact.vars), *(outside if _is_a_tail(fact) else ())}
         rows = sorted(fact.vars - steady, key=lambda var: var.name)
         fact = _for_some(rows, fact) if MEMORY in fact.vars or _is_a_tail(fact) else fact
-        if fact.lo < 0 and fact.vars <= steady and lengths.is_safe_to_load(fact):
+        if fact.lo < 0 and fact.vars <= steady and loads_in_bounds(fact):
             found.append(fact)
     return tuple(found)
