@@ -10,6 +10,7 @@ from sketchtune.language.value import Value, to_index
 from sketchtune.models.dims import Mismatch, bounds, index_of, maximum
 from sketchtune.models.operators.movement import slice_
 from sketchtune.models.operators.operands import (
+    Element,
     InlineTensor,
     Ints,
     Operand,
@@ -28,20 +29,31 @@ def indexed(x: Operand, /, *indices: Operand, dims: Ints, wraps: bool) -> Any:
 
     A negative index counts from the end if `wraps` is set, and is otherwise out of range.
     """
+    shape, place = subscripts(x, indices, dims, wraps)
+    return stage("gather", shape, lambda at: _checked(x, place(at)))
+
+
+def subscripts(x: Operand, indices: Sequence[Operand], dims: Ints, wraps: bool) -> tuple[tuple[Any, ...], Element]:
+    """Return the shape of what `indexed` picks, and a function from its indices to those in `x`."""
     chosen = common_shape(*(index.shape for index in indices))
     rest = [dim for dim in range(x.ndim) if dim not in dims]
     first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0  # where the chosen dimensions go
     sizes = [x.shape[dim] for dim in rest]
 
-    def element(at: tuple[Any, ...]) -> Any:
+    def source(at: tuple[Any, ...]) -> Any:
         stop = first + len(chosen)
         places = dict(zip(rest, at[:first] + at[stop:]))
         for dim, index in zip(dims, indices):
-            place = Value(to_index(broadcast(index, at[first:stop])))
-            places[dim] = te.Select(place < 0, place + x.shape[dim], place) if wraps else place
-        return _checked(x, [places[dim] for dim in range(x.ndim)])
+            place = broadcast(index, at[first:stop])
+            places[dim] = from_either_end(place, x.shape[dim]) if wraps else Value(to_index(place))
+        return [places[dim] for dim in range(x.ndim)]
 
-    return stage("gather", (*sizes[:first], *chosen, *sizes[first:]), element)
+    return (*sizes[:first], *chosen, *sizes[first:]), source
+
+
+def from_either_end(index: Any, size: Any) -> Any:
+    index = Value(to_index(index))
+    return te.Select(index < 0, index + size, index)
 
 
 def taken_along(x: Operand, indices: Operand, /, *, axis: int) -> Any:

@@ -10,7 +10,7 @@ from sketchtune.language import te
 from sketchtune.language.value import Value, to_index
 from sketchtune.models.dims import Mismatch, bounds
 from sketchtune.models.operators.elementwise import cast
-from sketchtune.models.operators.indexing import within
+from sketchtune.models.operators.indexing import from_either_end, subscripts, within
 from sketchtune.models.operators.loops import Loops, assign, over
 from sketchtune.models.operators.movement import reshaped
 from sketchtune.models.operators.operands import (
@@ -19,6 +19,7 @@ from sketchtune.models.operators.operands import (
     Operand,
     Sizes,
     axis_of,
+    broadcast_to,
     converted,
     filled,
     only,
@@ -75,9 +76,16 @@ def _mean(x: Operand, updates: Operand, place: Place) -> Any:
     return stage("mean", x.shape, lambda at: (wholes[at] + rests[at] // counts[at].astype(dtype)).astype(x.dtype))
 
 
-def from_either_end(index: Any, size: Any) -> Any:
-    index = Value(to_index(index))
-    return te.Select(index < 0, index + size, index)
+def put_along(x: Operand, indices: Operand, updates: Operand, /, *, axis: int, reduction: Reduction) -> Any:
+    """Write where `taken_along` reads. The updates may be larger than the indices."""
+    used = InlineTensor(indices.shape, updates.dtype, updates.__getitem__)
+    return scattered(x, used, lambda at: replaced(at, axis, indices[at]), reduction)
+
+
+def put_at(x: Operand, updates: Operand, /, *indices: Operand, dims: Ints, wraps: bool, reduction: Reduction) -> Any:
+    """Write where `indexed` reads. The updates broadcast."""
+    shape, place = subscripts(x, indices, dims, wraps)
+    return scattered(x, broadcast_to(updates, shape), place, reduction)
 
 
 @operator("Scatter")

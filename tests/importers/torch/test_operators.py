@@ -9,9 +9,9 @@ from harness.torch_cases import check, is_claimed, op_infos, samples_of
 
 # One of each family of translations, which must be wholly ours.
 FAMILIES = """
-    add addmm amax argmax cat clamp constant_pad_nd cumsum diagonal expm1 gather index_select
+    add addmm amax argmax cat clamp constant_pad_nd cumsum diagonal expm1 gather index_put index_select
     log_softmax nn.functional.avg_pool2d nn.functional.conv_transpose2d nn.functional.group_norm
-    nn.functional.max_pool2d nn.functional.pad.reflect pow roll slice_scatter unfold var
+    nn.functional.max_pool2d nn.functional.pad.reflect pow roll scatter_add slice_scatter unfold var
 """
 RANDOM_SAMPLES = 40
 

@@ -4,7 +4,7 @@ A translation takes an `Emitter`, and then the operator's arguments with a `Term
 each result, which is then converted to the dtype that PyTorch infers. It raises an `Error` for what it cannot take.
 """
 
-from sketchtune.importers.torch.aten import elementwise, layers, movement, reductions
+from sketchtune.importers.torch.aten import elementwise, layers, movement, reductions, scatters
 from sketchtune.importers.torch.aten.registry import TRANSLATIONS
 
-__all__ = ["TRANSLATIONS", "elementwise", "layers", "movement", "reductions"]
+__all__ = ["TRANSLATIONS", "elementwise", "layers", "movement", "reductions", "scatters"]

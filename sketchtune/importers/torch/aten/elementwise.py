@@ -1,6 +1,6 @@
 """Element-wise operators. The library converts nothing by itself, so PyTorch's type promotion is spelt out here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -177,15 +177,6 @@ def where(g: Emitter, condition: Term, a: Any, b: Any) -> Term:
 @translates("masked_fill.Scalar masked_fill.Tensor")
 def masked_fill(g: Emitter, x: Term, mask: Term, value: Any) -> Term:
     return where(g, mask, value, x)
-
-
-@translates("index_put")
-def index_put(g: Emitter, x: Term, indices: Sequence[Term | None], value: Term, accumulate: bool = False) -> Term:
-    """Translate `x[mask] = number`, the one such update that is no scatter."""
-    mask, *others = indices
-    if others or mask is None or mask.dtype != "bool" or accumulate or any(size != 1 for size in value.shape):
-        raise Error("it is a scatter")
-    return where(g, g.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), g.reshape(value, ()), x)
 
 
 @translates("clamp clamp.Tensor")

@@ -186,3 +186,11 @@ def batch_norm(
 def _affine(g: Emitter, x: Term, weight: Term | None, bias: Term | None) -> list[Term]:
     """Return a norm's factor and shift for each channel, with ones and zeros for those that it lacks."""
     return [given or g.expand(g.cast(n, x.dtype), x.shape[1:2]) for given, n in ((weight, 1), (bias, 0))]
+
+
+@translates("grid_sampler_2d grid_sampler_3d")
+def grid_sampler(g: Emitter, x: Term, grid: Term, interpolation: int, padding: int, align_corners: bool) -> Term:
+    mode, padding_mode = ("linear", "nearest", "cubic")[interpolation], ("zeros", "border", "reflection")[padding]
+    if (mode, padding_mode) in (("cubic", "border"), ("nearest", "reflection")):
+        raise Error("it treats places outside the image otherwise than ONNX does")
+    return g("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))

@@ -94,3 +94,5 @@ def _along_rows(operator: str) -> Callable[..., Term]:
 translates("_softmax")(_along_rows("Softmax"))
 translates("_log_softmax")(_along_rows("LogSoftmax"))
 translates("cumsum")(_along_rows("CumSum"))
+translates("cumprod")(_along_rows("CumProd"))
+translates("logcumsumexp")(_along_rows("LogCumSumExp"))
