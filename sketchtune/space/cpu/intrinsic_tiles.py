@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from math import lcm
 
-from sketchtune.analysis import stage
+from sketchtune.analysis import products, quantised, stage
 from sketchtune.analysis.access import writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Nest
+from sketchtune.ir import ops
 from sketchtune.ir.index import Digit, Var
 from sketchtune.ir.instructions import INSTRUCTIONS, Pattern
 from sketchtune.ir.stmt import Block, Definition
@@ -41,7 +42,7 @@ def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Targ
     copied = [access for access in patterns.inputs(definition) if access.buffer not in constants]
     reuse = min((patterns.reuse(definition, access) for access in copied), default=patterns.MIN_REUSE)
     results, suits = list[Schedule](), False
-    for fit in _worth_planning([fit for fit in fits if fit.useful >= MIN_USEFUL]):
+    for fit in _worth_planning(_keeping_weights(sch, block, [fit for fit in fits if fit.useful >= MIN_USEFUL])):
         if fit.name not in INSTRUCTIONS or reuse >= MIN_REUSE:
             results.append(own := sch.copy())
             others = {own.find(pad): "pad" for pad in padding.pads(own, block)}
@@ -79,7 +80,7 @@ class IntrinsicPlanner:
         blocks = [n for other, role in members if role == "scaling" for n in _summed_axes(definition, other.definition)]
         self._product = product = Product(definition, fit, constant_buffers(sch.func), target, blocks)
         # All variants of a program with ranges read one copy of the weights, so no size may change their panels.
-        is_shared = shares_weights(sch.func.original)
+        is_shared = shares_weights(sch.func)
         self._layouts = Layouts(product, has_one_width=is_shared and product.is_constant[1])
         self.is_portable = fit.name in INSTRUCTIONS
         self._fields = product.fields(is_shared or product.fit.extents["m"] < patterns.MIN_REUSE)
@@ -98,6 +99,18 @@ class IntrinsicPlanner:
                 sch.unannotate(sch.find(block), patterns.PLANNED)
         has_epilogue = any(role == "epilogue" for _, role in self._members)
         _tile(sch, sch.find(self._block), self._product, plan, has_epilogue, self._fields)
+
+
+def _keeping_weights(sch: Schedule, block: BlockRV, fits: list[Fit]) -> list[Fit]:
+    """Only the fits whose B is the weights, if there are such and these must stay packed, or serve other variants."""
+    factors, constants = products.factors(stage.sole_store(sch.get(block).definition)), constant_buffers(sch.func)
+    assert factors
+    return [
+        fit
+        for fit in fits
+        if constants.issuperset(ops.loaded(b := factors[not fit.swapped]))
+        and (shares_weights(sch.func) or 0 < quantised.field_bits(b) < 8 or _scaling(sch.cursor(block), fit))
+    ] or fits
 
 
 def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:

@@ -7,7 +7,7 @@ of the reduction. The planner describes a plan to the cost model, and applies it
 from dataclasses import replace
 from functools import cache
 
-from sketchtune.analysis import stage
+from sketchtune.analysis import quantised, stage
 from sketchtune.analysis.access import own_accesses, writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.dependence import used_vars
@@ -86,7 +86,9 @@ class TilePlanner:
         constants, parameters = constant_buffers(sch.func), sch.func.buffers
         axes, names = _vector_axes(definition, constants, target), microkernels.axis_names(definition)
         # All variants of a program with ranges read one copy of the weights, so no size may change their panels.
-        pinned = _weight_axes(definition, axes, constants)[:1] if shares_weights(sch.func) else []
+        # Weights that are unpacked need all the usual width, to hide the latency that the estimate does not see.
+        has_one_width = shares_weights(sch.func) or quantised.field_axes(definition)
+        pinned = _weight_axes(definition, axes, constants)[:1] if has_one_width else []
         self._reduction = reduction = Reduction(definition, self._producers.keys(), constants, target, bool(pinned))
         self._vectors = {names[var]: var for var in pinned or axes}
         self._tilings = cache(lambda name: Tilings(reduction, self._vectors[name]))

@@ -132,11 +132,13 @@ class Tilings:
         last = self._terms[-1].extent if self._terms and not self._tiles.window else 1
         self._unrolls = [steps for steps in range(1, MAX_UNROLL + 1) if last % steps == 0]
         self._usual_unroll = max(steps for steps in self._unrolls if steps <= USUAL_UNROLL)
-        if last <= MAX_FIELDS and self._terms and self._terms[-1] in quantised.field_axes(definition):
+        unpacks = bool(self._terms) and self._terms[-1] in quantised.field_axes(definition)
+        if unpacks and last <= MAX_FIELDS:
             self._unrolls, self._usual_unroll = [last], last  # so that each field's place is a constant
         # Sums that are resumed stay in registers only across a loop that skips none of their terms.
         self._may_cut_terms = bool(self._terms) and not patterns.is_tested(definition, self._terms[-1])
         self._may_cut_terms &= not (masked.is_masked(definition) and masked.is_uneven(definition, others))
+        self._may_cut_terms &= bool(rows) or not unpacks  # A single row streams its panels from end to end.
         self._packable = panels.packable(definition, vector, reduction.constants)
         self._names = {buffer: number for number, buffer in enumerate(self._used)}
         self._width = patterns.lanes(definition, target)
