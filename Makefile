@@ -5,7 +5,7 @@ TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-starting bench-serving bench-tvm sketches
+.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-ranges bench-starting bench-serving bench-tvm sketches
 .PHONY: bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
 
 demo: $(VENV)/.installed
@@ -34,6 +34,10 @@ bench-operators: $(BENCH_VENV)/.installed
 
 bench-models: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.models $(ARGS)
+
+bench-ranges: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.ranges
+	$(BENCH_VENV)/bin/python -m benchmarks.ranged_models
 
 bench-starting: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.starting $(ARGS)

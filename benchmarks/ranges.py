@@ -1,6 +1,6 @@
 """Kernels that are tuned once for 1 to 512 rows, beside kernels that are tuned for each size.
 
-The sizes are none of those that the range is tuned at. Prints a Markdown table, and fails if two results differ.
+The range gets as long as the ten sizes together. Prints a Markdown table, and fails if two results differ.
 """
 
 import argparse
@@ -52,8 +52,8 @@ def speed(ranged, fixed, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(PROGRAMS)}; by default all")
-    parser.add_argument("--time-limit", type=float, default=4, help="seconds of tuning for each fixed size; 0 guesses")
-    parser.add_argument("--range-limit", type=float, default=20, help="and for the whole range")
+    parser.add_argument("--time-limit", type=float, default=3, help="seconds of tuning for each fixed size; 0 guesses")
+    parser.add_argument("--range-limit", type=float, default=30, help="and for the whole range")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the databases here, and reuse their records")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
