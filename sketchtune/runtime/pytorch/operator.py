@@ -1,10 +1,8 @@
 """A kernel as an operator of PyTorch's, which eager mode, autograd and `torch.compile` all know."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,13 +13,10 @@ from sketchtune.ir.sizes import size_of
 from sketchtune.runtime.pytorch.calls import dtype_of
 from sketchtune.runtime.signature import Signature
 
-if TYPE_CHECKING:
-    from sketchtune.runtime.kernel import Kernel
-
 NAMESPACE = "sketchtune"  # of an operator whose name gives none
 
 
-def register(kernel: Kernel, signature: Signature, name: object, backward: object) -> Any:
+def register(kernel: Any, signature: Signature, name: object, backward: object) -> Any:
     """Define the operator and return it. It takes the kernel's parameters in order, without the outputs."""
     if not isinstance(name, str) or not re.fullmatch(r"([A-Za-z_]\w*::)?[A-Za-z_]\w*", name, re.ASCII):
         raise Error(f"{name!r} cannot name an operator; write it like 'my_library::my_operator'")
