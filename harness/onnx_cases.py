@@ -26,6 +26,7 @@ REASONS = {
     "a size that depends on data": "must be constant|only on constants",
     "an attribute or output that is not supported": "is not supported|only its first|outputs of training",
 }
+SHAPED_BY_LAST_INPUT = ("AffineGrid", "CenterCropPad", "Unpack")  # these are read by their definitions
 
 
 def node_by_node(path, inputs, **options):
@@ -69,6 +70,8 @@ def sizing_inputs(graph):
     for node in reversed(graph.node):
         if node.op_type in OPERATORS:
             found.update(name for at, name in enumerate(node.input) if at in OPERATORS[node.op_type].static_inputs())
+        if node.op_type in SHAPED_BY_LAST_INPUT:
+            found.add(node.input[-1])
         derived = found.intersection(node.output) and node.op_type not in ("Shape", "Size")
         if derived or node.op_type in ("ConstantOfShape", "If", "Range"):
             found.update(node.input[:1] if node.op_type == "CastLike" else node.input)

@@ -27,7 +27,7 @@ from sketchtune.models.shape_values import SHAPE_ELEMENTS
 
 MAX_DEPTH = 32  # of functions and branches within each other; exporters nest modules some ten deep
 MAX_KEY_BYTES = 4096  # of a node whose result is remembered; a larger one holds weights
-_TYPE_ATTRIBUTES = {OPERATORS["Cast"]: "to", OPERATORS["EyeLike"]: "dtype"}
+_TYPE_ATTRIBUTES = {OPERATORS["BitCast"]: "to", OPERATORS["Cast"]: "to", OPERATORS["EyeLike"]: "dtype"}
 _TYPED_BY_LAST_INPUT = OPERATORS["OneHot"], OPERATORS["Range"]  # which becomes a setting, and so loses its type
 _NONE_YET = Implementation(lambda *inputs, **attributes: NotImplemented)  # until a node's implementation is chosen
 

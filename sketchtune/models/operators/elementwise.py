@@ -81,6 +81,14 @@ for _name, _formula in _PLAIN.items():
     pointwise(_name)(_formula)
 
 
+def _applying(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x, /: function(x)
+
+
+for _name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh"):
+    pointwise(_name)(_applying(getattr(te, _name.lower())))
+
+
 @pointwise("BitShift")
 def bit_shift(x: Value, count: Value, /, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
     """A count that is negative, or the type's width or more, shifts every bit out."""
@@ -163,6 +171,13 @@ def softplus(x: Value, /) -> Any:
 def cast(x: Operand, /, *, to: str, saturate: int = 1, round_mode: str = "up") -> Any:
     """Convert to the dtype named `to`. `saturate` and `round_mode` concern only floats of 8 bits."""
     return x if x.dtype == to else stage("cast", x.shape, lambda at: x[at].astype(to))
+
+
+@operator("BitCast")
+def bit_cast(x: Operand, /, *, to: str) -> Any:
+    if "bool" in (x.dtype, to):  # which is a byte, 0 or 1
+        return cast(x, to=to)
+    return stage("bits", x.shape, lambda at: te.reinterpret(to, x[at]))
 
 
 @operator("CastLike")

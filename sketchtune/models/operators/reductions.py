@@ -8,7 +8,6 @@ from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.language import te
 from sketchtune.models.dims import bounds
-from sketchtune.models.operators.elementwise import log1p
 from sketchtune.models.operators.movement import reshaped
 from sketchtune.models.operators.operands import (
     Element,
@@ -183,10 +182,7 @@ def cumulative_product(x: Operand, /, axis: int, *, exclusive: int = 0, reverse:
 @operator("LogCumSumExp")
 @in_float32
 def cumulative_log_sum_exp(x: Operand, /, *, axis: int = 0) -> Any:
-    def combined(a: Any, b: Any) -> Any:
-        return te.max(a, b) + log1p(te.exp(te.Select(a == b, 0, -abs(a - b))))  # equal infinities have no difference
-
-    return _running(x, axis, 0, 0, combined, -math.inf)
+    return _running(x, axis, 0, 0, te.logaddexp, -math.inf)
 
 
 def _running(x: Operand, axis: int, exclusive: int, reverse: int, combined: Callable[..., Any], neutral: Any) -> Any:

@@ -76,9 +76,7 @@ def grid_sample(
 
         def place(at: tuple[Any, ...]) -> Any:
             share = grid[*at, rank - 1 - dim]
-            own = (share + 1.0) / 2.0 * (size - 1) if align_corners else ((share + 1.0) * size - 1.0) / 2.0
-            is_outside = abs(share) > 1
-            return te.Select(is_outside, clamped(own, size), own) if padding_mode == "border" else own
+            return (share + 1.0) / 2.0 * (size - 1) if align_corners else ((share + 1.0) * size - 1.0) / 2.0
 
         def pixel(position: Any) -> Any:
             if padding_mode != "reflection":

@@ -57,6 +57,7 @@ def _of_same_kind(x: Any) -> Any:
 
 _PLAIN: dict[str, str | Callable[..., Any]] = {
     "abs": "Abs",
+    **{name.lower(): name for name in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh")},
     "cos": "Cos",
     "erf": "Erf",
     "exp": "Exp",

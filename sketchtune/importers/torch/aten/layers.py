@@ -191,6 +191,6 @@ def _affine(g: Emitter, x: Term, weight: Term | None, bias: Term | None) -> list
 @translates("grid_sampler_2d grid_sampler_3d")
 def grid_sampler(g: Emitter, x: Term, grid: Term, interpolation: int, padding: int, align_corners: bool) -> Term:
     mode, padding_mode = ("linear", "nearest", "cubic")[interpolation], ("zeros", "border", "reflection")[padding]
-    if (mode, padding_mode) in (("cubic", "border"), ("nearest", "reflection")):
-        raise Error("it treats places outside the image otherwise than ONNX does")
+    if (mode, padding_mode) == ("nearest", "reflection"):
+        raise Error("it rounds a place after reflecting it, and the library before")
     return g("GridSample", x, grid, mode=mode, padding_mode=padding_mode, align_corners=int(align_corners))
