@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sketchtune.errors import ScheduleError
 from sketchtune.schedule.forms import Forms
-from sketchtune.schedule.primitives import attention_kernel, contractions, levels, online, scans, winograd
+from sketchtune.schedule.primitives import attention_kernel, contractions, levels, online, requantising, scans, winograd
 from sketchtune.schedule.queries import BlockRef, handles
 from sketchtune.schedule.trace import BlockRV, ExprRV
 from sketchtune.schedule.tracing import integer, primitive
@@ -41,6 +41,12 @@ class Algorithms(Forms):
         """  # fmt: skip
         self._record_version("factor_scales", version)
         return self._commit_block(*levels.factor_scales(self._block(block)))
+
+    @primitive
+    def fold_scales(self, block: BlockRef, version: int = 1) -> None:
+        """Where a stage rounds a sum of scaled integers, multiply the scales and biases out in new stages ahead."""
+        self._record_version("fold_scales", version)
+        self._commit_nested(requantising.fold_scales(self._block(block)))
 
     @primitive
     def pad_levels(self, block: BlockRef, version: int = 1) -> None:

@@ -6,6 +6,7 @@ from sketchtune.schedule.trace import Trace
 SLACK = {
     "reassociate": 2,  # the same products, summed in chains of other lengths
     "factor_scales": 2,  # the sums are exact, but are scaled in another order
+    "fold_scales": 2,  # the same factors in another order
     "online_reduce": 2,  # each term is scaled once more
     "fuse_attention": 2,  # each term is scaled once for each chunk, and a weight is rounded as coarsely as the result
     "winograd": 8,  # the transforms of F(4x4, 3x3) scale an error by about ten, and derived tolerances have room

@@ -7,12 +7,14 @@ import pytest
 
 import sketchtune
 from harness.dequantised import Product
-from sketchtune import Target, te
+from harness.onnx_cases import by_reference
+from sketchtune import Target, te, workloads
 from sketchtune.builder import compile_func
 from sketchtune.schedule.schedule import replayed
 from sketchtune.schedule.variants import joined, up_to, variant_ends, variants_of
 from tests.dot_products import inner_loops, portable_kernel, x86
 from tests.fuzz.contractions import VNNI
+from tests.models.graphs import save_model
 
 AVX2, ARM = Target(arch="x86-64-v3", cores=2), Target(arch="aarch64", extensions="dotprod", cores=2)
 
@@ -105,3 +107,43 @@ def test_a_convolution_of_dequantised_numbers_pads_with_the_zero_point(pads_apar
     real = np.pad((levels - 77.0) / 2, [(1, 1), (0, 0)])
     expected = sum(real[tap : tap + 20] @ weights[tap] / 4 for tap in range(3))
     np.testing.assert_array_equal(sketchtune.build(sch)(levels, weights, np.array(77, "uint8")), expected)
+
+
+@pytest.mark.parametrize("target", [AVX2, VNNI[1]], ids=str)
+@pytest.mark.parametrize(
+    "func",
+    [
+        workloads.get("DEP", dtype="int8", h=14, w=14, c=64),
+        workloads.einsum("ik,k->i", np.zeros((256, 512), "int8"), np.zeros(512, "uint8"), accumulate="int32"),
+    ],
+    ids=["depthwise", "matrix by vector"],
+)
+def test_bytes_that_are_not_worth_packing_are_still_multiplied_by_a_dot_product(func, target):
+    sch = usual(func, target)
+    assembly = sketchtune.Kernel(sch.original, compile_func(sch.func, target)).assembly
+    assert "vpmulld" not in assembly
+    assert "vpmaddwd" in assembly or "vpdp" in assembly
+
+
+@pytest.mark.filterwarnings("ignore:.*no working record")
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_residual_block_between_conversions_is_a_kernel_of_integers_for_each_convolution(tmp_path, dtype):
+    rng, low = np.random.default_rng(0), np.iinfo(dtype).min
+    text = f"""g ({dtype}[1,16,9,9] x) => ({dtype}[1,16,9,9] y) {{
+        a = DequantizeLinear (x, s, z)  u = DequantizeLinear <axis = 0> (w, t)
+        b = Conv <pads = [1, 1, 1, 1]> (a, u, bias)
+        c = QuantizeLinear (b, r, p)  d = DequantizeLinear (c, r, p)  v = DequantizeLinear <axis = 0> (k, t)
+        e = Conv <group = 16, pads = [1, 1, 1, 1]> (d, v)  f = QuantizeLinear (e, s, z)  h = DequantizeLinear (f, s, z)
+        i = Add (h, a)  y = QuantizeLinear (i, r, p)
+    }}"""
+    weights = {name: rng.integers(-128, 128, (16, depth, 3, 3), "int8") for name, depth in (("w", 16), ("k", 1))}
+    weights |= {"t": np.float32(rng.uniform(1e-3, 2e-3, 16)), "bias": rng.standard_normal(16, "float32")}
+    weights |= {"s": np.float32(0.0213), "r": np.float32(0.0471)}
+    weights |= {"z": np.array(low + 100, dtype), "p": np.array(low + 131, dtype)}
+    model = sketchtune.from_onnx(path := save_model(tmp_path, text, 21, **weights))
+    steps = [{step.name for step in usual(each.func, Target("cpu")).trace.instructions} for each in model.workloads]
+    assert [names >= {"factor_scales", "pad_levels", "fold_scales"} for names in steps] == [True, True]
+    x = {"x": rng.integers(low, low + 256, (1, 16, 9, 9), dtype)}
+    differences = abs(np.int32(model.compile(database=None)(x)["y"]) - by_reference(path, x)["y"])
+    assert differences.max() <= 1  # where a sum lies next to a tie
+    assert differences.mean() < 0.01

@@ -32,7 +32,7 @@ def factor_scales(at: Cursor) -> tuple[Block, Block]:
     total = Load(sums, tuple(axis.var.index for axis in outer))
     axes = [*(Axis(axis.var) for axis in outer), *(Axis(var, True) for var in found.inner)]
     update = Store(sums, total.indices, ops.op("add", total, ops.op("mul", *found.levels)))
-    product = _stage(sums.name, axes, update, replace(update, value=ops.const(0, sums.dtype)))
+    product = new_stage(sums.name, axes, update, replace(update, value=ops.const(0, sums.dtype)))
 
     dtype, start = store.buffer.dtype, Rewrite(dict.fromkeys(found.inner, ZERO)).expr(init.value)
     term = reduce(lambda x, s: ops.op(s.operator, x, ops.cast(s.value, dtype)), found.scales, ops.cast(total, dtype))
@@ -104,7 +104,7 @@ def pack_bits(at: Cursor, read: int, position: int, dtype: str, run: int) -> tup
 
     whole = reduce(lambda a, b: ops.op("bitor", a, b), map(field, range(count)))
     store_word = Store(words, tuple(var.index for var in axes), ops.cast(whole, dtype))
-    packing = _stage(words.name, list(map(Axis, axes)), store_word)
+    packing = new_stage(words.name, list(map(Axis, axes)), store_word)
 
     place = along.index // span * run + along.index % run
     loaded = Load(words, tuple(place if var is along else var.index for var in used))
@@ -134,7 +134,7 @@ def _plus(value: Expr, number: int) -> Expr:
     return ops.op("add", value, ops.const(number, value.dtype)) if number else value
 
 
-def _stage(name: str, axes: list[Axis], body: Store, *init: Store) -> Definition:
+def new_stage(name: str, axes: list[Axis], body: Store, *init: Store) -> Definition:
     """Return a block with variables of its own in the place of these axes."""
     twins = [replace(axis, var=Var(axis.var.name, axis.var.extent)) for axis in axes]
     rename = Rewrite({axis.var: twin.var.index for axis, twin in zip(axes, twins)})

@@ -11,6 +11,7 @@ from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Digit
 from sketchtune.ir.instructions import INSTRUCTIONS
+from sketchtune.ir.stmt import Block
 from sketchtune.schedule.intrinsics import patterns_for
 from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import Cursor, refind
@@ -74,23 +75,33 @@ def _in_integers(before: Schedule, block: BlockRV, target: Target) -> Schedule |
     sch = before.copy()
     with attempt(sch):
         _inline_conversions(sch, block)
-        was_float = dtypes.is_float(writes(sch.get(block).definition)[0].dtype)
-        if was_float:
+        if dtypes.is_float(writes(sch.get(block).definition)[0].dtype):
             _split_blocks(sch, block)
             block = sch.factor_scales(block)
-        return sch if _factor_zero_points(sch, block, target) or was_float or _reads_less(sch, before, block) else None
+        _factor_zero_points(sch, block, target)
+        _fold_epilogue(sch, block)
+        return sch
     return None
 
 
-def _reads_less(sch: Schedule, before: Schedule, block: BlockRV) -> bool:
-    now, then = (sum(buffer.nbytes for buffer in reads(each.get(block).definition)) for each in (sch, before))
-    return now < then
+def _fold_epilogue(sch: Schedule, block: BlockRV) -> None:
+    """Make one stage of the element-wise work from the sums to their new levels, and multiply its scales out."""
+    at, chain = sch.cursor(block), list[Block]()
+    while len(readers := finding.consumers(at)) == 1 and not stage.is_reduction(readers[0].definition):
+        chain.append((at := refind(at.root, readers[0])).block)
+        if "round" in patterns.operators(at.definition):
+            with attempt(sch):
+                *links, last = map(sch.find, chain)
+                for link in links:
+                    sch.compute_inline(link)
+                sch.fold_scales(last)
+            return
 
 
-def _factor_zero_points(sch: Schedule, block: BlockRV, target: Target) -> bool:
+def _factor_zero_points(sch: Schedule, block: BlockRV, target: Target) -> None:
     """Take out the zero points that keep a factor from an instruction on bytes, or weights from staying bytes."""
     instructions = [pattern for name, pattern in patterns_for(target.features).items() if name in INSTRUCTIONS]
-    has_bytes, constants, before = any(p.a.dtype != "int16" for p in instructions), constant_buffers(sch.func), sch.func
+    has_bytes, constants = any(each.a.dtype != "int16" for each in instructions), constant_buffers(sch.func)
     for side in (0, 1):
         definition = sch.get(block).definition
         factors = products.factors(stage.sole_store(definition))
@@ -102,7 +113,6 @@ def _factor_zero_points(sch: Schedule, block: BlockRV, target: Target) -> bool:
         reducing = [axis.var for axis in definition.axes if axis.reduce]
         if is_cheap and is_wanted and quantised.centred(factors[side], reducing):
             sch.factor_zero_point(block, side)
-    return sch.func is not before
 
 
 def _on_packed_weights(before: Schedule, block: BlockRV) -> Schedule | None:

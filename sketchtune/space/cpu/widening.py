@@ -5,6 +5,7 @@ Any other stays narrow in memory and is converted as it is loaded, since then it
 
 from collections.abc import Collection, Iterator
 
+from sketchtune.analysis import products, stage
 from sketchtune.analysis.access import reads, writes
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
@@ -26,9 +27,23 @@ def wide_types(definition: Definition) -> dict[Buffer, str]:
         types = [dtype for buffer, dtype in used if buffer is access.buffer]
         size = access.buffer.itemsize
         widens = len(types) == 1 and types[0] in dtypes.DTYPES and size <= 2 and size < dtypes.itemsize(types[0])
-        if widens and patterns.reuse(definition, access) >= patterns.MIN_REUSE:
+        if (
+            widens
+            and not (size == 1 and _is_lane_wise(definition, types[0]))
+            and patterns.reuse(definition, access) >= patterns.MIN_REUSE
+        ):
             found[access.buffer] = types[0]
     return found
+
+
+def _is_lane_wise(definition: Definition, dtype: str) -> bool:
+    """Whether it is a product of integers whose factors both differ by lane, as in a depthwise convolution.
+
+    Where LLVM sees that those are bytes, it multiplies them by the 16-bit dot product, not by the slow 32-bit product.
+    """
+    factors = products.factors(stage.sole_store(definition))
+    last = [axis.var for axis in definition.axes if not axis.reduce][-1:]
+    return dtype == "int32" and bool(factors) and all(ops.variables(each).issuperset(last) for each in factors or ())
 
 
 def _uses(expr: Expr, cast_to: str | None = None) -> Iterator[tuple[Buffer, str]]:
