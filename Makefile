@@ -5,7 +5,7 @@ TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-ranges bench-starting bench-serving bench-tvm sketches
+.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-quantised bench-ranges bench-starting bench-serving bench-tvm sketches
 .PHONY: bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
 
 demo: $(VENV)/.installed
@@ -31,6 +31,9 @@ bench: $(BENCH_VENV)/.installed
 
 bench-operators: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.operators $(ARGS)
+
+bench-quantised: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.quantised $(ARGS)
 
 bench-models: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.models $(ARGS)

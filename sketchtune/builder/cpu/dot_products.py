@@ -6,7 +6,7 @@
 The later passes see each load, so they keep C in registers as they do for any other sum.
 """
 
-from sketchtune.builder.cpu.code import Code, Value
+from sketchtune.builder.cpu.code import Code, Value, constant, type_of
 from sketchtune.builder.tree import loop_pass
 from sketchtune.ir.annotations import INSTRUCTION
 from sketchtune.ir.expr import Extern, Load, Region
@@ -54,3 +54,16 @@ def dot_product(code: Code, name: str, total: Value, a: Value, b: Value) -> Valu
             return call(f"aarch64.neon.{mnemonic}.v4i32.v16i8", total, *elements()[::-1])
     # The unsigned factor comes first. As words, the operands suit LLVM before and after release 22, which retyped them.
     return call(f"x86.avx512.{mnemonic}.{32 * lanes}", total, *(words if pattern.a.dtype == "uint8" else words[::-1]))
+
+
+def product_of_halves(code: Code, a: Value, b: Value, target: Target) -> Value | None:
+    """Multiply vectors of int32 that fit in 16 bits by `pmaddwd`. LLVM does so itself only if one is never negative."""
+    lanes, width = max(a.lanes, b.lanes), target.vector_bytes // 4
+    if target.arch == "aarch64" or lanes % width:
+        return None
+    factors, parts = code.same_lanes(a, code.binary("and", b, constant(0xFFFF, "int32"))), []
+    for start in range(0, lanes, width):
+        halves = [code.bitcast(code.shuffle(x, range(start, start + width)), "int16", 2 * width) for x in factors]
+        call = code.call(type_of("int32", width), f"llvm.x86.{_PMADDWD[width]}", *halves)
+        parts.append(code.pure("int32", width, call, *halves))
+    return code.concatenate(parts)

@@ -12,7 +12,7 @@ from sketchtune.builder.check_indices import STATUS
 from sketchtune.builder.cpu import bit_fields, gathers, memory
 from sketchtune.builder.cpu.arithmetic import apply, cast, conjunction, nearest_integer, negation
 from sketchtune.builder.cpu.code import Code, Value, constant, constants, type_of
-from sketchtune.builder.cpu.dot_products import dot_product
+from sketchtune.builder.cpu.dot_products import dot_product, product_of_halves
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.tree import slack
 from sketchtune.ir import dtypes, ops
@@ -250,6 +250,8 @@ class Expressions:
         values = [self.value(arg, mask) for arg in args]
         if name == "cast":
             return cast(code, values[0], expr.dtype)
+        if name == "mul" and expr.dtype == "int32" and all(map(_is_a_signed_half, args)):
+            return product_of_halves(code, values[0], values[1], self.target) or apply(code, name, *values)
         return negation(code, values[0]) if name == "not" else apply(code, name, *values)
 
     def _field_as_float(self, expr: Expr, mask: Value) -> Value | None:
@@ -298,3 +300,8 @@ class Expressions:
         dtype = known.narrowest if max(map(abs, (known.lo, known.hi, *known.offsets))) < 2**31 else "index"
         left = self.total(known._replace(offsets=(0,)), dtype)
         return self.code.binary("icmp sge", left, constants([-offset for offset in known.offsets], dtype))
+
+
+def _is_a_signed_half(factor: Expr) -> bool:
+    lo, hi = ops.value_range(factor)
+    return lo < 0 and lo < hi and dtypes.fits(lo, hi, "int16")

@@ -80,7 +80,8 @@ class Product:
     def fields(self, is_thin: bool) -> int:
         """How many levels of constant weights share an element of the intrinsic's B. A thin product needs few bytes."""
         is_levels = self.is_constant[1] and self.fit.name in INSTRUCTIONS and len(ops.loaded(self.b)) == 1
-        bits = quantised.field_bits(ops.op("select", loads(self.b)[0], self.b, 0)) if is_levels else 0  # 0 pads it
+        is_levels = is_levels and (ends := ops.value_range(self.b))[0] <= 0 <= ends[1]  # or padding would add bits
+        bits = quantised.field_bits(self.b) if is_levels else 0
         count = dtypes.bits(self.fit.pattern.b.dtype) // bits if bits and (is_thin or bits < 8) else 1
         return count if self.fit.extents["k"] % (count * self.fit.pattern.size("k")) == 0 else 1
 

@@ -48,12 +48,8 @@ class IntrinsicPlanner:
         ((self._block, role),) = (member for member in members if isinstance(member.role, list))
         self._members, definition = members, self._block.definition
         fit = next(fit for fit in intrinsics.fits(definition, target) if [fit.name, fit.swapped] == role)
-        blocks = [
-            n
-            for other, role in members
-            if role == "scaling"
-            for n in scaled_blocks.summed_axes(definition, other.definition)
-        ]
+        scaling = next((other.definition for other, role in members if role == "scaling"), None)
+        blocks = scaled_blocks.summed_axes(definition, scaling) if scaling else []
         self._product = product = Product(definition, fit, constant_buffers(sch.func), target, blocks)
         # All variants of a program with ranges read one copy of the weights, so no size may change their panels.
         is_shared = shares_weights(sch.func)
@@ -81,16 +77,13 @@ def _keeping_weights(sch: Schedule, block: BlockRV, fits: list[Fit]) -> list[Fit
     """Only the fits whose B is the weights, if there are such and these must stay packed, or serve other variants."""
     factors, constants = products.factors(stage.sole_store(sch.get(block).definition)), constant_buffers(sch.func)
     assert factors
-    return [
-        fit
-        for fit in fits
-        if constants.issuperset(ops.loaded(b := factors[not fit.swapped]))
-        and (
-            shares_weights(sch.func)
-            or 0 < quantised.field_bits(b) < 8
-            or scaled_blocks.scaling_of(sch.cursor(block), fit)
-        )
-    ] or fits
+
+    def keeps(fit: Fit) -> bool:
+        b, has_blocks = factors[not fit.swapped], bool(scaled_blocks.scaling_of(sch.cursor(block), fit))
+        is_needed = has_blocks or shares_weights(sch.func) or 0 < quantised.field_bits(b) < 8
+        return is_needed and constants.issuperset(ops.loaded(b))
+
+    return list(filter(keeps, fits)) or fits
 
 
 def _worth_planning(fits: Sequence[Fit]) -> list[Fit]:

@@ -27,11 +27,8 @@ def wide_types(definition: Definition) -> dict[Buffer, str]:
         types = [dtype for buffer, dtype in used if buffer is access.buffer]
         size = access.buffer.itemsize
         widens = len(types) == 1 and types[0] in dtypes.DTYPES and size <= 2 and size < dtypes.itemsize(types[0])
-        if (
-            widens
-            and not (size == 1 and _is_lane_wise(definition, types[0]))
-            and patterns.reuse(definition, access) >= patterns.MIN_REUSE
-        ):
+        widens = widens and not (size == 1 and _is_lane_wise(definition, types[0]))
+        if widens and patterns.reuse(definition, access) >= patterns.MIN_REUSE:
             found[access.buffer] = types[0]
     return found
 
@@ -39,7 +36,7 @@ def wide_types(definition: Definition) -> dict[Buffer, str]:
 def _is_lane_wise(definition: Definition, dtype: str) -> bool:
     """Whether it is a product of integers whose factors both differ by lane, as in a depthwise convolution.
 
-    Where LLVM sees that those are bytes, it multiplies them by the 16-bit dot product, not by the slow 32-bit product.
+    Lowering multiplies those by the 16-bit dot product, and not by the slow 32-bit product, if it sees that they fit.
     """
     factors = products.factors(stage.sole_store(definition))
     last = [axis.var for axis in definition.axes if not axis.reduce][-1:]
