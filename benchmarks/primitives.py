@@ -33,7 +33,7 @@ SETTINGS = {
     "reindex_cache_read": None,
     "reindex_cache_write": None,
     "cache_inplace": (["product", "convolution"], ["split", "decompose_reduction"]),
-    "cache_index": (["siblings", "convolution", "stencil"], None),
+    "cache_index": (["siblings", "convolution"], None),
     "read_at": None,
     "write_at": None,
     "transform_block_layout": None,
@@ -70,7 +70,7 @@ def arguments(name, sch, rng):
         return [{"block": own.name, "loop": position} for position in range(len(sch.get_loops(own.name)))]
 
     blocks = definitions(sch.func.root.body)
-    first = name in ("decompose_padding", "rolling_buffer", "fuse_reduction_epilogue", "compute_at")
+    first = name in ("cache_index", "decompose_padding", "rolling_buffer", "fuse_reduction_epilogue", "compute_at")
     own = rng.choice([each for each in blocks if each.init] or blocks if name == "decompose_reduction" else blocks)
     own = blocks[0] if first else blocks[-1] if name == "cache_inplace" else own
     block, loops, other = {"block": own.name}, loops_of(own), rng.choice([b for b in blocks if b is not own] or blocks)

@@ -73,9 +73,8 @@ def apply(sch, step):
                     return [reduce(add, (digit(i[axis], *rest) for axis, *rest in terms)) for terms in sums]
 
                 # TVM counts a map's parameters.
-                index_map.__signature__ = Signature(
-                    [Parameter(f"i{n}", Parameter.POSITIONAL_OR_KEYWORD) for n in range(rank)]
-                )
+                names = [Parameter(f"i{n}", Parameter.POSITIONAL_OR_KEYWORD) for n in range(rank)]
+                index_map.__signature__ = Signature(names)
                 return index_map
         return data
 

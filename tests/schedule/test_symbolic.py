@@ -179,3 +179,24 @@ def test_a_consumer_stays_out_of_a_reduction_loop_that_may_be_empty():
 def test_only_scheduling_does_without_a_range(use):
     with pytest.raises(Error, match="has the symbolic size n; fix it first"):
         use(two_stages(N))
+
+
+RAGGED = """
+@T.prim_func
+def main(p: T.handle, X: T.Buffer((70,), "float32"), y: T.handle):
+    n = T.int32()
+    P = T.match_buffer(p, (n + 1,), "int32")
+    Y = T.match_buffer(y, (n,), "float32")
+    for row in range(n):
+        for entry in range(P[row], P[row + 1]):
+            with T.block("Y"):
+                i = T.axis.spatial(n, row)
+                k = T.axis.reduce(70, entry)
+                Y[i] += X[k]
+"""
+
+
+def test_a_ragged_loop_is_not_fused_with_a_symbolic_one_since_it_would_lose_its_end():
+    sch = Schedule(parse(RAGGED))
+    with pytest.raises(ScheduleError, match="has no bound"):
+        sch.fuse(*sch.get_loops("Y"))

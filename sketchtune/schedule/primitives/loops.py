@@ -7,7 +7,7 @@ from itertools import pairwise
 from math import prod
 
 from sketchtune.analysis import stage
-from sketchtune.analysis.access import Access, guard_context
+from sketchtune.analysis.access import Access, accesses, guard_context
 from sketchtune.analysis.dataflow import dataflow
 from sketchtune.analysis.dependence import conflicting, written_in
 from sketchtune.analysis.region import greatest
@@ -17,7 +17,7 @@ from sketchtune.ir.polynomials import product
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import size_of
 from sketchtune.ir.stmt import Block, Body, For, If, Stmt, nest, walk, with_loops
-from sketchtune.ir.trips import is_unbounded
+from sketchtune.ir.trips import LONGEST_BOUND
 from sketchtune.language.value import extent_of
 from sketchtune.schedule.primitives.cursor import Cursor, Refusal, refind
 
@@ -91,7 +91,7 @@ def fuse(cursors: Sequence[Cursor]) -> tuple[Block, Var]:
 
 
 def _fuse_symbolic(loops: Sequence[For], name: str) -> tuple[Var, dict[Var, Index]]:
-    sizes = [_long_enough(size_of(loop.extent), loop) for loop in loops]
+    sizes = [_long_enough(size_of(loop.extent), loop) for loop in map(plain_and_bounded, loops)]
     fused, values = Var(name, extent_of(reduce(product, sizes))), {}
     rest = fused.index
     for loop, size in zip(loops[:0:-1], sizes[:0:-1]):
@@ -163,6 +163,7 @@ def _plain(loop: For) -> For:
 
 def plain_and_bounded(loop: For) -> For:
     """Refuse a loop that cannot be split, or that relies on a condition around all of its body to end it."""
-    if not isinstance(loop.extent, Symbolic) and is_unbounded(loop):
+    is_long = loop.extent > LONGEST_BOUND and not isinstance(loop.extent, Symbolic)
+    if is_long and not any(access.certain for access in accesses(loop.body) if access.write):
         raise Refusal(loop, "has no bound but the condition that ends it, so it stays whole; choose another loop")
     return _plain(loop)
