@@ -5,7 +5,7 @@ TVM_VENV ?= .venv-tvm
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-quantised bench-ranges bench-starting bench-serving bench-tvm sketches
+.PHONY: demo test test-gpu lint bench bench-operators bench-models bench-quantised bench-ranges bench-starting bench-serving bench-tvm bench-primitives sketches
 .PHONY: bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
 
 demo: $(VENV)/.installed
@@ -53,6 +53,9 @@ bench-torch: $(BENCH_VENV)/.installed
 
 bench-tvm: $(BENCH_VENV)/.installed $(TVM_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.against_tvm $(TVM_VENV)/bin/python $(TVM_VENV)/runs $(ARGS)
+
+bench-primitives: $(BENCH_VENV)/.installed $(TVM_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.primitives $(TVM_VENV)/bin/python $(ARGS)
 
 bench-gpu: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/python -m benchmarks.gpu $(ARGS)

@@ -86,7 +86,7 @@ def answer(sch, result, name):
     if name == "sample_partitioned_tile":
         return [max(int(sch.get(factor)), 0) or None for factor in result]
     if name == "get_output_blocks":
-        return [getattr(block, "name_hint", None) or block.name for block in map(sch.get, result)]
+        return [block.name_hint for block in map(sch.get, result)]
     return sch.mod["main"].script()
 
 

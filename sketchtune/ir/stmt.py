@@ -111,6 +111,8 @@ class Block(Node):
     def name(self) -> str:
         return self.definition.name
 
+    name_hint = name  # as TVM calls it
+
     @property
     def axis_values(self) -> dict[Var, Index]:
         return {axis.var: binding for axis, binding in zip(self.definition.axes, self.bindings, strict=True)}
