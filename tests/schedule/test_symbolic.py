@@ -192,7 +192,7 @@ def main(p: T.handle, X: T.Buffer((70,), "float32"), y: T.handle):
             with T.block("Y"):
                 i = T.axis.spatial(n, row)
                 k = T.axis.reduce(70, entry)
-                Y[i] += X[k % 70]
+                Y[i] += T.if_then_else(k < 9, X[k], 1.0)
 """
 
 
