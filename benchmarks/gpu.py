@@ -11,7 +11,6 @@ Workloads are spelt as on the command line. `,result=float16` at the end adds a 
 import argparse
 import sys
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,10 +19,9 @@ import sketchtune
 from benchmarks import with_torch
 from benchmarks.gpu_timing import beside, device, random_tensor
 from benchmarks.table import print_head, print_row
-from sketchtune import te, workloads
+from harness.casts import spelt
+from sketchtune import workloads
 from sketchtune.analysis.flops import flops
-from sketchtune.cli.spelling import defined
-from sketchtune.ir.rewrite import Rewrite
 from sketchtune.report.text import duration, figure
 
 LARGE, HALF = "gmm:m=4096,n=4096,k=4096", "dtype=float16,result=float16"
@@ -54,21 +52,11 @@ HEADINGS = "Workload", "Tuned for", "Kernel", "GFLOP/s", "PyTorch", "Speed / PyT
 
 def program(spelling):
     """A built-in workload's program, name and sizes."""
-    plain, _, dtype = spelling.partition(",result=")
-    name, _, settings = plain.partition(":")
-    known, func = workloads.sizes(name), defined(plain)
+    name, _, settings = spelling.partition(":")
+    known = workloads.sizes(name)
     given = dict(setting.split("=") for setting in settings.lower().split(",") if setting)
     sizes = {size: int(given.get(size, default)) for size, default in known.items()}
-    return with_cast(func, dtype) if dtype else func, name.upper(), sizes
-
-
-def with_cast(func, dtype):
-    *inputs, sums = func.buffers
-    source = te.placeholder(sums.shape, sums.dtype)
-    cast = te.create_prim_func([source, te.compute(sums.shape, lambda *i: source[i].astype(dtype), "result")])
-    body = func.root.body + Rewrite(buffers={cast.buffers[0]: sums}).body(cast.root.body)
-    root = replace(func.root, body=body, allocs=(*func.root.allocs, sums))
-    return replace(func, buffers=(*inputs, cast.buffers[1]), root=root)
+    return spelt(spelling), name.upper(), sizes
 
 
 def peer(name, sizes, inputs, dtype):

@@ -13,7 +13,6 @@ from sketchtune.ir.expr import Buffer, Region
 from sketchtune.ir.instructions import FRAGMENT_LANES, INSTRUCTIONS, WARP
 from sketchtune.ir.stmt import Block, Body, For, Stmt, memoised, substatements, walk
 from sketchtune.target import Target
-from sketchtune.target.cuda import RATES
 
 # On the serial loop that directly holds the copies into shared memory: how many iterations' copies are kept at once.
 PIPELINE_STAGES = "sketchtune.pipeline_stages"
@@ -39,10 +38,6 @@ MAX_RESIDENT_BLOCKS = 16  # on one multiprocessor
 
 SECTOR_BYTES = 32  # the least that moves to or from the L2 cache
 LINE_BYTES = 128  # a line of the L1 cache, and one word from each of the 32 banks of shared memory
-
-# How the steps of a pipeline on tensor cores overlap, fitted by eye together with the tensor cores' `RATES`.
-TMA_HELD_STEPS = 2.1  # for which a slot that TMA filled is in use: it is freed only during the next step
-LOCKSTEP = 0.2  # the share of the multiplying that is lost where the same threads fetch, and meet at barriers
 
 
 class LaunchShape(NamedTuple):
@@ -72,27 +67,6 @@ class HeldTile(NamedTuple):
     def bytes(self) -> int:
         elements = self.box.sizes[0] * self.strides[0] if self.strides else 1
         return elements * self.copies * self.box.buffer.itemsize
-
-
-class Occupancy(NamedTuple):
-    """How the blocks of a launch fill the busiest multiprocessor."""
-
-    turns: int  # the blocks that it runs in all
-    warps: int  # in a block
-    resident: int  # the blocks that fit it at once
-    active: int  # the blocks that it runs at once
-    waves: int  # the rounds in which it runs them all
-
-    @property
-    def issue_share(self) -> float:
-        """The share of cycles in which a scheduler has a warp that is ready."""
-        warps = self.active * self.warps
-        return warps / (warps + RATES.schedulers * 0.4) * min((warps + 1) / (RATES.schedulers + 1), 1)
-
-    @property
-    def tensor_core_share(self) -> float:
-        """The share of the tensor cores in use. Each scheduler has one, which one warp keeps busy."""
-        return min(self.active * self.warps / RATES.schedulers, 1)
 
 
 def bound_to(stmt: Stmt, *axes: str) -> TypeGuard[For]:
@@ -167,28 +141,6 @@ def resident_blocks(threads: int, registers: int, shared: int, target: Target) -
     slots = -(-threads // WARP) * WARP
     by_threads = min(limits.threads_per_multiprocessor, limits.registers // registers) // slots
     return min(by_threads, target.l1_bytes // max(shared, 1), MAX_RESIDENT_BLOCKS)
-
-
-def occupancy(blocks: int, threads: int, resident: int, target: Target) -> Occupancy:
-    turns = -(-blocks // target.cores)
-    return Occupancy(turns, -(-threads // WARP), resident, min(resident, turns), -(-turns // resident))
-
-
-def tensor_core_rate(lanes: int) -> float:
-    """Bytes of A times columns of B in a cycle, for an instruction of so many threads: `mma.sync` or `wgmma`."""
-    return RATES.wgmma_bytes_per_cycle * (RATES.mma_share if lanes == WARP else 1)
-
-
-def step_cycles(busy: float, by_tma: bool, stages: int, active: int) -> float:
-    """The cycles from one fetch of a tensor-core pipeline to the next, where the work alone takes `busy` of them."""
-    if by_tma:
-        return overlapped(busy, (RATES.tile_fetch_cycles + TMA_HELD_STEPS * busy) / (stages * active))
-    return overlapped(busy * (1 + LOCKSTEP / active), RATES.tile_fetch_cycles / (max(stages - 1, 1) * active))
-
-
-def overlapped(*cycles: float) -> float:
-    """The time of work that different units do at once: the longest, and a little of the others."""
-    return max(cycles) + (sum(cycles) - max(cycles)) / 4
 
 
 def _in_shared(found: list[Access], home: list[For]) -> tuple[Region, int]:

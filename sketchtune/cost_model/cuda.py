@@ -4,25 +4,15 @@ The units of a multiprocessor work at once, one store's fetch under another's ar
 unit are added up, the kernel's time follows from the sums, and the stores share it.
 """
 
-from collections.abc import Sequence
 from itertools import chain, repeat
-from math import log2, prod
+from math import inf, log2, prod
 from typing import NamedTuple
 
-from sketchtune.analysis import launch
-from sketchtune.analysis.access import Access
-from sketchtune.analysis.dependence import used_vars
-from sketchtune.analysis.launch import bound_loops, bound_to
-from sketchtune.builder.flatten_buffers import strides_of
-from sketchtune.cost_model import warp
+from sketchtune.analysis import launch, warp
+from sketchtune.analysis.kernel_work import KernelWork, StoreWork, Transfer
 from sketchtune.cost_model.feature import Feature
-from sketchtune.cost_model.footprint import footprint
-from sketchtune.cost_model.stores import PlacedStore
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.annotations import INSTRUCTION
-from sketchtune.ir.index import Var
 from sketchtune.ir.instructions import INSTRUCTIONS, WARP
-from sketchtune.ir.stmt import Block, For, Stmt, walk
 from sketchtune.target import Target
 from sketchtune.target.cuda import RATES
 
@@ -31,28 +21,46 @@ ACCESSES = "write", "read1", "read2"  # described one by one: the write, and the
 # What the compiler makes of a store. These are round guesses.
 MATH_OPERATIONS = 8  # in exp, or in a division
 LOOP_OPERATIONS = 3  # in each iteration that is not unrolled away
-COMPILER_UNROLL = 16  # iterations that the compiler unrolls unasked
 SPARE_REGISTERS = 24  # for addresses and counters
-FRAGMENT_RUN = 2  # neighbours in a row that a lane holds
 
 # Fitted together with `RATES`, to the times of 423 sampled float32 candidates on an H100, and rounded.
 ADDRESS_OPERATIONS = 5  # for each access to global memory; digits and conditions in it are mostly hoisted
 FETCH_TRIPS = 3  # that one operand's copy to shared memory costs with its barriers, if there is no pipeline
 OVERLAP = 2.2  # the units' times add up as this norm: 1 would be their sum, and infinity the longest
 TMA_OVERLAP = 6  # that norm where TMA fetches; set by the times of some float16 products at 4096^3
-# Rows in registers have not been timed, so they rank just behind the same kernel without, and are tried right after it.
-UNTIMED = 1.02
+# How the steps of a pipeline on tensor cores overlap, fitted by eye together with the tensor cores' `RATES`.
+TMA_HELD_STEPS = 2.1  # for which a slot that TMA filled is in use: it is freed only during the next step
+LOCKSTEP = 0.2  # the share of the multiplying that is lost where the same threads fetch, and meet at barriers
+
+
+class Occupancy(NamedTuple):
+    """How the blocks of a launch fill the busiest multiprocessor."""
+
+    turns: int  # the blocks that it runs in all
+    warps: int  # in a block
+    resident: int  # the blocks that fit it at once
+    active: int  # the blocks that it runs at once
+    waves: int  # the rounds in which it runs them all
+
+    @property
+    def issue_share(self) -> float:
+        """The share of cycles in which a scheduler has a warp that is ready."""
+        warps = self.active * self.warps
+        return warps / (warps + RATES.schedulers * 0.4) * min((warps + 1) / (RATES.schedulers + 1), 1)
+
+    @property
+    def tensor_core_share(self) -> float:
+        """The share of the tensor cores in use. Each scheduler has one, which one warp keeps busy."""
+        return min(self.active * self.warps / RATES.schedulers, 1)
 
 
 class KernelUsage(NamedTuple):
     """What a kernel takes of a multiprocessor."""
 
-    shape: launch.LaunchShape
-    occupancy: launch.Occupancy
-    shared: int  # bytes
+    occupancy: Occupancy
     registers: int  # that a thread would need, whether or not it gets them
     spills: bool
-    lanes: int  # that hold a fragment together; 1 if it has none
+    has_fragments: bool
     by_tma: bool
 
 
@@ -81,36 +89,26 @@ class Traffic(NamedTuple):
     is_global: bool = False
 
 
-class BlockLoops(NamedTuple):
-    """A store's loops within a block, from the innermost."""
-
-    tile: list[For]  # the loops that become straight-line code
-    rolled: list[For]
-    threads: list[For]
-    lanes: int  # the threads that share a fragment's loops among them, though none of these is bound
-
-
-def describe(stores: Sequence[PlacedStore], target: Target) -> list[tuple[list[Feature], float]]:
+def describe(work: KernelWork, target: Target) -> list[tuple[list[Feature], float]]:
     """For each store of one kernel: its features, and its share of the estimated time."""
-    kernel = _kernel(stores[0].nest, target)
-    rows, demands = zip(*(_store(store, kernel, target) for store in stores))
+    kernel = _usage(work, target)
+    rows, demands = zip(*(_store(store, kernel, target) for store in work.stores))
     total, alone = Demand(*map(sum, zip(*demands))), [_cycles(kernel, demand) for demand in demands]
     seconds = RATES.launch_seconds + _cycles(kernel, total) / RATES.hertz
-    seconds *= UNTIMED if any(launch.KEEP_ROWS in loop.attrs for loop in bound_loops((stores[0].nest,), "")) else 1
-    shape, (_, warps, resident, active, waves) = kernel.shape, kernel.occupancy
+    _, warps, resident, active, waves = kernel.occupancy
     occupancy = active * warps * WARP / target.limits.threads_per_multiprocessor
     common: list[Feature] = [
-        ("blocks", shape.blocks, "The blocks in the kernel's grid."),
-        ("threads", shape.threads, "The threads in a block."),
-        ("virtual_threads", shape.virtual_threads, "The virtual threads in a thread."),
-        ("shared_bytes", kernel.shared, "The shared memory of a block."),
+        ("blocks", work.blocks, "The blocks in the kernel's grid."),
+        ("threads", work.threads, "The threads in a block."),
+        ("virtual_threads", work.virtual_threads, "The virtual threads in a thread."),
+        ("shared_bytes", work.shared_bytes, "The shared memory of a block."),
         ("registers", kernel.registers, "The registers that a thread needs, whether or not it gets them."),
         ("spills", kernel.spills, "1 if a thread needs more registers than it gets."),
         ("resident_blocks", resident, "The blocks that fit a multiprocessor at once."),
         ("occupancy", 64 * occupancy, "The share of a multiprocessor's thread slots in use, in 64ths."),
         ("waves", waves, "The rounds of resident blocks that the busiest multiprocessor runs."),
-        ("wave_fill", 64 * (shape.blocks / (waves * resident * target.cores)), "How full the waves are, in 64ths."),
-        ("partial_warp", shape.threads % WARP, "The threads in a block's last warp, if that is not whole."),
+        ("wave_fill", 64 * (work.blocks / (waves * resident * target.cores)), "How full the waves are, in 64ths."),
+        ("partial_warp", work.threads % WARP, "The threads in a block's last warp, if that is not whole."),
     ]
     return [([*common, *row], seconds * own / sum(alone)) for row, own in zip(rows, alone)]
 
@@ -127,61 +125,54 @@ def _cycles(kernel: KernelUsage, demand: Demand) -> float:
     return float(sum(time**norm for time in times) ** (1 / norm))
 
 
-def _kernel(nest: Stmt, target: Target) -> KernelUsage:
-    shape, limits, shared = launch.launch(nest), target.limits, launch.shared_bytes(nest)
-    wanted = launch.local_bytes(nest) // warp.BANK_BYTES + SPARE_REGISTERS
-    warps = -(-shape.threads // limits.warp_size)
-    given = max(min(wanted, limits.registers_per_thread, limits.registers // (warps * limits.warp_size)), 1)
-    resident = max(launch.resident_blocks(shape.threads, given, shared, target), 1)
-    lanes = max((launch.lanes_of(buffer.scope) for buffer in launch.storage(nest)), default=1)
-    by_tma = any(isinstance(loop, For) and launch.TMA_LOADS in loop.attrs for loop in walk((nest,)))
-    occupancy = launch.occupancy(shape.blocks, shape.threads, resident, target)
-    return KernelUsage(shape, occupancy, shared, wanted, wanted > given, lanes, by_tma)
+def _usage(work: KernelWork, target: Target) -> KernelUsage:
+    limits, wanted = target.limits, work.local_bytes // warp.BANK_BYTES + SPARE_REGISTERS
+    warps, turns = -(-work.threads // WARP), -(-work.blocks // target.cores)
+    given = max(min(wanted, limits.registers_per_thread, limits.registers // (warps * WARP)), 1)
+    resident = max(launch.resident_blocks(work.threads, given, work.shared_bytes, target), 1)
+    occupancy = Occupancy(turns, warps, resident, min(resident, turns), -(-turns // resident))
+    has_fragments, by_tma = any(store.lanes > 1 for store in work.stores), any(store.by_tma for store in work.stores)
+    return KernelUsage(occupancy, wanted, wanted > given, has_fragments, by_tma)
 
 
-def _store(store: PlacedStore, kernel: KernelUsage, target: Target) -> tuple[list[Feature], Demand]:
+def _store(store: StoreWork, kernel: KernelUsage, target: Target) -> tuple[list[Feature], Demand]:
     turns, warps, *_, waves = kernel.occupancy
-    loops, written = _loops(store), used_vars(store.accesses[0])
-    iterations = _product(loops.tile) * _product(loops.rolled) / loops.lanes
-    traffic = [_traffic(store, access, kernel, loops, target) for access in store.accesses]
+    iterations = store.unrolled * store.rolled / store.lanes
+    traffic = [_traffic(transfer, kernel, target) for transfer in store.transfers]
     traffic[1:] = sorted(traffic[1:], key=lambda one: -one.wavefronts)
-    requests, wavefronts, l2_bytes, dram_bytes = (sum(one[column] for one in traffic) for column in range(4))
+    requests, wavefronts, l2_bytes, dram_bytes, *_ = map(sum, zip(*traffic))
     math = sum(name in ops.MATH or name == "div" for name in store.operations)
     fused = min(store.operations.count("mul"), store.operations.count("add"))
     work = len(store.operations) - fused + MATH_OPERATIONS * math
-    guards = len(store.stmt.guard) if isinstance(store.stmt, Block) else 0
     addressing = ADDRESS_OPERATIONS * sum(one.requests for one in traffic if one.is_global)
-    issued = iterations * (work + guards / 4) + requests + addressing + LOOP_OPERATIONS * _product(loops.rolled) + 1
+    issued = iterations * (work + store.guards / 4) + requests + addressing + LOOP_OPERATIONS * store.rolled + 1
 
-    stages = max((loop.attrs.get(launch.PIPELINE_STAGES, 1) for loop in store.loops), default=1)
-    sharing = prod(loop.extent for loop in loops.threads if loop.var not in written)
     loads = max((one.requests for one in traffic[1:] if one.is_global), default=0)
     trips = 1 + loads / RATES.loads_in_flight if loads else 0
-    if loads and sharing == 1 and store.accesses[0].buffer.scope.startswith("shared"):
-        fetches = _product([loop for loop in store.loops[store.allocated_at[0] :] if not loop.thread])
-        trips = (1 + fetches * FETCH_TRIPS / max(stages - 1, 0.5)) / 2
-    demand = Demand(issued, wavefronts * warps, 0, l2_bytes, dram_bytes / target.cores, trips, log2(sharing))
-    if name := next((loop.attrs[INSTRUCTION] for loop in store.loops if INSTRUCTION in loop.attrs), None):
-        demand = _on_tensor_cores(store, name, kernel)
-    elif any(launch.TMA_LOADS in loop.attrs for loop in store.loops):
-        moved = iterations * store.accesses[0].buffer.itemsize
+    if loads and store.fetches:
+        trips = (1 + store.fetches * FETCH_TRIPS / max(store.stages - 1, 0.5)) / 2
+    demand = Demand(issued, wavefronts * warps, 0, l2_bytes, dram_bytes / target.cores, trips, log2(store.sharing))
+    if store.instruction:
+        demand = _on_tensor_cores(store, kernel)
+    elif store.by_tma:
+        moved = iterations * store.transfers[0].itemsize
         # One trip only: `_on_tensor_cores` charges the waits for TMA to the products.
         demand = Demand(1, moved / RATES.l1_bytes_per_cycle, 0, moved, demand.dram_bytes, 1)
-    elif slots := max((loop.attrs.get(launch.STORE_SLOTS, 0) for loop in store.loops), default=0):
-        demand, stages = demand._replace(wavefronts=demand.wavefronts / (1 + slots), l2_bytes=l2_bytes / 2), slots
+    elif store.slots:
+        demand = demand._replace(wavefronts=demand.wavefronts / (1 + store.slots), l2_bytes=l2_bytes / 2)
 
     row: list[Feature] = [
         ("iterations", iterations, "How often a thread runs the store."),
-        ("unrolled_iterations", _product(loops.tile), "The iterations of the loops that become straight-line code."),
-        ("rolled_iterations", _product(loops.rolled), "The iterations of the loops that stay loops."),
-        ("store_threads", _product(loops.threads), "The iterations of the thread loops around the store."),
+        ("unrolled_iterations", store.unrolled, "The iterations of the loops that become straight-line code."),
+        ("rolled_iterations", store.rolled, "The iterations of the loops that stay loops."),
+        ("store_threads", store.threads, "The iterations of the thread loops around the store."),
         ("auto_unroll", store.auto_unroll, "The steps that the unroll pragma around the store allows."),
-        ("stages", stages, "The stages of the pipeline around the store, or its staging slots for TMA."),
-        ("reducing_threads", sharing, "The threads that write one element together, as in a cross-thread reduction."),
+        ("stages", store.slots or store.stages, "The stages of the pipeline around the store, or its slots for TMA."),
+        ("reducing_threads", store.sharing, "The threads that write one element together, as in a shuffled sum."),
         ("arithmetic", work, "The arithmetic instructions in one iteration; a multiply-add is one."),
         ("math_calls", math, "The divisions and math functions in one iteration."),
-        ("guards", guards, "The conditions in the guard of the store's block."),
-        ("irregularities", sum(map(_irregularities, store.accesses)), "Conditions and non-affine indices in accesses."),
+        ("guards", store.guards, "The conditions in the guard of the store's block."),
+        ("irregularities", store.irregularities, "The conditions and non-affine indices in its accesses."),
         ("instructions", 16 * issued / iterations, "The instructions that a thread issues in 16 iterations."),
         ("wavefronts", 16 * wavefronts / iterations, "A warp's cycles of L1 or shared memory in 16 iterations."),
         ("all_instructions", turns * demand.instructions * warps, "Warp instructions on the busiest multiprocessor."),
@@ -201,81 +192,43 @@ def _store(store: PlacedStore, kernel: KernelUsage, target: Target) -> tuple[lis
     return row, demand
 
 
-def _loops(store: PlacedStore) -> BlockLoops:
-    # A copy that binds threads again is run once by all of them, not by each.
-    threads = list({loop.thread: loop for loop in reversed(store.loops) if bound_to(loop, "threadIdx")}.values())
-    used = frozenset[Var]().union(*map(used_vars, store.accesses))
-    virtual = [loop for loop in store.loops if bound_to(loop, "vthread") and loop.var in used]
-    own = [loop for loop in store.loops if not loop.thread]
-    lanes = max(launch.lanes_of(access.buffer.scope) for access in store.accesses)
-    straight = _unrolled(own, max(store.auto_unroll, COMPILER_UNROLL) * lanes)
-    return BlockLoops([*own[:straight], *virtual], own[straight:], threads, lanes)
-
-
-def _on_tensor_cores(store: PlacedStore, name: str, kernel: KernelUsage) -> Demand:
+def _on_tensor_cores(store: StoreWork, kernel: KernelUsage) -> Demand:
     """The demand of a matrix instruction, which reads its shared operands each time and waits for each fetch."""
-    pattern = INSTRUCTIONS[name].pattern
+    pattern = INSTRUCTIONS[store.instruction].pattern
     each, size = prod(pattern.sizes.values()), dtypes.itemsize(pattern.a.dtype)
-    count = _product([loop for loop in store.loops if not bound_to(loop, "blockIdx")]) / each
+    own = store.unrolled * store.rolled / each
     read = sum(prod(map(pattern.size, operand.axes)) for operand in pattern.operands if operand.scope == "shared")
-    own = count / _product([loop for loop in store.loops if bound_to(loop, "threadIdx")])
-    cycles = count * each * size / launch.tensor_core_rate(launch.lanes_of(pattern.c.scope))
-    for loop in (loop for loop in store.loops if launch.PIPELINE_STAGES in loop.attrs):
-        how = launch.TMA_LOADS in loop.attrs, loop.attrs[launch.PIPELINE_STAGES], kernel.occupancy.active
-        cycles = loop.extent * launch.step_cycles(cycles / loop.extent, *how)
-    return Demand(own, count * read * size / RATES.l1_bytes_per_cycle, cycles)
+    rate = RATES.wgmma_bytes_per_cycle * (RATES.mma_share if store.lanes == WARP else 1)
+    cycles = own * store.threads * each * size / rate
+    if store.fetches:
+        cycles = store.fetches * _step_cycles(cycles / store.fetches, store, kernel.occupancy.active)
+    return Demand(own, own * store.threads * read * size / RATES.l1_bytes_per_cycle, cycles)
 
 
-def _traffic(store: PlacedStore, access: Access, kernel: KernelUsage, loops: BlockLoops, target: Target) -> Traffic:
-    """An access's traffic. An element moves once for the unrolled tile and the next loops that do not index it."""
-    (tile, rolled, threads, _), buffer, moving = loops, access.buffer, used_vars(access)
-    still = next((level for level, loop in enumerate(rolled) if loop.var in moving), len(rolled))
-    elements = _product([loop for loop in tile if loop.var in moving]) * _product(rolled[still:]) / loops.lanes
-    held, size = launch.storage(store.nest).get(buffer), buffer.itemsize
-    if held and not buffer.scope.startswith("shared"):
-        # Registers have no addresses, so an array that a rolled loop moves through is in memory too.
-        in_memory = kernel.spills or (loops.lanes == 1 and _moves_within(rolled, held, moving))
-        return Traffic(elements, elements) if in_memory else Traffic()
-    if loops.lanes > 1:
-        one = warp.of_fragment(warp.WIDEST_BYTES // size if held else FRAGMENT_RUN, size)
+def _step_cycles(busy: float, store: StoreWork, active: int) -> float:
+    """The cycles from one fetch of a tensor-core pipeline to the next, where the work alone takes `busy` of them."""
+    if store.by_tma:
+        waiting = (RATES.tile_fetch_cycles + TMA_HELD_STEPS * busy) / (store.stages * active)
     else:
-        vector = tile[0].var if tile and tile[0].kind == "vectorized" else None
-        lanes = warp.first_warp(threads, kernel.shape, target.limits.warp_size)
-        one = warp.request(access, held.strides if held else strides_of(buffer), lanes, vector)
-    requests, needed, least = elements / one.width, -(-one.used // launch.LINE_BYTES), one.width * size / 8
-    if held:
-        conflicts = one.conflicts if kernel.lanes == 1 else needed  # The tensor cores' tiles are swizzled.
+        busy, waiting = busy * (1 + LOCKSTEP / active), RATES.tile_fetch_cycles / (max(store.stages - 1, 1) * active)
+    return max(busy, waiting) + min(busy, waiting) / 4
+
+
+def _traffic(transfer: Transfer, kernel: KernelUsage, target: Target) -> Traffic:
+    if not (one := transfer.request):
+        return Traffic(transfer.elements, transfer.elements) if kernel.spills or transfer.is_indexed else Traffic()
+    requests, least = transfer.elements / one.width, one.width * transfer.itemsize / 8
+    if transfer.scope == "shared":
+        needed = -(-one.used // launch.LINE_BYTES)
+        conflicts = needed if kernel.has_fragments else one.conflicts  # The tensor cores' tiles are swizzled.
         return Traffic(requests, requests * max(conflicts, least), width=one.width, conflicts=conflicts / needed)
-    in_block = [loop.var for loop in (*tile, *threads, *rolled)]
-    everywhere = in_block + [loop.var for loop in store.loops if bound_to(loop, "blockIdx")]
-    touched = footprint(access, everywhere, launch.SECTOR_BYTES)
-    asked, distinct = requests * one.moved * kernel.occupancy.warps, touched[len(in_block)]
+    asked, distinct = requests * one.moved * kernel.occupancy.warps, transfer.block_bytes
     # The L1 cache serves what a block reads again, if that fits. Stores go straight through.
-    is_cached = not access.write and distinct * kernel.occupancy.resident <= target.l1_bytes
-    l2_bytes = min(asked, distinct) if is_cached else asked * (RATES.l2_write_cost if access.write else 1)
-    dram_bytes = touched[-1] if touched[-1] > target.l2_bytes // 2 else 0
-    wavefronts = requests * max(one.lines, least)
+    held = distinct * kernel.occupancy.resident
+    if not transfer.write and held <= target.l1_bytes:
+        l2_bytes = 0 if transfer.is_repeat else min(asked, distinct)
+    else:
+        l2_bytes = asked * (RATES.l2_write_cost if transfer.write else 1)
+    from_l2 = min(transfer.all_bytes, held * target.cores if transfer.is_repeat else inf) <= target.l2_bytes // 2
+    wavefronts, dram_bytes = requests * max(one.lines, least), 0 if from_l2 else transfer.all_bytes
     return Traffic(requests, wavefronts, l2_bytes, dram_bytes, one.width, one.moved / one.used, 0, is_global=True)
-
-
-def _moves_within(loops: Sequence[For], held: launch.HeldTile, moving: frozenset[Var]) -> bool:
-    """Whether one of the loops moves an access within the buffer's box, and not just the box with it."""
-    return any(loop.var in moving and all(loop.var not in start.vars for start in held.box.starts) for loop in loops)
-
-
-def _unrolled(loops: Sequence[For], steps: int) -> int:
-    """How many of the innermost loops become straight-line code."""
-    size = 1
-    for count, loop in enumerate(loops):
-        size *= loop.extent
-        if loop.kind == "serial" and size > steps:
-            return count
-    return len(loops)
-
-
-def _irregularities(access: Access) -> int:
-    return len(access.facts) + sum(not isinstance(atom, Var) for index in access.indices for atom, _ in index.terms)
-
-
-def _product(loops: Sequence[For]) -> int:
-    return max(prod(loop.extent for loop in loops), 1)

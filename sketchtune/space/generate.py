@@ -124,7 +124,7 @@ def _apply(rule: Rule, drafts: Drafts, block: Block, target: Target, limit: int)
         results.update((sch, applied) if _only_looked(one, sch) else (one, named) for one in made)
     if len(results) > limit:
         _log.debug("%d of %d sketches are dropped, at random", len(results) - limit, len(results))
-        kept = set(Random(len(results)).sample(range(len(results)), limit))
+        kept = {0, *Random(len(results)).sample(range(1, len(results)), limit - 1)}  # The first is the likeliest.
         results = dict(pair for number, pair in enumerate(results.items()) if number in kept)
     return results
 

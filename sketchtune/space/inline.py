@@ -53,6 +53,8 @@ def _is_cheaper_than_storing(at: Cursor) -> bool:
 
 def inline_either_way(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     """TVM's auto-inline for a GPU, where each stage left is a kernel: into the consumers, or else into the producer."""
+    if patterns.PLANNED in sch.get(block).definition.attrs:
+        return [sch]
     try_inline(sch, block)
     if sch.has(block) and _may_inline(at := sch.cursor(block)):
         if any(producer.definition.init for producer in finding.producers(at)):

@@ -137,8 +137,10 @@ def pack(sch: Schedule, block: BlockRV, fit: Fit, multiples: Mapping[str, int | 
 
 
 def fuse_epilogue(sch: Schedule, copy: BlockRV) -> None:
-    """Merge element-wise consumers into the copy of the sums, one after the other."""
+    """Merge element-wise consumers into the copy of the sums, one after the other, up to a planner's."""
     while len(consumers := sch.get_consumers(copy)) == 1:
+        if patterns.PLANNED in sch.get(consumers[0]).definition.attrs:
+            return
         with attempt(sch):
             sch.reverse_compute_inline(consumers[0], producer=copy)
         if sch.has(consumers[0]):

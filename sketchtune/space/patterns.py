@@ -9,7 +9,7 @@ from sketchtune.analysis.dependence import by_buffer, used_vars
 from sketchtune.analysis.flops import operations
 from sketchtune.ir import ops
 from sketchtune.ir.index import SPAN, Digit, Index, Padded, Var, ravel, real_extent
-from sketchtune.ir.stmt import Block, Definition, Store, memoised, walk
+from sketchtune.ir.stmt import Block, Definition, Stmt, Store, definitions, memoised, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives.cursor import Cursor
 from sketchtune.schedule.primitives.finding import loop_role
@@ -29,6 +29,11 @@ def is_root(at: Cursor) -> bool:
 def is_kernel(at: Cursor) -> bool:
     """Whether a block has a nest at the top of the program to itself."""
     return not is_root(at) and len(at.nest.path) == 2
+
+
+def is_claimed(nest: Stmt) -> bool:
+    """Whether a nest is left to a planner."""
+    return any(PLANNED in definition.attrs for definition in definitions((nest,)))
 
 
 def has_reduction(func: PrimFunc) -> bool:

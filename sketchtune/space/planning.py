@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from sketchtune.analysis.kernel_work import KernelWork
 from sketchtune.analysis.nest import Nest
 from sketchtune.ir.stmt import Block
 from sketchtune.schedule.primitives.cursor import child_blocks
@@ -40,8 +41,8 @@ class Planner(Protocol):
     def plan(self, choose: Choose) -> Any:
         """The `Plan` for the decisions that `choose` gives."""
 
-    def nests(self, plan: Any) -> list[Nest]:
-        """The loops that the plan would give each store of the group."""
+    def nests(self, plan: Any) -> Sequence[Nest] | Sequence[KernelWork]:
+        """The loops that the plan would give each store of the group; or on a GPU, the work of each of its kernels."""
 
     def apply(self, sch: Schedule, plan: Any) -> None: ...
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sketchtune.analysis import stage
+from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.stmt import Block, Definition, Stmt, walk
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.schedule import Schedule
@@ -33,7 +34,8 @@ def unroll(sch: Schedule, target: Target) -> None:
     if steps := take(sch, UNROLL):
         for nest in sch.func.root.body:
             for loop in outer_loops(sch, nest)[:1]:
-                sch.annotate(loop, "pragma_auto_unroll_max_step", steps)
+                if UNROLL_PRAGMA not in sch.get(loop).attrs:  # as a planner's own choice
+                    sch.annotate(loop, UNROLL_PRAGMA, steps)
 
 
 def outer_loops(sch: Schedule, nest: Stmt) -> list[LoopRV]:

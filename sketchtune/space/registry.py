@@ -12,7 +12,7 @@ from sketchtune.target import Target
 Rules: TypeAlias = str | Sequence[Rule | str]
 
 _RULE_SETS: dict[str, Mapping[str, Sequence[Sequence[Rule]]]] = {"cpu": cpu.RULE_SETS, "cuda": cuda.RULE_SETS}
-_FINISHES = {"cpu": Finish(cpu.POSTPROCS, cpu.PLANNERS), "cuda": Finish(cuda.POSTPROCS, screen=cuda.SCREEN)}
+_FINISHES = {"cpu": Finish(cpu.POSTPROCS, cpu.PLANNERS), "cuda": Finish(cuda.POSTPROCS, cuda.PLANNERS, cuda.SCREEN)}
 _REWRITES = {"cpu": cpu.REWRITES, "cuda": cuda.REWRITES}
 _SET_NAMES = ("default", "classic")
 _OF_TVM = ("conv2d_NCHWc_int8", "dense_int8", "batch_matmul_int8")  # TOPI's others start with "meta_schedule."

@@ -41,7 +41,7 @@ INSTALL_CUDA = f"running on a GPU needs an NVIDIA driver for CUDA 13 and: pip in
 
 
 class GpuRates(NamedTuple):
-    """How fast one multiprocessor works. The tile models of the rules and the cost model's estimate all read this.
+    """How fast one multiprocessor works. The cost model's estimate prices all work by this.
 
     Each value's source is in brackets. [spec]: NVIDIA's figure. [fit]: fitted to the times of 423 sampled float32
     candidates of 16 workloads on an H100, and rounded. [eye]: fitted by eye to some 130 timings of tensor-core products
@@ -50,23 +50,16 @@ class GpuRates(NamedTuple):
 
     hertz: float = 1.98e9  # the clock [fit]
     launch_seconds: float = 1e-6  # that any kernel takes, beside its work [fit]
-    extra_kernel_cycles: int = 4000  # that a rule charges for adding a kernel, to pack or to sum split-K parts [guess]
     schedulers: int = 4  # each issues one warp's instruction in a cycle, and has a tensor core [spec]
     wgmma_bytes_per_cycle: int = 4096  # the tensor cores' peak, in bytes of A times columns of B [eye]
     mma_share: float = 0.62  # of that peak, which `mma.sync` reaches [eye]
     l1_bytes_per_cycle: int = 128  # from the L1 cache, or from the 32 banks of shared memory [spec]
-    l2_line_bytes_per_cycle: int = 60  # from L2, in the whole lines in which tensor-core tiles are fetched [eye]
+    l2_line_bytes_per_cycle: int = 60  # from L2 at best, in whole lines; only the limit in `explain` uses it [eye]
     l2_read_bytes_per_cycle: int = 44  # from L2, in the sectors that ordinary loads ask for [fit]
     l2_write_cost: int = 6  # a byte written to L2 takes as long as so many that are read [fit]
-    l2_mixed_bytes_per_cycle: int = 24  # to and from L2, where sectors read and written are counted alike [guess]
     dram_bytes_per_cycle: int = 12  # to or from device memory, while all multiprocessors use it [fit, eye]
-    fragment_store_bytes_per_cycle: int = 16  # from fragments, whose rows take a sector each whatever the type [eye]
-    pack_bytes_per_cycle: int = 8  # read and written by a kernel that packs an operand [eye]
-    gather_cycles: float = 0.25  # for each element of a tile that threads fetch on its own [eye]
-    unpack_cycles: float = 0.06  # for each quantised element that a warp makes a half float of [guess]
     load_cycles: int = 400  # until one load from global memory arrives [guess]
     tile_fetch_cycles: int = 1200  # until the first bytes of a tensor-core tile arrive in shared memory [eye]
-    drain_cycles: int = 120  # that a block idles at each fetch's barriers, unless another block uses them [guess]
     shuffle_cycles: int = 75  # for each halving in a cross-thread reduction [fit]
     loads_in_flight: int = 64  # of one thread, if nothing stands between them [fit]
 

@@ -229,7 +229,14 @@ def _overlap(first: Counter[str], second: Counter[str]) -> float:
 
 
 def _describe(step: Instruction, roles: Roles) -> str:
-    return " ".join([step.name, _subject(step, roles), *(leaf for leaf in _leaves(step) if isinstance(leaf, str))])
+    return " ".join([step.name, _subject(step, roles), *_words(list(step.args.values()))])
+
+
+def _words(value: Any) -> list[str]:
+    """Those in a primitive's arguments, at any depth: a claim has its planner's variant among them."""
+    if isinstance(value, list):
+        return [word for item in value for word in _words(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _subject(step: Instruction, roles: Roles) -> str:

@@ -1,5 +1,7 @@
 """A model in float16 has its products on tensor cores, and each of its layers is one kernel."""
 
+from random import Random
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ SM_80 = Target("cuda", arch="sm_80")
 @pytest.mark.parametrize(("make", "sizes", "emulated"), [(residual, (16, 4), 2), (encoder, (37, 2, 16), 3)])
 def test_each_layer_is_one_kernel_and_each_product_is_on_tensor_cores(tmp_path, make, sizes, emulated):
     for number, workload in enumerate(in_float16(make(tmp_path, *sizes)).workloads):
-        sch = sketchtune.design_space(func := workload.func, SM_80, RULE_SETS["default"][0])[0].sample(0)
+        sch = sketchtune.design_space(func := workload.func, SM_80, RULE_SETS["default"][0])[0].candidate(Random(0), {})
         code, operators = compile_func(sch.func, SM_80), {node.operator for node in workload.layers[0].nodes}
         assert sum(not launch.prepares for launch in code.launches) == 1, func.name
         assert ("mma_sync" in code.source) == bool(operators & {"Conv", "MatMul"}), func.name

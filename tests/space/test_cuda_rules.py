@@ -14,6 +14,7 @@ from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.space.cuda.kernels import verify
 from sketchtune.space.mutate import mutate
 from sketchtune.space.sketch import sites_of
+from tests.builder.cuda.schedules import sketches_with
 from tests.fuzz.differential import check_round_trips
 from tests.fuzz.programs import Program, arguments
 from tests.programs import matmul, row_sums, two_stages
@@ -118,16 +119,12 @@ def test_a_loop_that_carries_values_runs_in_one_thread():
         assert launches(sketch.sample(0)) == [launch.LaunchShape((1, 1, 1), (1, 1, 1), 1)]
 
 
-def test_the_textbook_tile_is_likely_for_a_large_matmul():
-    sketch = design_space(matmul(4096, 4096, 4096), H100)[0]
-    textbook = []
-    for sch in map(sketch.sample, range(30)):
-        sizes = {name: storage.box.sizes for name, storage in held(sch).items()}
-        if sizes["A_shared"] == sizes["B_shared"] in ((8, 128), (16, 128)) and launches(sch)[0].threads == 256:
-            textbook += [sch] * (sizes["C_local"] == (4, 4) and held(sch)["C_local"].copies == 4)
-    assert len(textbook) >= 2
-    assert any(held(sch)["A_shared"].strides == (132, 1) and held(sch)["A_shared"].copies > 1 for sch in textbook)
-    vectors = {writes(loop.body[0].definition)[0].name for loop in loops(textbook[0]) if loop.kind == "vectorized"}
+def test_the_textbook_tile_is_the_usual_one_for_a_large_matmul():
+    sch = design_space(matmul(4096, 4096, 4096), H100)[0].candidate(Random(0), {})
+    a, b, sums = (held(sch)[name] for name in ("A_shared", "B_shared", "C_local"))
+    assert a.box.sizes == b.box.sizes == (16, 128) and launches(sch)[0].threads == 256
+    assert (sums.box.sizes, sums.copies, a.strides, a.copies) == ((4, 4), 4, (132, 1), 3)
+    vectors = {writes(loop.body[0].definition)[0].name for loop in loops(sch) if loop.kind == "vectorized"}
     assert vectors == {"B_shared", "A_shared_local", "B_shared_local", "C"}
 
 
@@ -176,8 +173,8 @@ def test_split_reductions_keep_the_result():
 def test_only_an_arch_with_asynchronous_copies_gets_a_pipeline():
     func = matmul(1024, 1024, 1024)
     for arch in ("sm_80", "sm_90", "sm_100", "sm_120"):
-        assert launch.PIPELINE_STAGES in str(design_space(func, Target("cuda", arch=arch))[0])
-    assert not any(launch.PIPELINE_STAGES in str(sketch) for sketch in design_space(func, "cuda:arch=sm_75"))
+        assert launch.PIPELINE_STAGES in str(design_space(func, Target("cuda", arch=arch))[0].apply({}).trace)
+    assert not sketches_with(func, "cuda:arch=sm_75", launch.PIPELINE_STAGES)
 
 
 def test_a_matrix_times_itself_is_tiled():

@@ -11,11 +11,7 @@ from harness import quantised
 from sketchtune import Target, workloads
 from sketchtune.builder import compile_func
 from tests.builder.cuda import thin_sweep
-from tests.builder.cuda.schedules import SM_90, build, on_device, whole_numbers
-
-
-def traces(func):
-    return [str(sketch) for sketch in sketchtune.design_space(func, SM_90)]
+from tests.builder.cuda.schedules import SM_90, build, on_device, sketches_with, whole_numbers
 
 
 @pytest.mark.parametrize("number", [0, 1, 2, 4, 5])
@@ -32,8 +28,8 @@ def test_the_guess_for_a_small_result_with_a_long_sum_fills_the_device_without_a
 
 
 def test_a_large_result_is_not_split():
-    found = traces(workloads.get("GMM", m=1024, n=1024, k=4096, dtype="float16"))
-    assert not any("tensorize" in trace and "rfactor" in trace for trace in found)
+    func = workloads.get("GMM", m=1024, n=1024, k=4096, dtype="float16")
+    assert sketches_with(func, SM_90, "tensorize") and not sketches_with(func, SM_90, "tensorize", "rfactor")
 
 
 def test_the_parts_of_one_row_take_no_memory_for_its_padding():
@@ -50,7 +46,7 @@ def test_quantised_weights_reach_shared_memory_as_they_are_stored():
 
 def test_a_split_sum_whose_length_has_a_range():
     func = workloads.get("GMM", m=range(1, 17), n=64, k=range(8, 2049, 8), dtype="float16")
-    sketch = next(s for s in sketchtune.design_space(func, SM_90) if "tensorize" in str(s) and "rfactor" in str(s))
+    sketch = sketches_with(func, SM_90, "tensorize", "rfactor")[0]
     kernel = build(sketch.sample(0))
     for m, k in (1, 8), (13, 1096):
         a, b = whole_numbers(func.specialize(m=m, k=k))

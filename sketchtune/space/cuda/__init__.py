@@ -17,6 +17,7 @@ from sketchtune.space.cuda import (
     streaming,
     tensor_cores,
 )
+from sketchtune.space.planning import Planners
 from sketchtune.space.sketch import Rewrite, Rule
 
 _CLASSIC: list[Rule] = [
@@ -38,11 +39,12 @@ _HARDWARE: list[Rule] = [
     scatters.bind_scatter,
     streaming.element_wise,
     recurrences.thread_per_row,
-    classic.unroll,
+    streaming.unroll,
     binding.auto_bind,
 ]
 
 RULE_SETS = {"classic": [_CLASSIC], "default": [_HARDWARE, _CLASSIC]}
+PLANNERS: Planners = {contraction.KIND: contraction.WarpPlanner, tensor_cores.KIND: tensor_cores.TensorPlanner}
 REWRITES: list[Rewrite] = [loop_nests.infer_blocks, loop_nests.split_scans, argmax.decompose_argmaxes]
 
 POSTPROCS = (

@@ -22,6 +22,8 @@ def auto_bind(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     at = sch.cursor(block)
     if patterns.is_root(at) or not patterns.is_root(at.scope) or bound_loops(at.path[1:2], "blockIdx"):
         return [sch]
+    if patterns.is_claimed(at.path[1]):
+        return [sch]
     if at.loops[:1] != [at.path[1]] and at.block is not at.path[1]:  # under an `if`, which no loop can be put around
         return [sch]
     has_threads = bound_loops(at.path[1:2], "threadIdx")

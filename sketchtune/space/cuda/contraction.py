@@ -13,31 +13,33 @@ import logging
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, reads, writes
-from sketchtune.analysis.dependence import used_vars
+from sketchtune.analysis.kernel_work import KernelWork
 from sketchtune.analysis.launch import DYNAMIC_SHARED, PIPELINE_STAGES
-from sketchtune.ir.index import MEMORY
+from sketchtune.forks import cached_property
+from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import branch
+from sketchtune.space.cuda import neighbours
 from sketchtune.space.cuda.classic import FETCH
 from sketchtune.space.cuda.copies import LANES
-from sketchtune.space.cuda.tiles import Side, WarpPlan, WarpTiling, best_tilings
+from sketchtune.space.cuda.split_sums import add_parts
+from sketchtune.space.cuda.tile_work import TileWork
+from sketchtune.space.cuda.tiles import ROUTES, WarpProduct, WarpTiling
+from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
-from sketchtune.target.cuda import CP_ASYNC_FEATURE
 
 _log = logging.getLogger(__name__)
 
-GREED = 10  # a tiling is drawn in proportion to its speed to this power: one that is 7% slower, half as often
-MAX_SLOWDOWN = 1.3  # a plan gets a sketch if its best tiling comes this close to the best of all
+KIND = "tile"
 MIN_OUTPUTS = 64  # with fewer, a block's threads do better to share the reduction axis
 MIN_REUSE = 8  # an operand that is used less often than this may do best if it is simply streamed
-
-STAGES = {1: 0.1, 2: 0.35, 3: 0.4, 4: 0.15}  # with how often each is drawn
+MIN_SPLIT_TERMS = 64  # a shorter sum takes less time than a second kernel does to start
 
 
 def tile_for_warps(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
-    """Make a sketch for each good way for the operands to reach registers, with and without split-K."""
+    """Make a sketch for each way for the operands to reach registers, with and without split-K."""
     at = sch.cursor(block)
     definition = at.definition
     if not (patterns.is_plain_reduction(at) and patterns.is_kernel(at)):
@@ -52,56 +54,74 @@ def tile_for_warps(sch: Schedule, block: BlockRV, target: Target) -> list[Schedu
     if lacking := [need for need, holds in needs.items() if not holds]:
         _log.debug("block %s gets no warp tiles, which need %s", definition.name, " and ".join(lacking))
         return [sch]
-    rated = [(plan, best_tilings(plan)) for plan in _plans(WarpPlan(definition, target, False, False, False))]
-    rated = sorted((pair for pair in rated if pair[1]), key=lambda pair: pair[1][0][0])
     results: list[Schedule] = []
-    best = None
-    for plan, tilings in rated:
-        if best is None or tilings[0][0] <= MAX_SLOWDOWN * best:
-            with branch(sch, results) as tiled:
-                _tile(tiled, block, plan, tilings)
-                best = best or tilings[0][0]
+    with branch(sch, []) as copied:
+        roles = dict.fromkeys(neighbours.own_producers(copied, block), "operand")
+        roles[copied.cache_write(block, 0, "local")] = "result"  # into which later rules inline the consumers
+        for way in _ways(definition, target):
+            results.append(claimed := copied.copy())
+            claim(claimed, KIND, {block: way, **roles})
     return [*results, sch] if not results or min(reuses) < MIN_REUSE else results
 
 
-def _plans(direct: WarpPlan) -> list[WarpPlan]:
-    definition, target, plans = direct.definition, direct.target, [direct]
-    if all(_has_tile(direct, access) for access in direct.operands):
-        plans.append(WarpPlan(definition, target, True, False, False))
-        transposed = WarpPlan(definition, target, True, True, False)
-        if any(transposed.row_dim(access) != direct.row_dim(access) for access in direct.operands):
-            plans.append(transposed)
+def _ways(definition: Definition, target: Target) -> list[list[str]]:
+    """The routes of the operands, each with "whole" sums and with "split" ones; the likeliest first."""
+    product = WarpProduct(definition, target, ROUTES[0], split=True)
+    transposes = any(product.row_dim(access) != len(access.indices) - 1 for access in product.operands)
+    routes = ROUTES[not transposes :] if all(map(product.has_tile, product.operands)) else ROUTES[-1:]
     # Split-K only pays while the outputs alone leave threads idle.
-    if patterns.size(definition, False) < target.cores * target.limits.registers // 8:
-        plans += [WarpPlan(definition, target, plan.shared, plan.transposed, True) for plan in plans]
-    return plans
+    outputs, terms = patterns.size(definition, False), patterns.size(definition, True)
+    splits = product.parts and terms >= MIN_SPLIT_TERMS and outputs < target.cores * target.limits.registers // 8
+    sums = ["split", "whole"][:: 1 if terms > outputs else -1] if splits else ["whole"]
+    return [[route, kind] for kind in sums for route in routes]
 
 
-def _has_tile(plan: WarpPlan, access: Access) -> bool:
-    """Whether a box holds little more than what is read: the buffer is read at one place, and by no gather."""
-    alone = sum(other.buffer is access.buffer for other in plan.operands) == 1
-    return alone and MEMORY not in used_vars(access)
+class WarpPlanner:
+    is_portable = True
+
+    def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
+        ((block, (route, sums)),) = (member for member in members if isinstance(member.role, list))
+        self._members, self._product = members, WarpProduct(block.definition, target, route, sums == "split")
+
+    @cached_property
+    def _work(self) -> TileWork:
+        stages = {writes(block.definition)[0]: block.definition for block, role in self._members if role == "operand"}
+        return TileWork(self._product, stages | {self._product.output.buffer: self._members[-1].block.definition})
+
+    def plan(self, choose: Choose) -> WarpTiling:
+        return self._product.choose(choose)
+
+    def nests(self, plan: WarpTiling) -> list[KernelWork]:
+        return self._work.kernels(plan)
+
+    def apply(self, sch: Schedule, plan: WarpTiling) -> None:
+        *producers, block, result = neighbours.release(sch, self._members)
+        _tile(sch, block, producers, result, self._product, plan)
 
 
-def _tile(sch: Schedule, block: BlockRV, plan: WarpPlan, tilings: list[tuple[float, WarpTiling]]) -> None:
-    weights = [round((tilings[0][0] / cycles) ** GREED, 4) for cycles, _ in tilings]
-    drawn = iter(sch.sample_tuple([_factors(plan, tiling) for _, tiling in tilings], weights))
-    loops = dict(zip([axis.var for axis in plan.definition.axes], sch.get_loops(block)))
-    outermost = [loop for var, loop in loops.items() if var.extent == 1]
-    if plan.split:
-        if all(tiling.parts == 1 for _, tiling in tilings):
-            raise sch.cursor(block).refusal("has no reduction axis that can be split evenly")
-        parts, loops[plan.longest] = sch.split(loops[plan.longest], [next(drawn), None])
-        block, outermost = sch.rfactor(parts, 0), [*outermost, parts]
+def _tile(
+    sch: Schedule, block: BlockRV, producers: list[BlockRV], result: BlockRV, product: WarpProduct, plan: WarpTiling
+) -> None:
+    loops = dict(zip([axis.var for axis in product.definition.axes], sch.get_loops(block)))
+    outermost, last = [loop for var, loop in loops.items() if var.extent == 1], result
+    if plan.merge:
+        parts, loops[product.longest] = sch.split(loops[product.longest], [plan.parts, None])
+        total, block, outermost = block, sch.rfactor(parts, 0), [*outermost, parts]
+        sch.set_scope(block, 0, "global")
+        add_parts(sch, total, result, plan.merge)
+        result = sch.cache_write(block, 0, "local")
     sch.annotate(block, patterns.TILED, "SSSSRRRS")
 
     # The caches come first, while the loops are few and the proofs quick.
-    result = sch.cache_write(block, 0, "local")
-    sch.annotate(result, LANES, plan.lanes(plan.output))
-    copies = [_cache(sch, block, plan, access) for access in plan.operands if _has_tile(plan, access)]
+    sch.annotate(result, LANES, product.lanes(product.output))
+    operands = zip(product.operands, plan.padded)
+    copies = [_cache(sch, block, product, access, padded) for access, padded in operands if product.has_tile(access)]
+    for producer in producers:
+        sch.compute_inline(producer)
 
-    sides = [sch.split(loops[var], [None, *(next(drawn) for _ in Side._fields)]) for var in plan.spatial]
-    depths = [sch.split(loops[var], [None, next(drawn), next(drawn)]) for var in plan.reducing]
+    sides = [sch.split(loops[var], [None, *side]) for var, side in zip(product.spatial, plan.sides)]
+    cuts = zip(product.reducing, plan.depths, plan.held)
+    depths = [sch.split(loops[var], [None, depth // held, held]) for var, depth, held in cuts]
     blocks, warps, groups, lanes, runs = map(list, zip(*sides))
     fetches, steps, held = map(list, zip(*depths))
     units = patterns.with_role(sch, outermost, "reduce")
@@ -121,34 +141,27 @@ def _tile(sch: Schedule, block: BlockRV, plan: WarpPlan, tilings: list[tuple[flo
     sch.bind(grid, "blockIdx.x")
     for loop in (steps[-1], *held, *runs):
         sch.unroll(loop)
-    if plan.shared:
+    if product.shared:
         sch.annotate(block, DYNAMIC_SHARED, 1)
-        if CP_ASYNC_FEATURE in plan.target.features:
-            sch.annotate(fetch, PIPELINE_STAGES, sch.sample_categorical(list(STAGES), list(STAGES.values())))
+    if plan.stages > 1:
+        sch.annotate(fetch, PIPELINE_STAGES, plan.stages)
+    neighbours.unroll_kernels(sch, [block, last], plan.unroll)
 
 
-def _factors(plan: WarpPlan, tiling: WarpTiling) -> list[int]:
-    """A tiling as the numbers that `_tile` splits by, in its order."""
-    held = {plan.reducing[-1]: tiling.step} if plan.shared else tiling.depths
-    depths = [(depth // held.get(var, 1), held.get(var, 1)) for var, depth in tiling.depths.items()]
-    return [tiling.parts] * plan.split + [factor for factors in (*tiling.sides.values(), *depths) for factor in factors]
-
-
-def _cache(sch: Schedule, block: BlockRV, plan: WarpPlan, access: Access) -> tuple[BlockRV | None, BlockRV]:
-    """An operand's copy in shared memory, if the plan has one, and its copy in registers."""
-    buffer, shared, lanes = access.buffer, None, plan.lanes(access)
-    if plan.shared:
+def _cache(
+    sch: Schedule, block: BlockRV, product: WarpProduct, access: Access, padded: bool
+) -> tuple[BlockRV | None, BlockRV]:
+    """An operand's copy in shared memory, if its route has one, and its copy in registers."""
+    buffer, shared, lanes = access.buffer, None, product.lanes(access)
+    if product.shared:
         shared = sch.cache_read(block, reads(sch.get(block).definition).index(buffer), "shared", [block])
-        dim = plan.row_dim(access)
+        dim = product.row_dim(access)
         is_transposed = dim != len(buffer.shape) - 1
         if is_transposed:
             sch.transform_layout(shared, ("write", 0), lambda *i: [*i[:dim], *i[dim + 1 :], i[dim]])
         sch.annotate(shared, FETCH, 1 if is_transposed else lanes)
-        # Lanes that go down a column would meet in one bank, unless rows are an odd number of wide loads apart.
-        goes_down = any(not index.vars.isdisjoint(plan.spatial) for index in access.indices[:-1])
-        if goes_down:
-            factor, offset = sch.sample_tuple([[2 * lanes, lanes], [1, 0]], [0.8, 0.2])
-            sch.storage_align(shared, 0, -2, factor, offset)
+        if padded:
+            sch.storage_align(shared, 0, -2, 2 * lanes, lanes)
         (buffer,) = writes(sch.get(shared).definition)
     local = sch.cache_read(block, reads(sch.get(block).definition).index(buffer), "local", [block])
     sch.annotate(local, LANES, lanes)

@@ -4,7 +4,7 @@ from math import gcd
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import writes
-from sketchtune.analysis.launch import PIPELINE_STAGES, SECTOR_BYTES, launch
+from sketchtune.analysis.launch import SECTOR_BYTES, launch
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns, tiling
@@ -19,7 +19,6 @@ def fetch_cooperatively(sch: Schedule, target: Target) -> None:
     """Share each fetch among a block's threads: range(1024) becomes range(2), threadIdx.x(128), vectorized(4)."""
     for block in blocks(sch, lambda definition: FETCH in definition.attrs):
         threads, own = launch(sch.cursor(block).path[1]).block[0], patterns.own_loops(sch, block)
-        _limit_stages(sch, sch.get_loops(block)[-len(own) - 1])
         lanes = _take_lanes(sch, block, FETCH, own[-1])
         own = _in_sectors(sch, block, own)
         _, bound, *vector = sch.split(tiling.fuse(sch, own), [None, threads, lanes] if lanes > 1 else [None, threads])
@@ -38,15 +37,6 @@ def _in_sectors(sch: Schedule, block: BlockRV, loops: list[LoopRV]) -> list[Loop
     outer, inner = sch.split(loops[-1], [None, sector])
     sch.reorder(outer, *loops[:-1])
     return [outer, *loops[:-1], inner]
-
-
-def _limit_stages(sch: Schedule, loop: LoopRV) -> None:
-    """Lower a pipeline's stages to its loop's iterations, and remove the pipeline if that leaves one stage."""
-    if asked := sch.get(loop).attrs.get(PIPELINE_STAGES):
-        if (stages := min(asked, sch.get(loop).extent)) == 1:
-            sch.unannotate(loop, PIPELINE_STAGES)
-        elif stages < asked:
-            sch.annotate(loop, PIPELINE_STAGES, stages)
 
 
 def move_in_vectors(sch: Schedule, target: Target) -> None:

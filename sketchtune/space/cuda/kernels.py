@@ -1,6 +1,7 @@
 """The post-processor that rejects what the device cannot launch."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from sketchtune.analysis import launch
 from sketchtune.errors import ScheduleError
@@ -8,6 +9,7 @@ from sketchtune.ir.stmt import Stmt
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.space.cuda.classic import MAX_THREADS, MIN_THREADS
+from sketchtune.space.patterns import is_claimed
 from sketchtune.target import Target
 
 # Each virtual thread is another copy of the code, and what is past a thread's 255 registers spills to memory.
@@ -20,7 +22,7 @@ SCRATCH_BYTES = 512
 
 
 def verify(sch: Schedule, target: Target) -> None:
-    for kernel in sch.func.root.body:
+    for kernel in filterfalse(is_claimed, sch.func.root.body):
         for fault in _faults(kernel, target):
             raise ScheduleError(f"a kernel has {fault}")
 

@@ -8,7 +8,7 @@ for blockIdx.x, threadIdx.y:                            a row each
 
 import logging
 from collections import Counter
-from math import gcd, log2, prod
+from math import gcd, prod
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Access, accesses, reads, writes
@@ -18,6 +18,7 @@ from sketchtune.errors import ScheduleError
 from sketchtune.ir import ops
 from sketchtune.schedule.primitives import finding
 from sketchtune.schedule.primitives.cursor import Cursor, child_blocks, refind
+from sketchtune.schedule.sampling import nearest
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import patterns, tiling
@@ -31,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 MIN_ROW = 8  # elements; a shorter row is one thread's work
 MIN_COALESCED_ROW = 64  # past this many elements, threads that each have a row would read far apart
-BLOCK_THREADS = (128, 256)  # the block sizes that several short rows together fill
+BLOCK_THREADS = 256  # that several short rows together fill, or usually half of
 LOADS_PER_THREAD = 4  # in flight together; about so many keep the memory busy
 MIN_SPLIT_ROW = 256  # elements; a shorter row is added up in less time than a second kernel takes to start
 MIN_PART = {True: 2048, False: 16}  # elements in each part of a split row: for a block's threads, and for one
@@ -55,7 +56,7 @@ def reduce_rows(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]
     if not results or not along or length < MIN_COALESCED_ROW:
         with branch(sch, results) as serial:
             streaming.thread_per_vector(serial, block, target)
-    parts = min(length // MIN_PART[along], 2 * enough // (rows * (BLOCK_THREADS[-1] if along else 1)))
+    parts = min(length // MIN_PART[along], 2 * enough // (rows * (BLOCK_THREADS if along else 1)))
     if is_divisible and parts >= 4 and length >= MIN_SPLIT_ROW:
         with branch(sch, results) as split:
             _in_two_kernels(split, block, target, 1 << (length // parts).bit_length() - 1, along)
@@ -175,13 +176,12 @@ def _draw_shape(sch: Schedule, at: Cursor, lanes: int, target: Target) -> list[E
     rows, vectors = patterns.size(at.definition, False), -(-patterns.size(at.definition, True) // lanes)
     most = min(target.limits.max_threads, 1 << (vectors - 1).bit_length())
     filling = target.cores * THREADS_PER_MULTIPROCESSOR / rows
-    ideal = min(max(vectors / LOADS_PER_THREAD, filling, 1), most)
-    shapes = {
-        (min(max(size // threads, 1), rows), threads): round(2 ** -abs(log2(threads / ideal)), 4)
-        for threads in (most >> halvings for halvings in range(min(6, most.bit_length())))
-        for size in BLOCK_THREADS
-    }
-    return sch.sample_tuple([list(shape) for shape in shapes], list(shapes.values()))
+    counts = [most >> halvings for halvings in reversed(range(min(6, most.bit_length())))]
+    usual = nearest(counts, max(vectors / LOADS_PER_THREAD, filling))
+    threads = sch.sample_choice("row.threads", counts, usual)
+    # Enough to fill a block with a quarter of the usual threads in each. With too many of both, it is rejected.
+    heights = sorted({min(1 << n, rows) for n in range((4 * BLOCK_THREADS // usual).bit_length())})
+    return [sch.sample_choice("row.rows", heights, nearest(heights, BLOCK_THREADS / 2 / usual)), threads]
 
 
 def _streamed(at: Cursor) -> list[Access]:

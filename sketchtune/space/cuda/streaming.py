@@ -10,10 +10,13 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt
+from sketchtune.space.cuda.classic import UNROLL_STEPS
 from sketchtune.space.cuda.copies import LANES
+from sketchtune.space.postprocess import UNROLL
 from sketchtune.target import Target
 
-THREADS = {32: 0.05, 64: 0.1, 128: 0.35, 256: 0.35, 512: 0.1, 1024: 0.05}  # with how often each is drawn
+THREADS, USUAL_THREADS = (32, 64, 128, 256, 512, 1024), 256
+USUAL_UNROLL = 64  # statements: a thread's share of a row of ordinary length
 
 
 def element_wise(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
@@ -29,6 +32,8 @@ def is_free(at: Cursor) -> bool:
     """Whether a block is a stage with a kernel to itself, which nothing has been bound in."""
     if not patterns.is_kernel(at) or bound_loops(at.path[1:2], "") or not stage.is_complete(at.definition):
         return False
+    if patterns.PLANNED in at.definition.attrs:
+        return False
     return all(loop.kind == "serial" and not loop.attrs and loop.extent for loop in at.loops)
 
 
@@ -42,7 +47,9 @@ def thread_per_vector(sch: Schedule, block: BlockRV, target: Target) -> None:
     count = prod(loop.value.extent for loop in spatial)
     row = _row(sch, block, spatial)
     widest = gcd(target.vector_bytes // output.buffer.itemsize, prod(loop.value.extent for loop in row))
-    threads, lanes = sch.sample_tuple(*_shapes(count, widest, target))
+    lanes = sch.sample_choice("stream.lanes", sorted({1, widest}), usual := usual_lanes(count, widest, target))
+    counts = sorted({*thread_counts(count), *thread_counts(count // widest)})
+    threads = sch.sample_choice("stream.threads", counts, min(USUAL_THREADS, count // usual))
     sch.reorder(*spatial, *reducing)
     along, vector = sch.split(tiling.fuse(sch, row), [None, lanes])
     if reducing:
@@ -68,11 +75,18 @@ def _row(sch: Schedule, block: BlockRV, loops: list[LoopRV]) -> list[LoopRV]:
     return row
 
 
-def _shapes(count: int, widest: int, target: Target) -> tuple[list[list[int]], list[float]]:
-    """The pairs of block size and vector width on offer, with weights. Wide vectors gain once they fill the device."""
-    share = 0.9 if count // widest >= target.cores * max(THREADS) // 4 else 0.5
-    shapes: dict[tuple[int, int], float] = {}
-    for lanes, weight in {1: 1 - share, widest: share}.items():
-        for threads, likelihood in THREADS.items():
-            shapes.setdefault((min(threads, count // lanes), lanes), round(weight * likelihood, 4))
-    return [list(shape) for shape in shapes], list(shapes.values())
+def usual_lanes(count: int, widest: int, target: Target) -> int:
+    """Wide vectors gain once they fill the device."""
+    return widest if count // widest >= target.cores * USUAL_THREADS else 1
+
+
+def thread_counts(vectors: int) -> list[int]:
+    return sorted({min(threads, vectors) for threads in THREADS})
+
+
+def unroll(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
+    """Annotate the root with a limit for unrolling the kernels that are no planner's."""
+    is_left = not all(map(patterns.is_claimed, sch.func.root.body))
+    if patterns.is_root(sch.cursor(block)) and patterns.has_reduction(sch.original) and is_left:
+        sch.annotate(block, UNROLL, sch.sample_choice("unroll", list(UNROLL_STEPS), USUAL_UNROLL))
+    return [sch]

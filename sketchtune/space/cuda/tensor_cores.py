@@ -19,32 +19,36 @@ from math import prod
 
 from sketchtune.analysis import launch, stage
 from sketchtune.analysis.access import reads, writes
-from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, has_aligned_rows
+from sketchtune.analysis.boxes import BOX_ALIGNMENT
 from sketchtune.analysis.constants import constant_buffers
+from sketchtune.analysis.kernel_work import KernelWork
 from sketchtune.analysis.launch import DYNAMIC_SHARED, PIPELINE_STAGES, STORE_SLOTS, TMA_LOADS
+from sketchtune.forks import cached_property
 from sketchtune.ir import dtypes
-from sketchtune.ir.instructions import WARP, WARPGROUP_A
+from sketchtune.ir.instructions import INSTRUCTIONS, WARPGROUP_A
 from sketchtune.ir.stmt import Definition
 from sketchtune.schedule.schedule import Schedule
-from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
-from sketchtune.space import inline, intrinsics, patterns, tiling
-from sketchtune.space.branching import attempt, branch
+from sketchtune.schedule.trace import BlockRV, LoopRV
+from sketchtune.space import intrinsics, patterns, tiling
+from sketchtune.space.branching import branch
+from sketchtune.space.cuda import neighbours
 from sketchtune.space.cuda.binding import bind_spatial
-from sketchtune.space.cuda.operands import OperandLayout, layout_of
-from sketchtune.space.cuda.tensor_tiles import TensorPlan, TensorTiling, best_tilings
+from sketchtune.space.cuda.operands import layout_of
+from sketchtune.space.cuda.split_sums import add_parts
+from sketchtune.space.cuda.tensor_tiles import METHODS, Packing, TensorProduct, TensorTiling
+from sketchtune.space.cuda.tensor_work import PACK_THREADS, TensorWork
 from sketchtune.space.intrinsics import Fit
+from sketchtune.space.planning import Choose, Member, claim
 from sketchtune.target import Target
 
 _log = logging.getLogger(__name__)
 
-GREED = 8  # a tiling is drawn in proportion to its speed to this power
-MAX_SLOWDOWN = 1.35  # a plan gets a sketch if it comes this close to the best; the best of `mma.sync` always does
+KIND = "tensor"
 MIN_SIDE = 4  # with fewer rows or columns it is a product with a vector, and bound by memory
 MIN_THIN_WORK = 1 << 16  # elements of such a product's matrix; with fewer, its time is that of a launch
 SPLIT_OUTPUTS = 2048  # for each multiprocessor: half of a good tile. Split-K is offered for a result with fewer.
 MIN_SPLIT_DEPTH = 512
 MOSTLY_USEFUL = 0.5  # with more padding than this, ordinary tiles stay in the running
-PACK_THREADS = 256
 
 
 def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
@@ -56,27 +60,74 @@ def tile_for_intrinsics(sch: Schedule, block: BlockRV, fits: Sequence[Fit], targ
             with branch(sch, results) as tiled:
                 _tile_for_threads(tiled, block, fit)
     own = len(results)
-    matrices = _facing_output(sch.get(block).definition, [fit for fit in fits if _is_for_tensor_cores(fit)])
-    if not matrices or not (probed := _probe(sch, block, matrices[0])):
+    matrices = _matrices(sch.get(block).definition, fits)
+    with branch(sch, []) as copied:
+        roles = dict.fromkeys(neighbours.own_producers(copied, block) if matrices else (), "operand")
+        probe = copied.copy()
+        packing = _packing(probe, block, _fused(probe, block, matrices[0])) if matrices else None
+        after = copied.get_consumers(block)
+        while after and not probe.has(after[0]):
+            roles[after[0]], after = "epilogue", copied.get_consumers(after[0])
+        for way in _ways(matrices, packing, target) if packing else ():
+            results.append(claimed := copied.copy())
+            claim(claimed, KIND, {block: way, **roles})
+    if len(results) == own:
         reason = "its operands cannot be packed" if matrices else "none fits it, or it is too small"
         _log.debug("block %s gets no tensor-core instruction: %s", sch.get(block).name, reason)
-        return [*results, sch]
-    sources, result = probed
-    plans = [plan for fit in matrices for plan in _plans(fit, sources, result, target)]
-    rated = _rated(plans, target)
-    portable = next((plan for _, plan in rated if plan.lanes == WARP), None)
-    offered = [pair for pair in rated if pair[0][0][0] <= MAX_SLOWDOWN * rated[0][0][0][0] or pair[1] is portable]
-    # The model has never been held against timings of the next kinds, so they are added, and displace nothing.
-    unpacking = _unpacking(plans, sources)
-    if unpacking and min(matrices[0].extents[x] for x in "mn") < MIN_SIDE:
-        offered = []  # Weights that are read once must not be gathered element by element, nor packed first.
-    for kind in unpacking, _split(plans, target), _split(unpacking, target):
-        offered += _rated(kind, target)[:1]
-    for tilings, plan in offered:
-        with branch(sch, results) as tiled:
-            _tile(tiled, block, plan, sources, tilings)
     suffices = len(results) > own and max(fit.useful for fit in matrices) >= MOSTLY_USEFUL
     return results if suffices else [*results, sch]
+
+
+def _ways(fits: list[Fit], packing: Packing, target: Target) -> list[list[str]]:
+    """The methods that suit a product, each with "whole" sums and with "split" ones; the likeliest first."""
+    extents, methods = fits[0].extents, list(METHODS)
+    if any(source.narrow for source in packing.sources) and min(extents["m"], extents["n"]) < MIN_SIDE:
+        methods = ["unpack"]  # Weights that are read once must not be gathered element by element, nor packed first.
+    if not all(source.is_box or source.is_constant for source in packing.sources):
+        methods.sort(key="wgmma_tma".__eq__)  # It would copy an operand in every call.
+    splits = prod(extents[x] for x in "bmn") <= SPLIT_OUTPUTS * target.cores and extents["k"] >= MIN_SPLIT_DEPTH
+    ways = [[method, sums] for sums in ("whole", "split")[: 1 + splits] for method in methods]
+    return [way for way in ways if TensorProduct(fits, packing, target, way[0], way[1] == "split").is_possible]
+
+
+class TensorPlanner:
+    def __init__(self, members: list[Member], sch: Schedule, target: Target) -> None:
+        ((block, (method, sums)),) = (member for member in members if isinstance(member.role, list))
+        fits = _matrices(block.definition, [f for f in intrinsics.fits(block.definition, target) if f.shifted is None])
+        self._members, self.is_portable = members, all(fit.name in INSTRUCTIONS for fit in fits)
+        probe = Schedule(sch.func, seed=0)
+        packing = _packing(probe, *self._packed(probe, fits[0], {}))
+        self._product = TensorProduct(fits, packing, target, method, sums == "split")
+
+    @cached_property
+    def _work(self) -> TensorWork:
+        return TensorWork(self._product)
+
+    def plan(self, choose: Choose) -> TensorTiling:
+        return self._product.choose(choose)
+
+    def nests(self, plan: TensorTiling) -> list[KernelWork]:
+        return self._work.kernels(plan)
+
+    def apply(self, sch: Schedule, plan: TensorTiling) -> None:
+        multiples = {"m": plan.rows, "n": plan.columns, "k": plan.parts * plan.depth}
+        _tile(sch, *self._packed(sch, self._product.fit(plan.columns), multiples), self._product, plan)
+
+    def _packed(self, sch: Schedule, fit: Fit, multiples: Mapping[str, int]) -> tuple[BlockRV, intrinsics.Copies]:
+        """Make the block a product of padded matrices, and merge the other members into the copies."""
+        members = list(zip(neighbours.release(sch, self._members), (role for _, role in self._members)))
+        block = next(block for block, role in members if isinstance(role, list))
+        copies = intrinsics.pack(sch, block, fit, multiples)
+        for member, role in members:
+            if role == "operand":
+                sch.compute_inline(member)
+            elif role == "epilogue":
+                sch.reverse_compute_inline(member, producer=copies.c)
+        return block, copies
+
+
+def _matrices(definition: Definition, fits: Sequence[Fit]) -> list[Fit]:
+    return _facing_output(definition, [fit for fit in fits if _is_for_tensor_cores(fit)])
 
 
 def _is_for_tensor_cores(fit: Fit) -> bool:
@@ -87,34 +138,6 @@ def _is_for_tensor_cores(fit: Fit) -> bool:
     return takes_tiles and (thin >= MIN_SIDE or (is_large and fit.pattern.a.scope != "shared"))
 
 
-def _rated(plans: list[TensorPlan], target: Target) -> list[tuple[list[tuple[float, TensorTiling]], TensorPlan]]:
-    """The plans that have tilings, with those, the fastest first."""
-    rated = ((best_tilings(plan, target), plan) for plan in plans)
-    return sorted((pair for pair in rated if pair[0]), key=lambda pair: pair[0][0][0])
-
-
-def _split(plans: list[TensorPlan], target: Target) -> list[TensorPlan]:
-    return [
-        plan._replace(split=True, staged=False, result_bytes=dtypes.itemsize(plan.fit.pattern.c.dtype))
-        for plan in plans
-        if prod(plan.fit.extents[x] for x in "bmn") <= SPLIT_OUTPUTS * target.cores
-        and plan.fit.extents["k"] >= MIN_SPLIT_DEPTH
-    ]
-
-
-def _unpacking(plans: list[TensorPlan], sources: list[OperandLayout]) -> list[TensorPlan]:
-    """The plans of `mma.sync` in which quantised operands are unpacked on their way from shared memory."""
-    found = []
-    for plan in (plan for plan in plans if plan.lanes == WARP and any(source.narrow for source in sources)):
-        extents = plan.fit.extents
-        shares = (s.narrow.nbytes / (extents[x] * extents["k"]) if s.narrow else 0 for s, x in zip(sources, "mn"))
-        packed, gathered = (
-            tuple(own and not s.narrow for own, s in zip(way, sources)) for way in (plan.packed, plan.gathered)
-        )
-        found.append(plan._replace(packed=packed, gathered=gathered, narrow_bytes=tuple(min(x, 1) for x in shares)))
-    return found
-
-
 def _facing_output(definition: Definition, fits: list[Fit]) -> list[Fit]:
     """Keep the fits whose columns run along the output's memory, since a lane holds neighbours in a row."""
     written = stage.element(definition) or ()
@@ -123,69 +146,38 @@ def _facing_output(definition: Definition, fits: list[Fit]) -> list[Fit]:
     return facing or [fit for fit in fits if not fit.swapped]
 
 
-def _packed(sch: Schedule, block: BlockRV, fit: Fit, multiples: Mapping[str, int | ExprRV]) -> intrinsics.Copies:
-    """Make the block a product of padded matrices, and merge the element-wise stages around it into the copies."""
-    copies = intrinsics.pack(sch, block, fit, multiples)
+def _fused(sch: Schedule, block: BlockRV, fit: Fit) -> intrinsics.Copies:
+    """Make the block a product of padded matrices, and merge all element-wise stages around it into the copies."""
+    copies = intrinsics.pack(sch, block, fit, {})
     for copy in (copies.a, copies.b):
-        tried: set[object] = set()
-        while producer := next((p for p in sch.get_producers(copy) if p.value not in tried), None):
-            tried.add(producer.value)
-            inline.try_inline(sch, producer)
+        neighbours.inline_producers(sch, copy)
     intrinsics.fuse_epilogue(sch, copies.c)
     return copies
 
 
-def _probe(sch: Schedule, block: BlockRV, fit: Fit) -> tuple[list[OperandLayout], Definition] | None:
-    """Pack a copy of the schedule, to see how A and B lie in memory and which stage writes the result."""
-    with attempt(probe := sch.copy()):
-        a, b, c = _packed(probe, block, fit, {})
-        constants = constant_buffers(sch.func)
-        sources = [layout_of(probe.get(copy).definition, at, constants) for copy, at in ((a, -1), (b, -2))]
-        return sources, probe.get(c).definition
-    return None
+def _packing(sch: Schedule, block: BlockRV, copies: intrinsics.Copies) -> Packing:
+    a, b, c = (sch.get(copy).definition for copy in copies)
+    constants = constant_buffers(sch.func)
+    return Packing((a, b, c), sch.get(block).definition, (layout_of(a, -1, constants), layout_of(b, -2, constants)))
 
 
-def _plans(fit: Fit, sources: list[OperandLayout], result: Definition, target: Target) -> list[TensorPlan]:
-    slow, neither = tuple(not source.in_vectors for source in sources), (False, False)
-    output, size = writes(result)[0], dtypes.itemsize(writes(result)[0].dtype)
-    in_rows = (stage.element(result) or ())[-1:] == (result.axes[-1].var.index,)
-    staged = "sm_90a" in target.features and in_rows and output.shape[-1] * size % BOX_ALIGNMENT == 0
-    staged = staged and has_aligned_rows(output)
-    plain = TensorPlan(fit, by_tma=False, packed=neither, gathered=slow, staged=staged, result_bytes=size)
-    plain = plain._replace(constant=tuple(source.is_constant for source in sources))
-    plans = [plain, plain._replace(packed=slow, gathered=neither)] if any(slow) else [plain]
-    if fit.pattern.a.scope == "shared" and len(fit.axes["b"]) + 2 <= MAX_RANK:  # the rank even if packed
-        plans.append(plain._replace(by_tma=True, packed=tuple(not s.is_box for s in sources), gathered=neither))
-    return plans
-
-
-def _tile(
-    sch: Schedule,
-    block: BlockRV,
-    plan: TensorPlan,
-    sources: list[OperandLayout],
-    rated: list[tuple[float, TensorTiling]],
-) -> None:
-    weights = [max(round((rated[0][0] / cycles) ** GREED, 4), 1e-4) for cycles, _ in rated]
-    fields = TensorTiling._fields[: None if plan.split else -2]
-    drawn = dict(zip(fields, sch.sample_tuple([list(tiling[: len(fields)]) for _, tiling in rated], weights)))
-    pattern = plan.fit.pattern
-    multiples = {"m": drawn["rows"], "n": drawn["columns"], "k": drawn["round" if plan.split else "depth"]}
-    copies = _packed(sch, block, plan.fit, multiples)
-    if plan.split:
-        turns, part, _ = sch.split(sch.get_loops(block)[-1], [None, drawn["parts"], drawn["depth"]])
+def _tile(sch: Schedule, block: BlockRV, copies: intrinsics.Copies, product: TensorProduct, plan: TensorTiling) -> None:
+    fit, kernels = product.fit(plan.columns), [copies.c]
+    pattern, sources = fit.pattern, product.packing.sources
+    if plan.merge:
+        turns, part, _ = sch.split(sch.get_loops(block)[-1], [None, plan.parts, plan.depth])
         sch.reorder(part, *sch.get_loops(block)[:-3], turns)
         total, block = block, sch.rfactor(part, 0)
         sch.fuse(*sch.get_loops(block)[-2:])
-        _add_parts(sch, total, copies.c)
+        add_parts(sch, total, copies.c, plan.merge)
         copies = copies._replace(c=sch.cache_write(block, 0, pattern.c.scope))
     else:
         sch.set_scope(block, 0, pattern.c.scope)
     lanes = BOX_ALIGNMENT // dtypes.itemsize(pattern.a.dtype)
 
     tiles, fragments = list[tuple[BlockRV, bool, int]](), list[BlockRV]()
-    for copy, operand, source, packed, narrow in zip(copies, pattern.operands, sources, plan.packed, plan.narrow_bytes):
-        if narrow and source.narrow:
+    for copy, operand, source, packed in zip(copies, pattern.operands, sources, plan.packed):
+        if product.unpacks and source.narrow:
             stored = sch.cache_read(copy, reads(sch.get(copy).definition).index(source.narrow), "shared", [copy])
             sch.set_scope(copy, 0, operand.scope)
             # Lanes read down a column, and would meet in one bank unless rows are an odd number of vectors apart.
@@ -200,6 +192,7 @@ def _tile(
         if packed:
             tile = _read(sch, block, copy, "shared")
             _pack_in_kernel(sch, copy, lanes, is_turned, along_depth != source.along_depth)
+            kernels.append(copy)
         else:
             sch.set_scope(tile := copy, 0, "shared")
         tiles.append((tile, is_turned, lanes))
@@ -207,9 +200,10 @@ def _tile(
             fragments.append(_read(sch, block, tile, operand.scope))
 
     *batch, rows, columns, depth = sch.get_loops(block)
-    m = sch.split(rows, [None, drawn["band"], drawn["warps_down"], drawn["tiles_down"], pattern.size("m")])
-    n = sch.split(columns, [None, drawn["warps_across"], drawn["tiles_across"], pattern.size("n")])
-    fetch, step, k = sch.split(depth, [None, drawn["steps"], pattern.size("k")])
+    tall, wide = plan.rows // plan.down // pattern.size("m"), plan.columns // plan.across // pattern.size("n")
+    m = sch.split(rows, [None, product.band(plan), plan.down, tall, pattern.size("m")])
+    n = sch.split(columns, [None, plan.across, wide, pattern.size("n")])
+    fetch, step, k = sch.split(depth, [None, plan.depth // pattern.size("k"), pattern.size("k")])
     sch.reorder(m[0], n[0], m[1], m[2], n[1], fetch, step, m[3], n[2], m[4], n[3], k)
     grid, warps = sch.fuse(*batch, m[0], n[0], m[1]), sch.fuse(m[2], n[1])
     sch.reverse_compute_at(copies.c, warps, preserve_unit_loops=True)
@@ -219,31 +213,23 @@ def _tile(
     for tile, is_turned, width in tiles:
         sch.compute_at(tile, fetch, preserve_unit_loops=True)
         loops = _last_two(sch, tile, is_turned)
-        if not plan.by_tma:
-            _, *threads, within = sch.split(sch.fuse(*loops), [None, drawn["warps"], plan.lanes, width])
+        if not product.by_tma:
+            _, *threads, within = sch.split(sch.fuse(*loops), [None, plan.down * plan.across, product.lanes, width])
             for loop, axis in zip(threads, ("threadIdx.y", "threadIdx.x")):
                 sch.bind(loop, axis)
             sch.vectorize(within)
     sch.bind(grid, "blockIdx.x")
     sch.annotate(copies.c, DYNAMIC_SHARED, 1)
-    sch.annotate(fetch, PIPELINE_STAGES, drawn["stages"])
-    if plan.by_tma:
+    sch.annotate(fetch, PIPELINE_STAGES, plan.stages)
+    if product.by_tma:
         sch.annotate(fetch, TMA_LOADS, 1)
-    if plan.staged:
-        sch.annotate(sch.get_loops(copies.c)[-1], STORE_SLOTS, drawn["slots"])
+    if product.staged:
+        sch.annotate(sch.get_loops(copies.c)[-1], STORE_SLOTS, plan.slots)
     sch.decompose_reduction(block, fetch)
     for loop in (step, m[3], n[2]):
         sch.unroll(loop)
-    sch.tensorize(m[4], plan.fit.name)
-
-
-def _add_parts(sch: Schedule, total: BlockRV, result: BlockRV) -> None:
-    """Make the kernel in which each thread adds up the parts of one element, and writes that."""
-    grid, threads = sch.split(sch.fuse(*sch.get_loops(result)), [None, PACK_THREADS])
-    sch.compute_at(total, threads)
-    sch.set_scope(total, 0, "local")
-    sch.bind(grid, "blockIdx.x")
-    sch.bind(threads, "threadIdx.x")
+    sch.tensorize(m[4], fit.name)
+    neighbours.unroll_kernels(sch, [copies.c, *kernels], plan.unroll)
 
 
 def _read(sch: Schedule, block: BlockRV, producer: BlockRV, scope: str) -> BlockRV:
@@ -277,7 +263,7 @@ def _pack_in_kernel(sch: Schedule, copy: BlockRV, lanes: int, is_turned: bool, t
 
 def _tile_for_threads(sch: Schedule, block: BlockRV, fit: Fit) -> None:
     """Tile for an intrinsic that a single thread runs: each thread computes one of the intrinsic's tiles."""
-    copies, letters = _packed(sch, block, fit, {}), "bmnk" if "b" in fit.pattern.sizes else "mnk"
+    copies, letters = _fused(sch, block, fit), "bmnk" if "b" in fit.pattern.sizes else "mnk"
     loops = sch.get_loops(block)
     parts = {x: sch.split(loop, [None, fit.pattern.size(x)]) for x, loop in zip(letters, loops[-len(letters) :])}
     *spatial, fetch = (*loops[: -len(letters)], *(outer for outer, _ in parts.values()))

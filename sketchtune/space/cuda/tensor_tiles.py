@@ -1,140 +1,176 @@
-"""Choosing tiles for tensor cores. As in `tiles.py`, a rough model puts the good ones on offer."""
+"""The sites of a product on tensor cores. As in `tiles.py`, this says what is legal and prices nothing."""
 
+from collections.abc import Hashable, Sequence
 from itertools import product
-from math import gcd, inf
+from math import gcd, prod, sqrt
 from typing import NamedTuple
 
-from sketchtune.analysis import launch
+from sketchtune.analysis import launch, stage
+from sketchtune.analysis.access import writes
+from sketchtune.analysis.boxes import BOX_ALIGNMENT, MAX_RANK, has_aligned_rows
 from sketchtune.ir import dtypes
 from sketchtune.ir.instructions import WARP
+from sketchtune.ir.stmt import Definition
+from sketchtune.space.cuda.operands import OperandLayout
+from sketchtune.space.cuda.split_sums import Merge, choose_merge
 from sketchtune.space.intrinsics import Fit
+from sketchtune.space.planning import Choose
 from sketchtune.target import Target
-from sketchtune.target.cuda import RATES
 
-MAX_TILES = 24  # the tilings that a sketch's site offers
+# "unpack" is `mma.sync` on quantised operands, which are fetched as they are stored and unpacked in registers.
+METHODS = "unpack", "wgmma_tma", "wgmma", "mma"
 
 MAX_THREADS, MAX_SUMS = 256, 128  # threads in a block, and a thread's accumulators: half of its registers
-SPARE_REGISTERS = 56  # for operands, addresses and counters
+COUNTS = (1, 2, 4)  # of the warps along a side of a tile, and of each one's instructions
 DEPTH_BYTES = (32, 64, 128, 256)  # K blocking: the bytes of a row of A in one fetch
 STAGES = (2, 3, 4, 6)
 SLOTS = (0, 2, 4)  # staging slots of each warp, from which TMA stores the result
 PARTS = (2, 4, 8, 16, 32, 64, 128)  # of a split sum
 MIN_FETCHES_IN_PART = 2
+UNROLLS = (0, 64, 1024)  # statements, for the loops in which threads fetch or add up the parts
 BAND = 16  # rows of tiles that blocks go down before they move right, so that those running at once share operands
 
+USUAL_SPLIT_TILE = 64 * 64  # results of a block; a split sum usually has the parts that fill the device with such tiles
+USUAL_WARP_SIDE = 64
+MIN_PACKED_USES = 256  # of each element, from which an operand is usually packed rather than gathered
 
-class TensorPlan(NamedTuple):
-    """An instruction, and how its operands A and B reach shared memory and its result leaves the registers."""
 
-    fit: Fit
-    by_tma: bool
-    packed: tuple[bool, ...]  # through a copy in global memory, which is padded and aligned
-    gathered: tuple[bool, ...]  # element by element, for want of aligned vectors
-    staged: bool  # whether TMA can write the result
-    result_bytes: int  # of an element
-    split: bool = False  # whether blocks share the sum, and a second kernel adds their parts
-    narrow_bytes: tuple[float, ...] = (0, 0)  # of an element that is fetched as it is stored, and unpacked in registers
-    constant: tuple[bool, ...] = (False, False)  # so that packing is done once, ahead of the calls
+class Packing(NamedTuple):
+    """A product once it is one of padded matrices, with the stages around it merged into the copies."""
 
-    @property
-    def lanes(self) -> int:
-        return launch.lanes_of(self.fit.pattern.c.scope)
+    copies: tuple[Definition, Definition, Definition]  # of A, of B and of the result
+    update: Definition
+    sources: tuple[OperandLayout, OperandLayout]
+
+
+class _Shape(NamedTuple):
+    columns: int
+    rows: int
+    across: int
+    down: int
 
 
 class TensorTiling(NamedTuple):
     """A block's tile and its split among warps. For `wgmma`, a "warp" here is a warpgroup."""
 
-    rows: int  # of a block's tile
     columns: int
+    rows: int
+    across: int  # warps
+    down: int
     depth: int
-    warps: int
-    warps_down: int
-    warps_across: int
-    tiles_down: int  # instructions of each warp
-    tiles_across: int
-    steps: int
     stages: int
-    band: int
     slots: int
-    parts: int = 1
-    round: int = 0  # the depth of one fetch of each part
+    packed: tuple[bool, ...]  # by operand: through a copy in global memory, which is padded and aligned
+    unroll: int
+    parts: int
+    merge: Merge | None
+
+    @property
+    def family(self) -> Hashable:
+        return self.rows, self.columns
 
 
-def best_tilings(plan: TensorPlan, target: Target) -> list[tuple[float, TensorTiling]]:
-    """Tilings with their estimated cycles, the fastest first."""
-    (m, n, k), size = map(plan.fit.pattern.size, "mnk"), dtypes.itemsize(plan.fit.pattern.a.dtype)
-    across = (1, 2, 4) if plan.lanes == WARP else (1,)  # `wgmma` has a wider form instead
-    extents, rated = plan.fit.extents, []
-    for down, right, tall, wide, depth, stages in product((1, 2, 4), across, (1, 2, 4), across, DEPTH_BYTES, STAGES):
-        if (down > 1 and tall * m >= extents["m"]) or (right > 1 and wide * n >= extents["n"]):
-            continue  # one warp covers that side, and the others would idle
-        rows, columns, depth = down * tall * m, right * wide * n, depth // size
-        band = gcd(-(-extents["m"] // rows), BAND)
-        for slots, parts in product(SLOTS if plan.staged else SLOTS[:1], PARTS if plan.split else [1]):
-            tiling = TensorTiling(
-                rows,
-                columns,
-                depth,
-                down * right,
-                down,
-                right,
-                tall,
-                wide,
-                depth // k,
-                stages,
-                band,
-                slots,
-                parts,
-                parts * depth,
-            )
-            if (time := cycles(plan, tiling, target)) < inf:
-                rated.append((time, tiling))
-    return sorted(rated)[:MAX_TILES]
+class TensorProduct:
+    """A product, with one of the `METHODS`. With `split`, blocks share the sum and a second kernel adds their parts."""
 
+    def __init__(self, fits: Sequence[Fit], packing: Packing, target: Target, method: str, split: bool) -> None:
+        self.packing, self.target, self.split, self.extents = packing, target, split, fits[0].extents
+        self.by_tma, self.unpacks = method == "wgmma_tma", method == "unpack"
+        reads_shared = method.startswith("wgmma")
+        own = [f for f in fits if (f.pattern.a.scope == "shared") == reads_shared and f.swapped == fits[0].swapped]
+        self._fits = {fit.pattern.size("n"): fit for fit in reversed(own)}  # `wgmma` comes in several widths
+        pattern, result = (own or fits)[0].pattern, packing.copies[2]
+        self.lanes, self.itemsize = launch.lanes_of(pattern.c.scope), dtypes.itemsize(pattern.a.dtype)
+        self.sum_bytes, output = dtypes.itemsize(pattern.c.dtype), writes(result)[0]
+        in_rows = (stage.element(result) or ())[-1:] == (result.axes[-1].var.index,)
+        is_box = in_rows and output.shape[-1] * output.itemsize % BOX_ALIGNMENT == 0 and has_aligned_rows(output)
+        self.staged = "sm_90a" in target.features and is_box and not split  # whether TMA can write the result
+        self._result_bytes, self._depths = output.itemsize, [size // self.itemsize for size in DEPTH_BYTES]
+        self._parts = [parts for parts in (PARTS if split else [1]) if self._has_loop(parts, self._depths[0])]
+        self._shapes = sorted(shape for fit in self._fits.values() for shape in self._shapes_of(fit))
+        has_rank = not self.by_tma or len(fits[0].axes["b"]) + 2 <= MAX_RANK  # the rank even if packed
+        has_use = not self.unpacks or any(source.narrow for source in packing.sources)
+        self.is_possible = bool(self._parts and self._shapes and has_rank and has_use)
 
-def cycles(plan: TensorPlan, tiling: TensorTiling, target: Target) -> float:
-    """The estimated cycles of the busiest multiprocessor; infinite if the tiling does not fit it."""
-    extents, size = plan.fit.extents, dtypes.itemsize(plan.fit.pattern.a.dtype)
-    sides, threads = (tiling.rows, tiling.columns), tiling.warps * plan.lanes
-    outputs, fetches = tiling.rows * tiling.columns, -(-extents["k"] // tiling.round)
-    fetched = int(sum(side * (narrow or size) for side, narrow in zip(sides, plan.narrow_bytes)) * tiling.depth)
-    if plan.split and fetches < MIN_FETCHES_IN_PART:
-        return inf
-    staging = tiling.slots * launch.SLOT_BYTES * threads // WARP
-    ring = fetched * (tiling.stages if plan.by_tma else min(tiling.stages, fetches))
-    shared = (ring + staging if plan.by_tma else max(ring, staging)) + launch.SPARE_SHARED_BYTES
-    resident = launch.resident_blocks(threads, outputs // threads + SPARE_REGISTERS, shared, target)
-    has_idle_stages = tiling.stages > max(fetches, STAGES[0]) + plan.by_tma * 2
-    if not resident or threads > MAX_THREADS or outputs > threads * MAX_SUMS or has_idle_stages:
-        return inf
-    written = outputs * plan.result_bytes
-    if (plan.by_tma and fetches == 1) or (tiling.slots > SLOTS[1] and staging > written):  # no loop; idle slots
-        return inf
+    def fit(self, columns: int) -> Fit:
+        return self._fits[columns if self.lanes > WARP else min(self._fits)]
 
-    blocks = extents["b"] * -(-extents["m"] // tiling.rows) * -(-extents["n"] // tiling.columns) * tiling.parts
-    occupancy = launch.occupancy(blocks, threads, resident, target)
-    # A warp loads each operand once for its whole tile; `wgmma` reads both anew in every instruction.
-    reads = tiling.warps_across * tiling.rows + tiling.warps_down * tiling.columns
-    reads += (tiling.tiles_down - 1) * tiling.warps_down * tiling.columns * (plan.lanes > WARP)
-    gathers = sum(side for side, gathered in zip(sides, plan.gathered) if gathered) * tiling.depth
-    uses = tiling.warps_across * tiling.rows, tiling.warps_down * tiling.columns
-    unpacked = sum(count for count, narrow in zip(uses, plan.narrow_bytes) if narrow) * tiling.depth
-    busy = launch.overlapped(
-        outputs * tiling.depth * size / (launch.tensor_core_rate(plan.lanes) * occupancy.tensor_core_share),
-        (reads * tiling.depth * size + fetched) / RATES.l1_bytes_per_cycle,
-        fetched / RATES.l2_line_bytes_per_cycle * max(launch.LINE_BYTES / (tiling.depth * size), 1) ** 0.5,
-        gathers * RATES.gather_cycles + unpacked * RATES.unpack_cycles / occupancy.issue_share,
-    )
-    step = launch.step_cycles(busy, plan.by_tma, 2 if gathers else tiling.stages, occupancy.active)
-    store_rate = RATES.fragment_store_bytes_per_cycle
-    if tiling.slots:  # What fits the slots is sent while the next tile is under way, if this block has one.
-        stores = (max(written - staging * plan.by_tma, 0) + written / 8) / (1.5 * store_rate)
-    else:
-        stores = outputs * max(plan.result_bytes, 4) / store_rate
-    ends = stores + RATES.tile_fetch_cycles * (not plan.by_tma)
-    tile = launch.overlapped(fetches * step + ends / occupancy.active, written / RATES.dram_bytes_per_cycle)
-    each_call = (packed and not constant for packed, constant in zip(plan.packed, plan.constant))
-    packs = [extents["b"] * extents[x] * extents["k"] * size for x, packed in zip("mn", each_call) if packed]
-    packs += [extents["b"] * extents["m"] * extents["n"] * tiling.parts * plan.result_bytes // 2] * plan.split
-    packing = sum(RATES.extra_kernel_cycles + 2 * n / (RATES.pack_bytes_per_cycle * target.cores) for n in packs)
-    return float(occupancy.turns * tile + RATES.tile_fetch_cycles + packing)
+    def band(self, tiling: TensorTiling) -> int:
+        return gcd(-(-self.extents["m"] // tiling.rows), BAND)
+
+    def fetches(self, parts: int, depth: int) -> int:
+        return -(-self.extents["k"] // (parts * depth))
+
+    def stored_bytes(self, side: int) -> float:
+        """Those of an element of A (0) or B (1) in shared memory."""
+        if not (self.unpacks and (narrow := self.packing.sources[side].narrow)):
+            return self.itemsize
+        return min(narrow.nbytes / (self.extents["mn"[side]] * self.extents["k"]), 1)
+
+    def choose(self, choose: Choose) -> TensorTiling:
+        outputs, cores = prod(self.extents[x] for x in "bmn"), self.target.cores
+        parts = choose("parts", self._parts, cores * USUAL_SPLIT_TILE / outputs)
+        shape = self._choose_shape(choose, min(outputs * parts / cores, MAX_THREADS * MAX_SUMS))
+
+        def fits(depth: int, stages: int, slots: int) -> bool:
+            fetched = (shape.rows * self.stored_bytes(0) + shape.columns * self.stored_bytes(1)) * depth
+            staging = slots * launch.SLOT_BYTES * shape.across * shape.down * self.lanes // WARP
+            ring = fetched * (stages if self.by_tma else min(stages, self.fetches(parts, depth)))
+            shared = ring + staging if self.by_tma else max(ring, staging)
+            has_idle_slots = slots > SLOTS[1] and staging > shape.rows * shape.columns * self._result_bytes
+            return shared + launch.SPARE_SHARED_BYTES <= self.target.l1_bytes and not has_idle_slots
+
+        depths = [n for n in self._depths[1:] if self._has_loop(parts, n) and n < 2 * self.extents["k"]]
+        depths = [self._depths[0], *(n for n in depths if fits(n, STAGES[0], 0))]
+        depth = choose("depth", depths, launch.LINE_BYTES // self.itemsize)
+        most = max(self.fetches(parts, depth), STAGES[0]) + 2 * self.by_tma  # TMA goes on to the next tile's
+        options = [STAGES[0], *(n for n in STAGES[1:] if n <= most and fits(depth, n, 0))]
+        stages = choose("stages", options, 4 if self.by_tma else 3)
+        slots = choose("slots", [0, *(n for n in SLOTS[1:] if self.staged and fits(depth, stages, n))], SLOTS[1])
+        packed = tuple(self._choose_packing(choose, side) for side in range(2))
+        unroll = choose("unroll", UNROLLS[-1:] if self.by_tma and not self.split else UNROLLS, UNROLLS[-1])
+        sums = [axis.var.extent for axis in self.packing.copies[2].axes]
+        merge = choose_merge(choose, sums, self.sum_bytes, self.target) if self.split else None
+        return TensorTiling(*shape, depth, stages, slots, packed, unroll, parts, merge)
+
+    def _choose_shape(self, choose: Choose, area: float) -> _Shape:
+        """The usual tile has about so many results, and is twice as wide as it is high where the rows allow."""
+        shapes = self._shapes
+
+        def narrow(name: str, field: int, usual: float) -> int:
+            nonlocal shapes
+            chosen: int = choose(name, sorted({shape[field] for shape in shapes}), usual)
+            shapes = [shape for shape in shapes if shape[field] == chosen]
+            return chosen
+
+        columns = narrow("columns", 0, max(sqrt(1.5 * area), area / self.extents["m"]))
+        rows = narrow("rows", 1, area / columns)
+        # Four warps keep a multiprocessor's tensor cores busy, as one warpgroup does.
+        across = narrow("warps.across", 2, max(columns / USUAL_WARP_SIDE, min(sqrt(4 * columns / rows), 4)))
+        narrow("warps.down", 3, max(rows / USUAL_WARP_SIDE, 4 * WARP / self.lanes / across))
+        return shapes[0]
+
+    def _choose_packing(self, choose: Choose, side: int) -> bool:
+        """An operand that cannot be fetched in aligned vectors is packed first, or gathered element by element."""
+        source = self.packing.sources[side]
+        if self.by_tma:
+            return not source.is_box
+        if source.in_vectors or (self.unpacks and source.narrow):
+            return False
+        pays = source.is_constant or self.extents["nm"[side]] >= MIN_PACKED_USES
+        return bool(choose(f"pack.{'ab'[side]}", ("none", "whole"), "whole" if pays else "none") == "whole")
+
+    def _has_loop(self, parts: int, depth: int) -> bool:
+        return self.fetches(parts, depth) >= (MIN_FETCHES_IN_PART if self.split or self.by_tma else 1)
+
+    def _shapes_of(self, fit: Fit) -> list[_Shape]:
+        """Those that fit the registers, and in which no warp and no half of the tile is all padding."""
+        (m, n), found = map(fit.pattern.size, "mn"), []
+        sideways = COUNTS if self.lanes == WARP else (1,)  # `wgmma` has a wider form instead
+        for down, across, tall, wide in product(COUNTS, sideways, COUNTS, sideways):
+            rows, columns, threads = down * tall * m, across * wide * n, down * across * self.lanes
+            is_tall = rows > m and rows // 2 >= self.extents["m"]
+            is_wide = columns > min(self._fits) and columns // 2 >= self.extents["n"]
+            if threads <= MAX_THREADS and rows * columns <= threads * MAX_SUMS and not (is_tall or is_wide):
+                found.append(_Shape(columns, rows, across, down))
+        return found

@@ -1,40 +1,41 @@
-"""Choosing tiles for a reduction with data reuse: a rough model of a multiprocessor, and a search through it.
+"""The sites of a reduction with data reuse that is tiled for warps, without tensor cores.
 
-The model only has to put the good shapes among the few dozen on offer. Measurement picks the best of them.
+This file says which options are legal and sensible, and which is usual. It prices none: that is for the cost model.
 """
 
-import heapq
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import permutations
-from math import gcd, inf, prod
+from collections.abc import Hashable, Mapping
+from functools import cache
+from itertools import takewhile
+from math import gcd, isqrt, prod
 from typing import NamedTuple
 
-from sketchtune.analysis import launch
 from sketchtune.analysis.access import Access, own_accesses
 from sketchtune.analysis.dependence import used_vars
-from sketchtune.forks import cached_property
-from sketchtune.ir.index import Var
+from sketchtune.ir.index import MEMORY, Var
+from sketchtune.ir.instructions import WARP
 from sketchtune.ir.stmt import Definition
-from sketchtune.schedule.sampling import divisors
+from sketchtune.schedule.sampling import divisors, nearest
 from sketchtune.space import patterns
+from sketchtune.space.cuda.classic import UNROLL_STEPS
+from sketchtune.space.cuda.kernels import MAX_VIRTUAL_THREADS, SCRATCH_BYTES
+from sketchtune.space.cuda.split_sums import Merge, choose_merge
+from sketchtune.space.planning import Choose
 from sketchtune.target import Target
-from sketchtune.target.cuda import RATES
+from sketchtune.target.cuda import CP_ASYNC_FEATURE
 
-MAX_TILES = 48  # the tilings that a sketch's site offers
-MAX_RATED = 700  # tilings that the search looks at; more seldom turn up a better one
+# How operands reach registers: through shared memory, where "transposed" ones run along a spatial axis and not along
+# the reduction; or straight from the cache.
+ROUTES = "transposed", "shared", "direct"
+STAGES = (1, 2, 3, 4)
 
 SPARE_REGISTERS = 32  # for addresses and counters
-USUAL_STAGES = 3  # pipeline stages that a tiling must leave room for in shared memory
+MAX_SUMS = 128  # words of a thread's results: half of its registers
 MAX_UNROLLED = 1024  # multiply-adds in straight-line code; more outgrow the instruction cache
 COLUMN_LANES = 8  # a quarter of a warp, whose 16-byte loads then cover each bank once
 
-# These are guesses, never fitted. A warp's instructions for each load of a fetch, each barrier, and its start and end:
-FETCH_COST, BARRIER_COST, FIXED_COST = 4, 16, 80
-CACHE_COST = 2  # how much longer a load keeps the L1 cache busy than it would shared memory
-GUARD_COST = 1.2  # how much slower a tile that may stick out is
-PART_WARP_COST = 1.2  # how much slower a block is that ends in part of a warp, and so fetches raggedly
+# The textbook's tile for a large product: 16x16 threads with 8x8 sums each, and a ring of three fetches of 16 terms.
+USUAL_THREADS, USUAL_COLUMNS, USUAL_SUMS, USUAL_DEPTH, USUAL_STAGES = 256, 16, 64, 16, 3
+USUAL_PART = 64  # terms at least, in a part of a split sum
 
 
 class Side(NamedTuple):
@@ -47,51 +48,49 @@ class Side(NamedTuple):
 
 
 class WarpTiling(NamedTuple):
-    sides: dict[Var, Side]
-    depths: dict[Var, int]  # K blocking: how much of each reduction axis one fetch covers
-    step: int  # how much of the last reduction axis is in registers at once
+    sides: tuple[Side, ...]
+    depths: tuple[int, ...]  # K blocking: how much of each reduction axis one fetch covers
+    held: tuple[int, ...]  # how much of that is in registers at once
+    stages: int
+    padded: tuple[bool, ...]  # by operand: whether its rows in shared memory are an odd number of wide loads apart
+    unroll: int
     parts: int  # split-K: the blocks among which the longest reduction axis is divided
+    merge: Merge | None
+
+    @property
+    def family(self) -> Hashable:
+        return tuple(side.groups * side.run for side in self.sides)
 
 
-Knobs = tuple[int, ...]  # the threads along each spatial axis, their tiles, the depths, the step, the parts
+class WarpProduct:
+    """A reduction, with one route for its operands."""
 
+    def __init__(self, definition: Definition, target: Target, route: str, split: bool) -> None:
+        self.definition, self.target, self.split = definition, target, split
+        self.shared, self._transposed = route != "direct", route == "transposed"
+        self.output = next(access for access in own_accesses(definition) if access.write)
+        self.operands = list({(a.buffer, a.indices): a for a in patterns.inputs(definition) if a.indices}.values())
+        long = [axis for axis in definition.axes if axis.var.extent > 1]
+        # The axis that runs along the output's memory comes last.
+        self.spatial = [axis.var for axis in long if not axis.reduce]
+        self.spatial.sort(key=lambda var: -abs(patterns.offset(self.output).coefficient(var)))
+        self.reducing = [axis.var for axis in long if axis.reduce]
+        self.longest = max(self.reducing, key=lambda var: var.extent)
+        self.parts = [d for d in divisors(self.longest.extent)[1:] if d <= target.cores] if split else [1]
+        rows = [(access.indices[self.row_dim(access)].atom, access) for access in self.operands]
+        # The axes that loads and stores run along, with the elements in each.
+        self._vector_lanes = {var: self.lanes(access) for var, access in (*rows, (self.spatial[-1], self.output))}
+        self._words = -(-self.output.buffer.itemsize // 4)
 
-@dataclass(frozen=True)
-class WarpPlan:
-    """How a reduction's operands reach registers, without tensor cores. Each plan has its own best tilings."""
-
-    definition: Definition
-    target: Target
-    shared: bool  # through shared memory, or straight from the cache to registers
-    transposed: bool  # in shared memory, operands run along a spatial axis and not along the reduction
-    split: bool  # split-K, with a second kernel that adds up the parts
-
-    @cached_property
-    def output(self) -> Access:
-        return next(access for access in own_accesses(self.definition) if access.write)
-
-    @cached_property
-    def spatial(self) -> list[Var]:
-        """The long spatial axes, with the one that runs along the output's memory last."""
-        long = [axis.var for axis in self.definition.axes if not axis.reduce and axis.var.extent > 1]
-        return sorted(long, key=lambda var: -abs(patterns.offset(self.output).coefficient(var)))
-
-    @cached_property
-    def reducing(self) -> list[Var]:
-        return [axis.var for axis in self.definition.axes if axis.reduce and axis.var.extent > 1]
-
-    @cached_property
-    def longest(self) -> Var:
-        return max(self.reducing, key=lambda var: var.extent)
-
-    @cached_property
-    def operands(self) -> list[Access]:
-        return list({(a.buffer, a.indices): a for a in patterns.inputs(self.definition) if a.indices}.values())
+    def has_tile(self, access: Access) -> bool:
+        """Whether a box holds little more than what is read: the buffer is read at one place, and by no gather."""
+        alone = sum(other.buffer is access.buffer for other in self.operands) == 1
+        return alone and MEMORY not in used_vars(access)
 
     def row_dim(self, access: Access) -> int:
         """The dimension of an operand that is innermost in shared memory and in registers."""
         last = len(access.indices) - 1
-        if not self.transposed or not access.indices[last].vars.isdisjoint(self.spatial):
+        if not self._transposed or not access.indices[last].vars.isdisjoint(self.spatial):
             return last
         return next((dim for dim in range(last, -1, -1) if access.indices[dim].atom in self.spatial), last)
 
@@ -99,144 +98,141 @@ class WarpPlan:
         """The elements in the widest load."""
         return self.target.vector_bytes // access.buffer.itemsize
 
-    @cached_property
-    def vector_lanes(self) -> dict[Var, int]:
-        """The spatial axes that loads and stores run along, with the elements in each."""
-        rows = [(access.indices[self.row_dim(access)].atom, access) for access in self.operands]
-        rows.append((self.spatial[-1], self.output))
-        return {var: self.lanes(access) for var, access in rows if isinstance(var, Var) and var in self.spatial}
+    def extent(self, var: Var, parts: int) -> int:
+        """That of an axis within one part of the sum."""
+        return var.extent // parts if var is self.longest else var.extent
+
+    def shared_strides(self, access: Access, box: list[int], padded: bool) -> tuple[list[int], int]:
+        """The strides of an operand's box in shared memory, and its bytes."""
+        row, lanes = self.row_dim(access), self.lanes(access)
+        strides, size = [1] * len(box), box[row] + (lanes - box[row]) % (2 * lanes) * padded
+        for dim in (dim for dim in reversed(range(len(box))) if dim != row):
+            strides[dim], size = size, size * box[dim]
+        return strides, size * access.buffer.itemsize
+
+    def choose(self, choose: Choose) -> WarpTiling:
+        outputs, cores = patterns.size(self.definition, False), self.target.cores
+        wanted = min(cores * USUAL_THREADS * USUAL_SUMS / outputs, self.longest.extent / USUAL_PART)
+        parts = choose("parts", self.parts, wanted)
+        share = outputs * parts / cores  # of a multiprocessor
+        tiles = self._choose_tiles(choose, min(share / USUAL_THREADS, USUAL_SUMS))
+        sides = self._sides(
+            tiles, self._choose_threads(choose, tiles, min(share / prod(tiles.values()), USUAL_THREADS))
+        )
+        depths, held = self._choose_depths(choose, sides, parts)
+        padded, stages = (False,) * len(self.operands), 1
+        if self.shared:
+            padded = tuple(
+                self._goes_down(access) and choose(f"rows.{number}", ("padded", "dense"), None) == "padded"
+                for number, access in enumerate(self.operands)
+            )
+        if self.shared and CP_ASYNC_FEATURE in self.target.features:
+            fetches = prod(-(-self.extent(var, parts) // depth) for var, depth in depths.items())
+            most = min(fetches, self._tiles_that_fit(sides, depths))
+            stages = choose("stages", STAGES[: max(most, 1)], USUAL_STAGES)
+        unroll, shape = choose("unroll", UNROLL_STEPS, UNROLL_STEPS[-1]), self.output.buffer.shape
+        merge = choose_merge(choose, shape, self.output.buffer.itemsize, self.target) if self.split else None
+        blocking = tuple(sides.values()), tuple(depths.values()), tuple(held.values())
+        return WarpTiling(*blocking, stages, padded, unroll, parts, merge)
+
+    def _choose_tiles(self, choose: Choose, sums: float) -> dict[Var, int]:
+        """A thread's tile, usually of about so many sums. Its last side is one wide load before any other grows."""
+        tiles: dict[Var, int] = {}
+        for number, var in enumerate(reversed(self.spatial)):
+            taken, left = prod(tiles.values()), sums / prod(tiles.values())
+            options = [n for n in _ladder(var.extent, 16, 8) if n * taken * self._words <= MAX_SUMS]
+            options = [n for n in options if self._groups(tiles | {var: n}) <= MAX_VIRTUAL_THREADS]
+            usual = left if tiles else max(isqrt(int(sums)), min(left, self.lanes(self.output)))
+            is_shared = any(var not in used_vars(access) for access in self.operands)
+            tiles[var] = choose(f"tile.s{number}", options, _even(var, options, usual if is_shared or not tiles else 1))
+        return tiles
+
+    def _choose_threads(self, choose: Choose, tiles: dict[Var, int], usual: float) -> dict[Var, int]:
+        """Whole warps, if the axes allow it."""
+        runs = {var: self._run(var, tile) for var, tile in tiles.items()}
+        most = self.target.limits.registers // self._registers(tiles, runs) // WARP * WARP
+        most, threads = min(most, self.target.limits.max_threads), dict[Var, int]()
+        for number, var in enumerate(reversed(self.spatial)):
+            taken, needed = prod(threads.values()), -(-var.extent // tiles[var])
+            options = [n for n in _ladder(var.extent, 256, 32) if n * taken <= most and n < 2 * needed]
+            if var is self.spatial[0]:
+                options = [n for n in options if n * taken % WARP == 0] or options
+            wanted = max(usual, WARP) / taken if threads or len(tiles) == 1 else USUAL_COLUMNS
+            threads[var] = choose(f"threads.s{number}", options, _even(var, options, wanted, tiles[var]))
+        return threads
+
+    def _choose_depths(
+        self, choose: Choose, sides: dict[Var, Side], parts: int
+    ) -> tuple[dict[Var, int], dict[Var, int]]:
+        """What one fetch covers of each reduction axis, and what is in registers at once."""
+        tiles, runs = ({var: side.run * side.groups**n for var, side in sides.items()} for n in (1, 0))
+        limits, sums, last = self.target.limits, prod(tiles.values()), self.reducing[-1]
+        threads = -(-prod(side.warps * side.lanes for side in sides.values()) // WARP) * WARP
+        depths = dict.fromkeys(self.reducing, 1)
+
+        def may_hold(held: Mapping[Var, int]) -> bool:
+            room = min(limits.registers_per_thread, limits.registers // threads)
+            return sums * prod(held.values()) <= MAX_UNROLLED and self._registers(tiles, {**runs, **held}) <= room
+
+        def may_fetch(wanted: Mapping[Var, int]) -> bool:
+            if not self.shared:
+                return may_hold(wanted)
+            return sums * wanted[last] <= MAX_UNROLLED and self._tiles_that_fit(sides, wanted) >= 2
+
+        for number, var in enumerate(reversed(self.reducing)):
+            ladder = [n for n in _ladder(var.extent, 64, 12)[1:] if n <= self.extent(var, parts)]
+            options = [1, *takewhile(lambda n, var=var: may_fetch(depths | {var: n}), ladder)]  # type: ignore[misc]
+            usual = _even(var, options, USUAL_DEPTH / prod(depths.values()))
+            depths[var] = choose(f"depth.r{number}", options, usual)
+        if not self.shared:
+            return depths, depths
+        steps = [n for n in _ladder(last.extent, 4, 7) if n == 1 or (depths[last] % n == 0 and may_hold({last: n}))]
+        step = choose("step", steps, self._vector_lanes.get(last, 1))
+        return depths, dict.fromkeys(self.reducing, 1) | {last: step}
+
+    def _sides(self, tiles: dict[Var, int], threads: dict[Var, int]) -> dict[Var, Side]:
+        """Arrange the threads in warps, and each one's tile in runs of one load, so that lanes read side by side."""
+        column, left, lanes = self.spatial[-1], WARP, dict.fromkeys(self.spatial, 1)
+        turns = [(column, COLUMN_LANES if self.shared else left), *((var, left) for var in self.spatial[-2::-1])]
+        for var, most in (*turns, (column, left)):
+            taken = gcd(threads[var] // lanes[var], left, most)
+            lanes[var], left = lanes[var] * taken, left // taken
+        runs = {var: self._run(var, tiles[var]) for var in self.spatial}
+        return {var: Side(threads[var] // lanes[var], tiles[var] // run, lanes[var], run) for var, run in runs.items()}
+
+    def _run(self, var: Var, tile: int) -> int:
+        return gcd(tile, self._vector_lanes.get(var, tile))
+
+    def _groups(self, tiles: Mapping[Var, int]) -> int:
+        return prod(tile // self._run(var, tile) for var, tile in tiles.items())
+
+    def _goes_down(self, access: Access) -> bool:
+        """Whether lanes go down a column of an operand, where they would meet in one bank unless it is padded."""
+        return any(not index.vars.isdisjoint(self.spatial) for index in access.indices[:-1])
+
+    def _registers(self, tiles: Mapping[Var, int], held: Mapping[Var, int]) -> int:
+        """For a thread's sums, and for its operands with half as many again on their way."""
+        values = 0
+        for access in self.operands:
+            groups = prod(tile // held[var] for var, tile in tiles.items() if var in used_vars(access))
+            values += groups * prod(patterns.box(access, held))
+        return (prod(tiles.values()) + 3 * values // 2) * self._words + SPARE_REGISTERS
+
+    def _tiles_that_fit(self, sides: Mapping[Var, Side], depths: Mapping[Var, int]) -> int:
+        """How many fetches shared memory holds."""
+        block = {**{var: prod(side) for var, side in sides.items()}, **depths}
+        sizes = [self.shared_strides(a, patterns.box(a, block), self._goes_down(a))[1] for a in self.operands]
+        return (self.target.l1_bytes - SCRATCH_BYTES) // max(sum(sizes), 1)
 
 
-@lru_cache(maxsize=16)  # A rule meets the same block in every sketch so far.
-def best_tilings(plan: WarpPlan) -> list[tuple[float, WarpTiling]]:
-    """Tilings with their estimated cycles, the fastest first. The search always goes on from the best so far."""
-    ladders = _ladders(plan)
-    start = tuple(ladder[0] for ladder in ladders)
-    rated, frontier = {start: cycles(plan, _tiling(plan, start))}, [(0.0, start)]
-    while frontier and len(rated) < MAX_RATED:
-        for knobs in _neighbours(heapq.heappop(frontier)[1], ladders, len(plan.spatial)):
-            if knobs not in rated:
-                rated[knobs] = cycles(plan, _tiling(plan, knobs))
-                heapq.heappush(frontier, (rated[knobs], knobs))
-    best = heapq.nsmallest(MAX_TILES, rated, key=rated.__getitem__)
-    return [(rated[knobs], _tiling(plan, knobs)) for knobs in best if rated[knobs] < inf]
+@cache
+def _ladder(extent: int, most: int, most_odd: int) -> list[int]:
+    """What divides an axis, and powers of two whether they do or not."""
+    powers = [1 << n for n in range(most.bit_length()) if 1 << n < 2 * extent]
+    return sorted({*powers, *(d for d in range(1, most_odd + 1) if extent % d == 0)})
 
 
-def _ladders(plan: WarpPlan) -> list[list[int]]:
-    """The values of each knob: what divides the axis, and powers of two whether they do or not."""
-
-    def ladder(extent: int, most: int, most_odd: int) -> list[int]:
-        powers = [1 << n for n in range(most.bit_length()) if 1 << n < 2 * extent]
-        return sorted({*powers, *(d for d in range(1, most_odd + 1) if extent % d == 0)})
-
-    threads = [ladder(var.extent, 256, 32) for var in plan.spatial]
-    tiles = [ladder(var.extent, 16, 8) for var in plan.spatial]
-    depths = [[d for d in ladder(var.extent, 64, 12) if d <= var.extent] for var in plan.reducing]
-    steps = ladder(plan.reducing[-1].extent, 4, 7) if plan.shared else [1]
-    parts = [d for d in divisors(plan.longest.extent)[1:] if d <= plan.target.cores] if plan.split else [1]
-    return [*threads, *tiles, *depths, steps, parts or [1]]
-
-
-def _neighbours(knobs: Knobs, ladders: list[list[int]], axes: int) -> Iterator[Knobs]:
-    """One knob a rung up or down, doubled or halved; or a factor of two moved between threads and tiles."""
-
-    def changed(values: Mapping[int, float]) -> Iterator[Knobs]:
-        if all(value in ladders[position] for position, value in values.items()):
-            yield tuple(int(values.get(position, value)) for position, value in enumerate(knobs))
-
-    for position, (value, ladder) in enumerate(zip(knobs, ladders)):
-        rung = ladder.index(value)
-        for other in (*ladder[max(rung - 1, 0) : rung + 2], value * 2, value / 2):
-            yield from changed({position: other})
-    for up, down in permutations(range(2 * axes), 2):
-        if up % axes == down % axes or up // axes == down // axes:
-            yield from changed({up: knobs[up] * 2, down: knobs[down] / 2})
-
-
-def _tiling(plan: WarpPlan, knobs: Knobs) -> WarpTiling:
-    """Arrange the threads in warps, and each one's tile in runs of one load, so that lanes read side by side."""
-    count, column, left = len(plan.spatial), plan.spatial[-1], plan.target.limits.warp_size
-    threads, lanes = dict(zip(plan.spatial, knobs)), dict.fromkeys(plan.spatial, 1)
-    turns = [(column, COLUMN_LANES if plan.shared else left), *((var, left) for var in plan.spatial[-2::-1])]
-    for var, most in (*turns, (column, left)):
-        taken = gcd(threads[var] // lanes[var], left, most)
-        lanes[var], left = lanes[var] * taken, left // taken
-    sides = {}
-    for var, tile in zip(plan.spatial, knobs[count:]):
-        run = gcd(tile, plan.vector_lanes.get(var, tile))
-        sides[var] = Side(threads[var] // lanes[var], tile // run, lanes[var], run)
-    depths = dict(zip(plan.reducing, knobs[2 * count :]))
-    return WarpTiling(sides, depths, gcd(knobs[-2], depths[plan.reducing[-1]]), knobs[-1])
-
-
-def cycles(plan: WarpPlan, tiling: WarpTiling) -> float:
-    """The estimated cycles of the busiest multiprocessor; infinite if the tiling does not fit it."""
-    target, sides = plan.target, tiling.sides
-    threads = prod(side.warps * side.lanes for side in sides.values())
-    sums = prod(side.groups * side.run for side in sides.values())
-    block = {var: prod(side) for var, side in sides.items()} | tiling.depths
-    extents = {var: var.extent // (tiling.parts if var is plan.longest else 1) for var in block}
-    counts = {var: -(-extents[var] // size) for var, size in block.items()}
-    blocks, fetches = tiling.parts * prod(counts[v] for v in sides), prod(counts[v] for v in plan.reducing)
-    held = {plan.reducing[-1]: tiling.step} if plan.shared else tiling.depths
-    steps = prod(tiling.depths.values()) // prod(held.values())
-
-    loads = [_register_loads(plan, access, sides, held) for access in plan.operands]
-    values, instructions, wavefronts = (sum(column) for column in zip(*loads))
-    boxes = [(access, patterns.box(access, block)) for access in plan.operands]
-    tile_bytes = sum(prod(box) * access.buffer.itemsize for access, box in boxes)
-    shared = tile_bytes * min(USUAL_STAGES, fetches) if plan.shared else 0
-    registers = (sums + 3 * values // 2) * -(-plan.output.buffer.itemsize // 4) + SPARE_REGISTERS
-    resident = launch.resident_blocks(threads, registers, shared, target)
-    if not resident or sums * max(tiling.depths[plan.reducing[-1]], prod(held.values())) > MAX_UNROLLED:
-        return inf
-
-    issued: float = steps * (sums * prod(held.values()) + instructions) + 2
-    wavefronts *= steps
-    for access, box in boxes if plan.shared else ():
-        width = gcd(box[-1], plan.lanes(access)) if plan.row_dim(access) == len(box) - 1 else 1
-        moves = -(-prod(box) // (width * threads))
-        issued, wavefronts = issued + FETCH_COST * moves, wavefronts + width * moves
-    issued += BARRIER_COST * plan.shared
-    issued *= GUARD_COST if any(extents[var] % size for var, size in block.items()) else 1
-
-    turns, warps, _, active, waves = occupancy = launch.occupancy(blocks, threads, resident, target)
-    issuing = (fetches * issued + 2 * sums + FIXED_COST) / RATES.schedulers
-    compute = turns * warps * launch.overlapped(issuing, fetches * wavefronts)
-    compute += turns * fetches * RATES.drain_cycles * plan.shared / active**2
-    written = _sector_bytes(plan.output, patterns.box(plan.output, block))
-    traffic = turns * (fetches * sum(_sector_bytes(*pair) for pair in boxes) + written) / RATES.l2_mixed_bytes_per_cycle
-    waiting = waves * (fetches + 1) * RATES.load_cycles / (2 if plan.shared else 1)
-    if tiling.parts > 1:
-        traffic += turns * written / RATES.l2_mixed_bytes_per_cycle
-    time = launch.overlapped(compute / occupancy.issue_share, traffic, waiting)
-    time *= PART_WARP_COST if threads % target.limits.warp_size else 1
-    return time + RATES.extra_kernel_cycles * (tiling.parts > 1)
-
-
-def _register_loads(
-    plan: WarpPlan, access: Access, sides: dict[Var, Side], held: dict[Var, int]
-) -> tuple[int, int, int]:
-    """For one step of an operand: a thread's values, its loads, and the cycles that its warp keeps the memory busy."""
-    box, dim = patterns.box(access, {var: side.run for var, side in sides.items()} | held), plan.row_dim(access)
-    row, used = access.indices[dim], used_vars(access)
-    values = prod(box) * prod(side.groups for var, side in sides.items() if var in used)
-    width = gcd(box[dim], plan.lanes(access)) if isinstance(row.atom, Var) else 1
-    along = prod(side.lanes for var, side in sides.items() if var in row.vars)
-    across = prod(side.lanes for var, side in sides.items() if var in used) // along
-    # Rows lie apart: in shared memory by a multiple of the widest load, and elsewhere in lines of their own.
-    reach = along * box[dim] * access.buffer.itemsize
-    grain = plan.target.vector_bytes if plan.shared else launch.LINE_BYTES
-    lines = -(-across * max(reach, grain) // launch.LINE_BYTES)
-    wavefronts = max(lines, 2 * width // plan.lanes(access)) * (1 if plan.shared else CACHE_COST)
-    return values, values // width, values // width * wavefronts
-
-
-def _sector_bytes(access: Access, box: list[int]) -> int:
-    """What moves to or from the L2 cache for a box, each row of which takes whole sectors."""
-    run = 1
-    for size, extent in zip(box[::-1], access.buffer.shape[::-1]):
-        run *= size
-        if size < extent:
-            break
-    return prod(box) // run * -(-run * access.buffer.itemsize // launch.SECTOR_BYTES) * launch.SECTOR_BYTES
+def _even(var: Var, options: list[int], wanted: float, unit: int = 1) -> int:
+    """The option nearest to what is wanted, of those whose tiles overhang the axis by an eighth at most."""
+    even: int = nearest([n for n in options if -var.extent % (n * unit) <= var.extent // 8] or options, wanted)
+    return even

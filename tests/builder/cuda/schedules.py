@@ -13,6 +13,12 @@ def build(program, target=SM_90):
     return sketchtune.build(sketchtune.parse(program) if isinstance(program, str) else program, target)
 
 
+def sketches_with(func, target, *words):
+    """The sketches whose usual schedule has all these words in its trace."""
+    traces = {sketch: str(sketch.apply({}).trace) for sketch in sketchtune.design_space(func, target)}
+    return [sketch for sketch, trace in traces.items() if all(word in trace for word in words)]
+
+
 def whole_numbers(func, seed=0):
     """Inputs on which sums of products are exact in any order, and no term is 0."""
     rng = np.random.default_rng(seed)

@@ -17,7 +17,7 @@ import sketchtune
 from harness.formulas import FORMULAS
 from sketchtune import Target, workloads
 from sketchtune.builder import compile_func
-from tests.builder.cuda.schedules import whole_numbers
+from tests.builder.cuda.schedules import sketches_with, whole_numbers
 from tests.builder.cuda.sweep import run_sweep
 
 TARGETS = [Target("cuda", arch="sm_90", cores=2), Target("cuda", arch="sm_80", cores=2)]  # so that blocks take turns
@@ -43,17 +43,14 @@ FEATURES = "mma.sync", "ldmatrix", "cp.async.cg", "wgmma.mma_async", "complete_t
 @cache
 def space(case, dtype, target):
     name, sizes = CASES[case]
-    sketches = sketchtune.design_space(workloads.get(name, dtype=dtype, **sizes), target)
-    return [sketch for sketch in sketches if "tensorize" in str(sketch)]
+    return sketches_with(workloads.get(name, dtype=dtype, **sizes), target, "tensorize")
 
 
 def candidate(number, targets=TARGETS):
     """A schedule, its target, what it is, inputs and the right result."""
     turn, case = divmod(number, len(CASES))
     (name, sizes), target, dtype = CASES[case], targets[turn % len(targets)], DTYPES[number % len(DTYPES)]
-    sketch = Random(number).choice(space(case, dtype, target))
-    rng = Random(number)
-    sch = sketch.candidate(rng, [rng.randrange(site.size) for site in sketch.sites])  # unlikely tiles as often
+    sch = Random(number).choice(space(case, dtype, target)).sample(number)
     inputs = whole_numbers(sch.original, number)
     if "int" in dtype:
         rng, limits = np.random.default_rng(number), np.iinfo(dtype)

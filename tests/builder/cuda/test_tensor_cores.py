@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import sketchtune
 from sketchtune import Error, Schedule, Target, te, workloads
 from sketchtune.analysis.launch import PIPELINE_STAGES, STORE_SLOTS, TMA_LOADS
-from tests.builder.cuda.schedules import SM_90, build, whole_numbers
+from tests.builder.cuda.schedules import SM_90, build, sketches_with, whole_numbers
 
 MMA, WGMMA = "mma_m16n16k16_f16_f16", "wgmma_m64n32k16_f16_f16"
 
@@ -47,7 +47,7 @@ def by_hand(name=MMA, *, shared=True, warps="threadIdx.y", tma=False, k=64, coun
 
 
 def tensor_sketches(func, target=SM_90):
-    return [sketch for sketch in sketchtune.design_space(func, target) if "tensorize" in str(sketch)]
+    return sketches_with(func, target, "tensorize")
 
 
 def needs_hopper(request):
@@ -111,8 +111,8 @@ def test_tma_is_offered_for_as_many_dimensions_as_it_has(run, request, batch):
     shapes = [(2,) * len(batch) + matrix for matrix in ((16, 256), (256, 16))]
     func = workloads.einsum(f"{batch}ik,{batch}kj->{batch}ij", *shapes, dtype="float16", accumulate="float32")
     a, b = whole_numbers(func)
-    sketch = max(tensor_sketches(func), key=lambda sketch: TMA_LOADS in str(sketch))
-    assert (TMA_LOADS in str(sketch)) == (len(batch) <= 3)
+    sketch = max(tensor_sketches(func), key=lambda sketch: TMA_LOADS in str(sketch.apply({}).trace))
+    assert (TMA_LOADS in str(sketch.apply({}).trace)) == (len(batch) <= 3)
     assert_array_equal(run(sketch.sample(0), a, b), a.astype(float) @ b)
 
 
@@ -157,7 +157,7 @@ def test_padding_does_not_spread_an_infinity(run, request):
 )
 def test_the_space_holds_only_what_the_target_has(arch, dtype, names):
     sketches = tensor_sketches(product(512, 512, 512, (dtype, dtype, "float32")), Target("cuda", arch=arch))
-    assert {"wgmma" if "wgmma_" in str(sketch) else "mma" for sketch in sketches} == names
+    assert {"wgmma" if "wgmma_" in str(sketch.apply({}).trace) else "mma" for sketch in sketches} == names
 
 
 @pytest.mark.parametrize(

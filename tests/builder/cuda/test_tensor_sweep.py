@@ -9,7 +9,7 @@ CASES = len(tensor_sweep.CASES)
 
 
 def test_sampled_candidates_hold_their_instructions_and_match_numpy():
-    found = {feature for number in (1, 3, 7, 12, 16, 24, 28) for feature in tensor_sweep.check(number)[1]}
+    found = {feature for number in (1, 3, 7, 12, 16, 24, 31) for feature in tensor_sweep.check(number)[1]}
     assert found == set(tensor_sweep.FEATURES)
 
 

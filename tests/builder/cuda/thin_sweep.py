@@ -17,7 +17,7 @@ import sketchtune
 from harness import quantised
 from sketchtune import Target, workloads
 from sketchtune.builder import compile_func
-from tests.builder.cuda.schedules import whole_numbers
+from tests.builder.cuda.schedules import sketches_with, whole_numbers
 from tests.builder.cuda.sweep import run_sweep
 from tests.builder.cuda.tensor_sweep import FEATURES
 
@@ -40,15 +40,13 @@ def space(case, target):
     m, n, k, kind = CASES[case]
     is_quantised = kind in quantised.STORAGE
     func = quantised.program(m, n, k, kind) if is_quantised else workloads.get("GMM", m=m, n=n, k=k, dtype=kind)
-    sketches = [sketch for sketch in sketchtune.design_space(func, target) if "tensorize" in str(sketch)]
-    return [sketch for sketch in sketches if ("storage_align" if is_quantised else "rfactor") in str(sketch)]
+    return sketches_with(func, target, "tensorize", "storage_align" if is_quantised else "rfactor")
 
 
 def candidate(number, targets=TARGETS):
     """A schedule, its target, what it is, inputs and the right result."""
     case, target, rng = number % len(CASES), targets[number % len(targets)], Random(number)
-    sketch = rng.choice(space(case, target))
-    sch = sketch.candidate(rng, [rng.randrange(site.size) for site in sketch.sites])  # unlikely tiles as often
+    sch = rng.choice(space(case, target)).sample(number)
     (*_, k, kind), (x, w, *scales) = CASES[case], (inputs := whole_numbers(sch.original, number))
     if scales:
         draw = np.random.default_rng(number)

@@ -9,4 +9,4 @@ def by_tma(target="cuda"):
     if (target := Target.of(target)).arch != "sm_90":
         pytest.skip("needs an sm_90 device")
     sketches = sketchtune.design_space(workloads.get("GMM", m=64, n=96, k=128, dtype="float16"), target)
-    return sketchtune.build(next(each for each in sketches if "copy_engine" in str(each)).sample(0), target)
+    return sketchtune.build(next(each for each in sketches if "wgmma_tma" in str(each)).sample(0), target)

@@ -191,7 +191,8 @@ class Function:
         shared = int(static[1]) if static else dynamic
         maps = tuple(described._replace(place=(len(args) + n, 0)) for n, (described, _) in enumerate(encoded))
         launch = Launch(self.name, blocks, threads, shared, dynamic, tuple((n, 0) for n in range(len(args))), maps)
-        written = [not scalar for scalar in scalars] + [False] * len(maps)
+        stored = re.findall(r"tma_store\(.*\b(map\d+)", body.partition("__global__")[0])
+        written = [not scalar for scalar in scalars] + [f"map{n}" in stored for n in range(len(maps))]
         arrays, scalars = arrays + [memory for _, memory in encoded], scalars + [False] * len(maps)
         alignments = tuple(min(array.ctypes.data & -array.ctypes.data, 16) for array in arrays)
         try:

@@ -6,6 +6,7 @@ from math import prod
 
 from sketchtune.analysis.access import Access
 from sketchtune.analysis.nest import motions
+from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
 
 
@@ -18,17 +19,23 @@ def footprint(access: Access, loops: Sequence[Var], line_bytes: int) -> list[int
             moves[var].append((dim, reach))
     box, counts = [1] * len(shape), [1] * len(shape)  # by dimension: the side, and the distinct indices within it
 
-    def touched() -> int:
-        run = _run(box, shape)
-        return max(prod(counts) // run, 1) * -(-run * access.buffer.itemsize // line_bytes) * line_bytes
-
-    found = [touched()]
+    found = [box_bytes(access.buffer, box, line_bytes)]
     for var in loops:
         for dim, reach in moves[var]:
             box[dim] = min(box[dim] + reach, shape[dim])
             counts[dim] = min(counts[dim] * min(var.extent, reach + 1), box[dim])
-        found.append(touched())
+        found.append(box_bytes(access.buffer, box, line_bytes, prod(counts)))
     return found
+
+
+def box_bytes(buffer: Buffer, box: Sequence[int], line_bytes: int, elements: int | None = None) -> int:
+    """The bytes of the lines that hold a box, or so many of its elements."""
+    run = _run(box, buffer.shape)
+    return (
+        max((prod(box) if elements is None else elements) // run, 1)
+        * -(-run * buffer.itemsize // line_bytes)
+        * line_bytes
+    )
 
 
 def _run(box: Sequence[int], shape: Sequence[int]) -> int:

@@ -33,18 +33,18 @@ def first_warp(loops: Sequence[For], shape: LaunchShape, warp_size: int) -> Lane
     return {loop.var: along[loop.thread] % loop.extent for loop in loops if loop.thread in along}
 
 
-def request(access: Access, strides: Sequence[int], lanes: Lanes, vector: Var | None) -> Request:
-    """What one access costs a warp. `vector`, the vectorised loop, widens it if its elements lie side by side."""
+def request(access: Access, strides: Sequence[int], lanes: Lanes, vector: Var | None, run: int) -> Request:
+    """What one access costs a warp. A `run` of steps along `vector` widens it if their elements lie side by side."""
     itemsize = access.buffer.itemsize
 
     def positions(values: Lanes) -> NDArray[np.int64]:
-        return np.atleast_1d(sum(_at(index, values) * stride for index, stride in zip(access.indices, strides)))
+        return np.atleast_1d(sum(value_at(index, values) * stride for index, stride in zip(access.indices, strides)))
 
     starts, width = positions(lanes), 1
-    if vector and vector.extent & vector.hi == 0:
-        along = positions({vector: np.arange(vector.extent)})
-        if (np.diff(along) == 1).all() and not (starts % vector.extent).any():
-            width = min(vector.extent, max(WIDEST_BYTES // itemsize, 1))
+    if vector and run & (run - 1) == 0:
+        along = positions({vector: np.arange(run)})
+        if (np.diff(along) == 1).all() and not (starts % run).any():
+            width = min(run, max(WIDEST_BYTES // itemsize, 1))
     addresses, size = set((starts * itemsize).tolist()), width * itemsize
     words = {(address + within) // BANK_BYTES for address in addresses for within in range(0, size, BANK_BYTES)}
     banks = Counter(word % (LINE_BYTES // BANK_BYTES) for word in words)
@@ -58,7 +58,7 @@ def of_fragment(width: int, itemsize: int) -> Request:
     return Request(width, 8 * row, 8 * max(row, SECTOR_BYTES), 8, -(-8 * row // LINE_BYTES))
 
 
-def _at(index: Index, values: Lanes) -> NDArray[np.int64] | int:
+def value_at(index: Index, values: Lanes) -> NDArray[np.int64] | int:
     """An index for these values of some variables, with the others at 0."""
     total: NDArray[np.int64] | int = index.const
     for atom, coefficient in index.terms:
@@ -67,7 +67,7 @@ def _at(index: Index, values: Lanes) -> NDArray[np.int64] | int:
         if isinstance(atom, Var):
             value: NDArray[np.int64] | int = values[atom]
         elif isinstance(atom, Digit):
-            value = _at(atom.source, values) // atom.divisor
+            value = value_at(atom.source, values) // atom.divisor
             value = value % atom.modulus if atom.modulus else value
         else:  # scattered, as far as we know
             value = sum(values[var] for var in atom.vars if var in values) * (LINE_BYTES + 1)
