@@ -1,16 +1,20 @@
-"""Train the cost model that ships with the package, on what `training.gather` has measured.
+"""Train the cost model that ships with the package, on what `training.gather` has measured on a CPU.
 
     python -m training.train FOLDER [--judge]
+    python -m training.train DATABASE --cuda [--judge]
 
+The second form trains a GPU's, on a database's records, such as those that `make gpu-list` keeps.
 With `--judge` nothing is saved: a fifth of the programs are held out, and the model's picks among them are printed.
 """
 
 import argparse
 import gzip
+from collections import defaultdict
 
 import numpy as np
 
-from sketchtune.cost_model.features import extract_all
+from sketchtune import Database
+from sketchtune.cost_model.features import extract, extract_all
 from sketchtune.cost_model.model import PRETRAINED, Sample, fit, total_seconds
 from training.gather import load
 
@@ -34,6 +38,17 @@ def samples_of(measured):
     return [Sample(own, time, measured.seed) for own, time in zip(features, measured.latencies) if np.isfinite(time)]
 
 
+def recorded(path):
+    """The samples of each workload on each GPU. Times that were taken in different ways are not compared."""
+    programs = defaultdict(list)
+    with Database(path) as db:
+        for record in db.scan(failed=False):
+            if record.target.kind == "cuda":
+                source = record.workload.key, record.target.key, record.timing
+                programs[source].append(Sample(extract(record.schedule.func, record.target), record.latency, source))
+    return list(programs.values())
+
+
 def train(programs):
     return fit([sample for samples in programs for sample in samples], PARAMETERS, ROUNDS, anchoring=ANCHORING)[0]
 
@@ -49,12 +64,15 @@ def judge(programs, corrections):
     return np.mean([picks(times, total_seconds(own, corrections)) for own, times in features], axis=0)
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder")
+    parser.add_argument("source", help="a folder of measurements, or with --cuda a database")
+    parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--judge", action="store_true")
-    args = parser.parse_args()
-    programs = list(filter(None, map(samples_of, load(args.folder))))
+    args = parser.parse_args(argv)
+    programs = recorded(args.source) if args.cuda else list(filter(None, map(samples_of, load(args.source))))
+    if len(programs) < 1 + args.judge:
+        parser.error(f"{args.source} has the times of {len(programs)} programs, which is too few")
     print(f"{sum(map(len, programs)):,} candidates of {len(programs)} programs")
     if args.judge:
         held_out, trees = programs[::FOLDS], train([own for number, own in enumerate(programs) if number % FOLDS])
@@ -62,8 +80,9 @@ def main():
             first, few = judge(held_out, corrections)
             print(f"{name}: the first pick has {first:.3f} of the best's speed, and the best of {TOP} has {few:.3f}")
     else:
-        PRETRAINED.write_bytes(gzip.compress(train(programs).to_bytes(), mtime=0))
-        print(f"{PRETRAINED}: {PRETRAINED.stat().st_size:,} bytes")
+        file = PRETRAINED["cuda" if args.cuda else "cpu"]
+        file.write_bytes(gzip.compress(train(programs).to_bytes(), mtime=0))
+        print(f"{file}: {file.stat().st_size:,} bytes")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from sketchtune.cost_model.features import Features
 from sketchtune.ir.dtypes import Array
 from sketchtune.target import Target
 
-PRETRAINED = Path(__file__).with_name("cpu.ubj.gz")  # `training/` makes it, and must again when a feature changes
+# By kind of target. `training/` makes them, and must again when a feature changes. None has been made for a GPU yet.
+PRETRAINED = {kind: Path(__file__).with_name(f"{kind}.ubj.gz") for kind in ("cpu", "cuda")}
 
 CALL_SECONDS = 2e-8  # whatever it does; it also keeps the logarithm of an empty program's time finite
 MAX_SAMPLES = 256  # the fastest half of these and the latest; it keeps a round's cost flat as records pile up
@@ -39,8 +40,8 @@ class Sample(NamedTuple):
 class _Prior:
     """The trees that ship, with their latest answers. A search asks about the same stores again and again."""
 
-    def __init__(self) -> None:
-        self._trees, self._answers = _pretrained(), dict[bytes, float]()
+    def __init__(self, file: Path) -> None:
+        self._trees, self._answers = _pretrained(file), dict[bytes, float]()
 
     def predict(self, rows: Array) -> Array:
         if len(self._answers) > KEPT_ANSWERS:
@@ -53,7 +54,8 @@ class _Prior:
 
 class CostModel:
     def __init__(self, target: Target, pretrained: bool = True) -> None:
-        self._prior = _Prior() if pretrained and target.kind == "cpu" else None
+        file = PRETRAINED[target.kind]
+        self._prior = _Prior(file) if pretrained and (target.kind == "cpu" or file.exists()) else None
         self._samples: list[Sample] = []
         self._trees: Trees | None = None
         self._scale = 1.0  # of this workload's times to their predictions
@@ -140,5 +142,5 @@ def _stack(candidates: Sequence[Features]) -> tuple[Array, Array, Array]:
 
 
 @cache
-def _pretrained() -> Trees:
-    return Trees.from_bytes(gzip.decompress(PRETRAINED.read_bytes()))
+def _pretrained(file: Path) -> Trees:
+    return Trees.from_bytes(gzip.decompress(file.read_bytes()))

@@ -49,7 +49,7 @@ def test_the_model_learns_what_the_estimate_misses():
 
 
 def test_the_shipped_trees_are_small_fit_the_features_and_need_no_import_of_xgboost():
-    assert PRETRAINED.stat().st_size < 2_000_000
+    assert PRETRAINED["cpu"].stat().st_size < 2_000_000
     program = """
 import sys, sketchtune
 from sketchtune.cost_model import CostModel, extract
@@ -59,7 +59,7 @@ assert CostModel(target).predict(features) != CostModel(target, pretrained=False
 assert "xgboost" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-    saved = xgboost.Booster(model_file=bytearray(gzip.decompress(PRETRAINED.read_bytes())))
+    saved = xgboost.Booster(model_file=bytearray(gzip.decompress(PRETRAINED["cpu"].read_bytes())))
     rows = extract(workloads.get("GMM"), TARGET).rows
     assert saved.num_features() == rows.shape[1]
     np.testing.assert_allclose(Trees.from_bytes(bytes(saved.save_raw())).predict(rows), saved.inplace_predict(rows))
