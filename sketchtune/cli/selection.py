@@ -41,7 +41,8 @@ def with_models(
             result.append(spelling)
             continue
         known = {workload.key for workload in database.workloads()}
-        keys = [workload.func.key for workload in read_model(spelling, shapes, operators, winograd).workloads]
+        model = read_model(spelling, shapes, operators, winograd)
+        keys = dict.fromkeys(workload.func.key for kind in ("cpu", "cuda") for workload in model.workloads_for(kind))
         if known.isdisjoint(keys):
             raise Error(f"{database} has no workload of {spelling} at these sizes; run `sketchtune tune` on it first")
         result += [key for key in keys if key in known]

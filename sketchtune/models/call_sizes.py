@@ -2,7 +2,8 @@
 
 A dense layer over `[batch, length, 384]` becomes a product of `batch * length` rows, and a convolution deep in a
 network has its own height, not `(height + 15) // 16`. So equal layers share a workload, tiles span a whole batch, and
-a kernel is tuned over the sizes that matter to it.
+a kernel is tuned over the sizes that matter to it. On a GPU fixed dimensions are merged too: TMA moves a tile only if
+its rows lie along one dimension, and otherwise the operand is copied first.
 """
 
 import re
@@ -113,18 +114,20 @@ class _Substitution(Rewrite):
         return super().index(index)
 
 
-def with_merged_dimensions(old_formulas: Sequence[Formula]) -> Group:
+def with_merged_dimensions(old_formulas: Sequence[Formula], fixed_too: bool) -> Group:
     """Merge each ranged dimension with those outside it where that is possible, and give products a size each.
 
-    Merging stops at the innermost ranged dimension: fixed ones within it are left as they are at fixed sizes.
+    Unless `fixed_too`, merging stops at the innermost ranged dimension, and those within it are left as they are.
     """
     classes = _Classes(old_formulas)
     own: dict[Dim, Size] = {}
     extents: dict[Place, int | None] = {}  # the new extent of a class, or None if it is merged into the next
     for run in classes.runs():
-        while run and not is_ranged([_extent(run[-1])]):
+        while run and not (fixed_too or is_ranged([_extent(run[-1])])):
             run.pop()
-        if run:
+        if run and not is_ranged(list(map(_extent, run))):
+            extents |= dict.fromkeys(run[:-1]) | {run[-1]: prod(map(_extent, run))}
+        elif run:
             extent: Any = prod(map(_extent, run))
             factor = common_factor(extent)
             if len(sizes := sizes_in(extent)) > 1 or sum(is_ranged([_extent(each)]) for each in run) > 1:

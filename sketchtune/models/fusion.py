@@ -6,22 +6,26 @@ anchor is a reduction with data reuse, such as a matrix product or a sliding win
     an anchor, with a prologue that prepares its operand and an epilogue on its result       convolution, dense, pool
     reductions along rows, with the element-wise work around them                            softmax, norms
     such row reductions between two products of activations                                  attention
+
+On a GPU only attention on half floats can be one launch. Any other is left in its three groups, each tuned on its own.
 """
 
 from collections.abc import Hashable
 from dataclasses import replace
 
-from sketchtune.ir import ops
+from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer
 from sketchtune.models.call_sizes import with_merged_dimensions, with_own_sizes
 from sketchtune.models.formulas import Call, Formula, Program, Step, as_call, name_of, nests_of, nodes_of, pattern_of
+from sketchtune.target import Target
 
 MAX_REDUCTIONS = 4  # in a group: sketches multiply with each, and the design space keeps all of this many
 
 
-def fuse(program: Program) -> Program:
+def fuse(program: Program, target: Target) -> Program:
     """Replace the formulas by one call for each group."""
-    groups = _Groups(program)
+    on_gpu = target.kind == "cuda"
+    groups = _Groups(program, on_gpu)
     made: dict[Hashable, tuple[Call, list[Buffer]]] = {}  # the first call of each pattern, with its group's buffers
     steps: list[Step] = []
     for step in program.steps:
@@ -30,15 +34,15 @@ def fuse(program: Program) -> Program:
         elif (group := groups.of[step])[-1] is step:
             pattern, buffers = pattern_of(group, program.constants)
             if pattern not in made:
-                made[pattern] = _as_call(group, program), buffers
+                made[pattern] = _as_call(group, program, on_gpu), buffers
             call, first = made[pattern]
             inputs = tuple(buffers[first.index(buffer)] for buffer in call.inputs)
             steps.append(replace(call, inputs=inputs, outputs=step.outputs, nodes=nodes_of(group)))
     return replace(program, steps=steps)
 
 
-def _as_call(group: list[Formula], program: Program) -> Call:
-    formulas, buffers, products = with_merged_dimensions(group)
+def _as_call(group: list[Formula], program: Program, on_gpu: bool) -> Call:
+    formulas, buffers, products = with_merged_dimensions(group, fixed_too=on_gpu)
     constants = [new for new, old in buffers.items() if old in program.constants]
     call = as_call(name_of(group), nests_of(formulas), formulas[-1].output, nodes_of(group), constants)
     return with_own_sizes(replace(call, inputs=tuple(buffers[buffer] for buffer in call.inputs)), products)
@@ -55,8 +59,8 @@ def _has_reuse(formula: Formula) -> bool:
 
 
 class _Groups:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, on_gpu: bool) -> None:
+        self._program, self._on_gpu = program, on_gpu
         formulas = [step for step in program.steps if isinstance(step, Formula)]
         self._position = {formula: position for position, formula in enumerate(formulas)}
         self._anchors = set(filter(_has_reuse, formulas))
@@ -96,6 +100,8 @@ class _Groups:
             return False
         operands = [[load.buffer for load in f.loads] for f in self._anchors.intersection(first + second)]
         are_products = all(len(pair) > 1 and self._program.constants.keys().isdisjoint(pair) for pair in operands)
+        if self._on_gpu and not any(buffer.dtype in dtypes.HALVES for each in first for buffer in each.inputs):
+            return False
         are_rows = 0 < _reductions(rows) <= MAX_REDUCTIONS - 2
         return are_products and are_rows and self._anchors.issuperset(self._program.readers[rows[-1].output])
 

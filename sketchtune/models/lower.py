@@ -28,7 +28,7 @@ def lower(graph: Graph, target: Target, winograd: bool = True) -> Program:
     program = append_in_place(program, graph.state)
     program = simplify(program)
     program = choose_layouts(program)
-    program = fuse(program)
+    program = fuse(program, target)
     program = _with_growing_sizes(program, growth(graph).keys())
     if not winograd and target.kind == "cpu":
         program = replace(program, steps=list(map(_without_winograd, program.steps)))

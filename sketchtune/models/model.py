@@ -52,10 +52,14 @@ class Model:
         self.inputs, self.outputs = graph.signature()
         self._graph, self._winograd = graph, winograd
         self._programs: dict[str, Program] = {}  # by kind of target
+        self.workloads = self.workloads_for("cpu")
+
+    def workloads_for(self, target: Target | str) -> tuple[Workload, ...]:
+        """Return the workloads that `tune` and `compile` use for a target. A GPU's differ from a CPU's."""
         layers: dict[PrimFunc, list[Call]] = {}
-        for call in self._program("cpu").calls:
+        for call in self._program(target).calls:
             layers.setdefault(call.func, []).append(call)
-        self.workloads = tuple(Workload(func.name, func, tuple(calls)) for func, calls in layers.items())
+        return tuple(Workload(func.name, func, tuple(calls)) for func, calls in layers.items())
 
     def tune(
         self,

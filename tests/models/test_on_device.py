@@ -91,6 +91,13 @@ def test_a_model_with_a_range_grows_its_block_and_keeps_only_its_latest_graphs(t
 
 
 @pytest.mark.gpu
+def test_a_dense_layer_takes_its_batch_as_rows_and_is_checked_on_examples(tmp_path):
+    text = "g (float[2, 3, 8] x) => (float[2, 3, 4] y) { a = MatMul(x, w)  y = Softmax(a) }"
+    built = Built(tmp_path, text, w=(8, 4))
+    built.check(built.model.compile(target="cuda", database=None, inputs=built.inputs()))
+
+
+@pytest.mark.gpu
 def test_state_stays_on_the_device(tmp_path):
     built = decoder(tmp_path, batch=1, most=4, longest=3)
     (fed := Fed(built)).check(run := built.model.compile(target="cuda", database=None), 2, 1)
