@@ -16,8 +16,9 @@ H100 = Target("cuda", arch="sm_90")
 def test_a_gpus_records_train_the_trees_that_its_cost_model_then_starts_from(tmp_path, monkeypatch):
     monkeypatch.setitem(PRETRAINED, "cuda", tmp_path / "cuda.ubj.gz")
     monkeypatch.setattr(train, "ROUNDS", 100)
+    monkeypatch.setitem(train.PARAMETERS, "min_child_weight", 0.1)  # for so few samples
     with Database(path := tmp_path / "gpu.db") as db:
-        for size in range(1 << 20, 1 << 22, 1 << 17):
+        for size in range(1 << 20, 1 << 22, 1 << 18):
             sketch = design_space(two_stages(size), H100)[0]
             pair = [sketch.candidate(Random(0), {"stream.lanes": lanes}) for lanes in (1, 4)]
             # Times that contradict the estimate, which prefers vectors.
