@@ -35,7 +35,7 @@ def skipping(definition: Definition, flow: Dataflow) -> Definition | None:
     if store is None or not stage.commutes(definition) or (found := stage.reducer(store)) is None:
         return None
     (operator, term), reduced = found, [axis.var for axis in definition.axes if axis.reduce]
-    mask = _mask(term, flow, MAX_STAGES)
+    mask = _both_masks(term, flow, reduced) or _mask(term, flow, MAX_STAGES)
     if mask is None or ops.const(mask.fill, term.dtype) != stage.identity(operator, term.dtype):
         return None
     facts, complete = facts_of(mask.condition, is_given=lambda buffer: not flow.writers(buffer))
@@ -51,6 +51,16 @@ def skipping(definition: Definition, flow: Dataflow) -> Definition | None:
     conditions = ops.conjuncts(mask.condition) if complete and is_static else map(condition_of, kept)
     new = ops.all_of(dict.fromkeys((*ops.conjuncts(guard), *conditions)))
     return None if new == guard else replace(definition, body=(If(new, (store,)),))
+
+
+def _both_masks(term: Expr, flow: Dataflow, reduced: list[Var]) -> Mask | None:
+    """Join a term's own mask, such as a range's padding, with a softmax's within it, if together they empty no row."""
+    if (choice := _choice(term)) and (inner := _mask(choice[1], flow, MAX_STAGES)) and inner.fill == choice[0].fill:
+        condition = ops.op("and", choice[0].condition, inner.condition)
+        facts, complete = facts_of(condition)
+        if complete and leaves_a_term(facts, reduced):
+            return Mask(condition, inner.fill)
+    return None
 
 
 @memoised

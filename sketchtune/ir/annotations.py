@@ -11,4 +11,5 @@ PREFETCH_DISTANCE = "sketchtune.prefetch_distance"  # on a loop: how many iterat
 GATHER_DISTANCE = "sketchtune.gather_distance"  # on the root: the same for the gathers and scatters of other loops
 WINOGRAD = "winograd"  # on a function: if false, the design space keeps its convolutions as direct sums
 GROWING = "sketchtune.growing"  # on a function: the positions of those of its sizes that every variant keeps whole
+STREAMED = "sketchtune.streamed"  # on a function: the positions of parameters that come from memory, as weights do
 UNLIKELY = "sketchtune.unlikely"  # on a loop: ordinary data never reach it, so an estimate should leave it out

@@ -1,11 +1,9 @@
 """Lowering a graph to the kernel calls of one kind of target. Each step has a file of its own that says why."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from sketchtune.analysis.convolution import convolution
-from sketchtune.ir.annotations import GROWING, WINOGRAD
-from sketchtune.ir.index import Size
+from sketchtune.ir.annotations import WINOGRAD
 from sketchtune.ir.spelling import Namer, identifier
 from sketchtune.ir.stmt import definitions
 from sketchtune.language.func import PrimFunc
@@ -17,7 +15,8 @@ from sketchtune.models.fusion import fuse
 from sketchtune.models.graph import Graph
 from sketchtune.models.layout import choose_layouts
 from sketchtune.models.simplify import simplify
-from sketchtune.models.state import append_in_place, growth
+from sketchtune.models.state import append_in_place, growth, mark_calls
+from sketchtune.models.tied_weights import read_in_place, share_tables
 from sketchtune.target import Target
 
 
@@ -28,23 +27,13 @@ def lower(graph: Graph, target: Target, winograd: bool = True) -> Program:
     program = append_in_place(program, graph.state)
     program = simplify(program)
     program = choose_layouts(program)
+    program, tables = share_tables(program) if target.kind == "cpu" else (program, set())
     program = fuse(program, target)
-    program = _with_growing_sizes(program, growth(graph).keys())
+    program = read_in_place(program, tables)
+    program = mark_calls(program, growth(graph))
     if not winograd and target.kind == "cpu":
         program = replace(program, steps=list(map(_without_winograd, program.steps)))
     return _name_workloads(program, graph)
-
-
-def _with_growing_sizes(program: Program, growing: Collection[Size]) -> Program:
-    """Mark the sizes of each call that grow with the state: a single token may meet a cache of any length."""
-
-    def marked(step: Step) -> Step:
-        if not isinstance(step, Call):
-            return step
-        own = [at for at, size in enumerate(step.sizes) if not size.vars.isdisjoint(growing)]
-        return replace(step, func=step.func.with_attr(GROWING, own)) if own else step
-
-    return replace(program, steps=list(map(marked, program.steps)))
 
 
 def _without_winograd(step: Step) -> Step:

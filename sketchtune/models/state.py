@@ -9,17 +9,18 @@ most rows, and its readers go through those that are filled:
 Any other state has two buffers, which change roles at each call. Either way a call that fails has spoilt nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from sketchtune.analysis.access import facts_of
 from sketchtune.errors import Error
+from sketchtune.ir.annotations import GROWING, STREAMED
 from sketchtune.ir.expr import Buffer, Load, Op
 from sketchtune.ir.index import ZERO, Index, Size, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.models.dims import bounds, dims_of, extents_of, from_index, index_of, sizes_in
-from sketchtune.models.formulas import Append, Formula, Program, Step
+from sketchtune.models.formulas import Append, Call, Formula, Program, Step
 from sketchtune.models.graph import Graph, Node
 
 
@@ -89,6 +90,21 @@ def append_in_place(program: Program, state: Mapping[str, str]) -> Program:
             replaced[present] = [rows, append, _filled_part(present.output, outputs[new], present.nodes)]
     steps = [*first, *(new for step in program.steps for new in replaced.get(step, [step]))]
     return replace(program, inputs=inputs, outputs=outputs).with_steps(steps)
+
+
+def mark_calls(program: Program, growing: Collection[Size]) -> Program:
+    """Tell each kernel which of its sizes grow, since one token may meet any of those, and which arrays are caches."""
+    caches = {step.output for step in program.steps if isinstance(step, Append)}
+
+    def marked(call: Call) -> Call:
+        marks = {
+            GROWING: [at for at, size in enumerate(call.sizes) if not size.vars.isdisjoint(growing)],
+            STREAMED: [at for at, buffer in enumerate(call.inputs) if buffer in caches],
+        }
+        found = {name: positions for name, positions in marks.items() if positions}
+        return replace(call, func=replace(call.func, attrs={**call.func.attrs, **found})) if found else call
+
+    return replace(program, steps=[marked(step) if isinstance(step, Call) else step for step in program.steps])
 
 
 def _appended_dim(formula: Formula, past: Buffer) -> int | None:

@@ -24,6 +24,7 @@ from sketchtune.space.branching import attempt
 from sketchtune.space.strides import pad_rows
 from sketchtune.target import Target
 
+MANY_PARTS = 64  # of a split axis: a last one that is nearly empty then wastes under 2%
 TINY = 4  # an axis this short, such as a point's coordinates or a pixel's channels, fills no vector
 
 
@@ -116,9 +117,14 @@ def _divided_axis(definition: Definition) -> tuple[Var, int] | None:
     ):
         if isinstance(var := digit.source.atom, Var):
             factor = digit.divisor if digit.divisor > 1 else digit.modulus or 1
-            if 1 < factor < var.extent and var.extent % factor == 0:
+            if 1 < factor < var.extent and (var.extent % factor == 0 or _is_long(var, factor, definition)):
                 found.append((var, factor))
     return min(found, key=lambda pair: pair[1], default=None)
+
+
+def _is_long(var: Var, factor: int, definition: Definition) -> bool:
+    """Whether an axis of the output has so many parts that a short last one costs nothing."""
+    return var.extent >= MANY_PARTS * factor and var.index in (stage.element(definition) or ())
 
 
 def _digits(index: Index) -> Iterator[Digit]:

@@ -131,3 +131,26 @@ def test_an_activation_that_your_operator_calls_layout_free_is_not_packed_ahead(
 
     built = Built(tmp_path, "g (float[4] x) => (float[4] y) { y = my.Double(x) }", {"my.Double": double})
     assert layout_free(built.model.workloads[0].func) == ()
+
+
+def test_packed_queries_keys_and_values_are_read_where_they_are(tmp_path):
+    """The keys are transposed between two reshapes, as PyTorch's exporter writes it."""
+    heads = "".join(f"{n}1 = Reshape({n}0, apart)  {n} = Transpose <perm = [0, 2, 1, 3]> ({n}1)\n" for n in "qkv")
+    text = f"""g (float[2, 6, 16] x) => (y) {{
+        packed = MatMul(x, w)  q0, k0, v0 = Split <axis = 2> (packed)
+        {heads}
+        k2 = Reshape(k, merged)  k3 = Transpose <perm = [0, 2, 1]> (k2)  k4 = Reshape(k3, back)
+        s = MatMul(q, k4)  p = Softmax(s)  y = MatMul(p, v)
+    }}"""
+    built = Built(tmp_path, text, w=(16, 48), apart=[2, 6, 2, 8], merged=[4, 6, 8], back=[2, 2, 8, 6])
+    assert [operators.count("MatMul") for operators in built.operators] == [1, 2]
+    built.check(unscheduled(built.model))
+
+
+def test_a_node_that_repeats_another_is_computed_once(tmp_path):
+    text = "g (float[4, 8] x) => (y, z) { a = MatMul(x, w)  b = MatMul(x, w)  y = Add(a, b)  z = Add(a, b) }"
+    built = Built(tmp_path, text, w=(8, 8))
+    assert (
+        sum(workload.count * own.count("MatMul") for workload, own in zip(built.model.workloads, built.operators)) == 1
+    )
+    built.check(unscheduled(built.model))

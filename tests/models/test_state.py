@@ -9,9 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sketchtune
 from harness.onnx_cases import unscheduled
-from sketchtune import Error
+from sketchtune import Error, te
+from sketchtune.analysis.masks import guard_facts
 from sketchtune.ir.sizes import size_variables
+from sketchtune.models.dims import ranged
 from sketchtune.models.examples import workload_inputs
+from sketchtune.models.operators.attention import attention
+from sketchtune.models.operators.operands import placeholder
 from sketchtune.schedule.variants import variant_ends
 from tests.models.decoders import CACHE, Fed, decoder, recurrent, tokens
 from tests.models.graphs import save_model
@@ -61,9 +65,9 @@ def test_attention_is_the_only_kernel_that_touches_the_cache(built):
 
 
 def test_a_single_token_has_a_variant_for_every_length_of_the_cache(tmp_path):
-    attention = attention_of(decoder(tmp_path, 1, 500, 64)).func
-    names = [size.name for size in size_variables(attention)]
-    assert dict(zip(names, variant_ends(attention)[0])) == {"length": 1, "past": 500}
+    func = attention_of(decoder(tmp_path, 1, 500, 64)).func
+    names = [size.name for size in size_variables(func)]
+    assert dict(zip(names, variant_ends(func)[0])) == {"length": 1, "past": 500}
 
 
 def test_sessions_do_not_meet_even_in_threads(built, compiled):
@@ -165,3 +169,12 @@ def test_state_may_change_in_any_way(tmp_path, nodes, expected):
 def test_state_that_cannot_work_is_refused_when_the_model_is_read(built, state, past, message):
     with pytest.raises(Error, match=message):
         sketchtune.from_onnx(built.path, {"batch": 1, "length": 1, "past": past}, state=state)
+
+
+def test_causal_attention_on_a_cache_skips_the_keys_after_each_query():
+    length, past = ranged("length", range(1, 65)), ranged("past", range(65))
+    q, k, v = (placeholder((1, 2, n, 8), "float32", "data") for n in (length, past + length, past + length))
+    func = te.create_prim_func([q, k, v, attention(q, k, v, None, scale=1.0, causal=True, past=past)[0]])
+    sch = sketchtune.Schedule(func)
+    sch.skip_zero_terms(block := sch.get_block("attention"))
+    assert len(guard_facts(sch.get(block).definition)) == 2  # the end of the range, and the diagonal

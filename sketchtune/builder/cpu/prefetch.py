@@ -6,7 +6,7 @@ apart, so many iterations ahead. The program may also have a distance for the ga
 In a loop with sliding windows, each step asks for the next one's rows of the parameters. A step touches a short run of
 each array and then works in the cache, so memory would be idle during the other stages.
 
-Packed weights come from memory in a model; `weight_streams` says which of their lines to ask for.
+Packed weights and a decoder's cache come from memory in a model; `weight_streams` says which lines to ask for.
 """
 
 from collections.abc import Collection, Iterator
@@ -22,7 +22,7 @@ from sketchtune.builder.flatten_buffers import real_offset
 from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, loops_in, map_bodies, map_outermost, with_body
 from sketchtune.builder.workspace import byte_size
 from sketchtune.ir import ops
-from sketchtune.ir.annotations import PREFETCH_DISTANCE
+from sketchtune.ir.annotations import PREFETCH_DISTANCE, STREAMED
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import MEMORY
 from sketchtune.ir.sizes import all_expressions
@@ -39,6 +39,7 @@ MIN_RINGS = 2  # measured: with one, a step streams steadily enough and loses a 
 
 def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_distance: object = None) -> PrimFunc:
     weights = {buffer for buffer in packed if byte_size(buffer) > target.l2_bytes // 2}
+    weights.update(func.buffers[at] for at in func.attrs.get(STREAMED, ()))
     images = {b for b in func.buffers if b not in packed and b.nbytes > target.l2_bytes * target.cores}
 
     def visit(loop: Stmt, around: tuple[For, ...] = ()) -> Body | None:

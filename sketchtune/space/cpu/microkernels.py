@@ -42,6 +42,10 @@ class RegisterTiles:
         groups = {atom.divisor for atom in hiding if isinstance(atom, Digit) and 1 < atom.divisor < self._width}
         most = max(self._registers // 2 // self._results, 1)
         self._widths = sorted({min(n, vector.extent) for n in (*groups, *(self._width * (v + 1) for v in range(most)))})
+        is_grouped = any(vector in index.vars and len(index.vars) > 1 for index in output_of(definition).indices)
+        if is_grouped and vector.extent.bit_count() == 1:
+            # With a tail, the tiles of neighbouring groups seem to overlap, and threads could not share them.
+            self._widths = [n for n in self._widths if vector.extent % n == 0]
         usual = most // min(USUAL_ROWS if has_one_width else prod(var.extent for var in rows), USUAL_ROWS // 2)
         self._usual_width = self._width * evenly(-(-vector.extent // self._width), max(usual, 1))
         if has_one_width:
