@@ -6,7 +6,7 @@ GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-gpu lint bench bench-operators bench-models bench-quantised bench-ranges bench-starting bench-serving bench-tvm bench-primitives sketches
-.PHONY: bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
+.PHONY: bench-generation bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
@@ -47,6 +47,9 @@ bench-starting: $(BENCH_VENV)/.installed
 
 bench-serving: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.serving $(ARGS)
+
+bench-generation: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m benchmarks.generation $(ARGS)
 
 bench-torch: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m benchmarks.torch_models $(ARGS)
