@@ -9,7 +9,7 @@ from sketchtune.analysis.image import injective_in
 from sketchtune.analysis.region import Span, least
 from sketchtune.analysis.symbolic import highest, implied
 from sketchtune.ir import ops
-from sketchtune.ir.expr import Buffer, Expr
+from sketchtune.ir.expr import Buffer, Expr, Op
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import size_of
@@ -110,6 +110,11 @@ def unproved_bounds(indices: Sequence[Index], shape: Sequence[int], axes: Iterab
     known = tuple(size_of(var.extent) - 1 - var.index for var in axes)
     ends = [end for index, extent in zip(indices, shape) for end in (index, size_of(extent) - 1 - index)]
     return tuple(end for end in ends if not implied(end, known))
+
+
+def has_checks(*exprs: Expr) -> bool:
+    """Whether expressions check an index at run time, and so may fail where they were not evaluated before."""
+    return any(isinstance(part, Op) and part.name in ops.CHECKS for expr in exprs for part in ops.subexpressions(expr))
 
 
 def guard_of(facts: Sequence[Index]) -> tuple[Expr, ...]:

@@ -92,11 +92,7 @@ def _einsum(at: Cursor) -> Definition:
     if any(facts_of(condition) not in ends for condition in guard) or not always:
         raise at.refusal("runs on a part of its axes; pad it before anything else")
     inside = definition.init + definition.body
-    if (
-        definition.allocs
-        or definitions(inside)
-        or any(getattr(e, "name", "") in ops.CHECKS for e in all_expressions(inside))
-    ):
+    if definition.allocs or definitions(inside) or moving.has_checks(*all_expressions(inside)):
         raise at.refusal("holds buffers, blocks or checks of its own; pad it before anything else")
     for access in own_accesses(definition):
         is_plain = all(not index.terms or index.atom in axes for index in access.indices)

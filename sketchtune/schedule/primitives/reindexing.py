@@ -91,8 +91,8 @@ def _bounds(at: Cursor, load: Load, others: set[Var]) -> Facts:
     is_guarded = any(not fact.vars.isdisjoint(others) for fact in guard_context(at.block).facts)
     if not is_guarded and all(access.certain and not access.facts and not access.only_at_zero for access in own):
         return ()
-    if any(MEMORY in index.vars for index in load.indices):
-        raise at.refusal(f"reads {load.buffer.name} at a loaded index under a condition; use cache_read")
+    if moving.has_checks(*load.indices) or any(MEMORY in index.vars for index in load.indices):
+        raise at.refusal(f"reads {load.buffer.name} under a condition, at an index that needs a check; use cache_read")
     return moving.unproved_bounds(load.indices, load.buffer.shape, [axis.var for axis in at.definition.axes])
 
 

@@ -50,8 +50,7 @@ def _candidates(expr: Expr, axes: set[Var], written: set[Buffer], is_subscript: 
     """The largest subscripts, conditions and converted indices in an expression that are computed from axes alone."""
     is_cast = isinstance(expr, Op) and expr.name == "cast" and isinstance(expr.args[0], Index)
     is_computed = not isinstance(expr.atom, Var) and is_subscript if isinstance(expr, Index) else expr.dtype == "bool"
-    is_checked = any(isinstance(part, Op) and part.name in ops.CHECKS for part in ops.subexpressions(expr))
-    if (is_cast or is_computed) and set() < ops.variables(expr) <= axes and not is_checked:
+    if (is_cast or is_computed) and set() < ops.variables(expr) <= axes and not moving.has_checks(expr):
         yield expr
     elif not (isinstance(expr, Index) or (isinstance(expr, Load) and expr.buffer in written)):
         for child in ops.children(expr):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sketchtune import Schedule, ScheduleError, te
+from sketchtune import Schedule, ScheduleError, parse, te
 from tests.fuzz.differential import check_round_trips
 from tests.programs import assert_computes, assert_multiplies_at_any_size, extents, matmul, sized_matmul, two_stages
 
@@ -72,3 +72,16 @@ def test_a_buffer_that_is_read_at_two_places_is_not_reindexed():
     sch = Schedule(te.create_prim_func([a, te.compute((8,), lambda i: a[i] + a[i + 1], name="B")]))
     with pytest.raises(ScheduleError, match="use cache_read"):
         sch.reindex("B", "A")
+
+
+def test_a_checked_index_is_not_taken_out_of_its_condition():
+    script = """
+@T.prim_func
+def main(X: T.Buffer((4,), "float32"), N: T.Buffer((), "int32"), Y: T.Buffer((8,), "float32")):
+    for a in range(8):
+        with T.block("Y"):
+            i = T.axis.spatial(8, a)
+            Y[i] = T.if_then_else(i < N[()], X[T.in_range(i, 4)], 0.0)
+"""
+    with pytest.raises(ScheduleError, match="needs a check"):
+        Schedule(parse(script)).reindex("Y", "X")
