@@ -38,7 +38,7 @@ MIN_RINGS = 2  # measured: with one, a step streams steadily enough and loses a 
 
 
 def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_distance: object = None) -> PrimFunc:
-    weights = {buffer for buffer in packed if byte_size(buffer) > target.l2_bytes // 2}
+    weights = {buffer for buffer in packed if byte_size(buffer) * _pace(buffer) > target.l2_bytes // 2}
     weights.update(func.buffers[at] for at in func.attrs.get(STREAMED, ()))
     images = {b for b in func.buffers if b not in packed and b.nbytes > target.l2_bytes * target.cores}
 
@@ -61,6 +61,11 @@ def prefetch(func: PrimFunc, packed: Collection[Buffer], target: Target, gather_
         return (replace(loop, attrs={**loop.attrs, PREFETCH: wanted}),) if wanted else (loop,)
 
     return with_body(func, map_outermost(func.root.body, visit))
+
+
+def _pace(weights: Buffer) -> int:
+    """How many times as fast as floats these weights are multiplied, so that their kernel waits for fewer as long."""
+    return 4 if weights.itemsize == 1 else 1
 
 
 def _leaping(loop: For, target: Target) -> Iterator[Access]:
