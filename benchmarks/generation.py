@@ -109,11 +109,14 @@ def load_rival(path, threads):
         loaded.update(step=in_place, reset=lambda: None)
 
 
-def generate(context):
+def generate(context, piece):
     """Return the tokens a second on a prompt and on the greedy steps that follow it, and the tokens of those."""
     loaded["reset"]()
     tokens, clock = np.random.default_rng(0).integers(1000, 30000, context - STEPS).tolist(), [time.perf_counter()]
-    for past in (0, *range(len(tokens), context)):
+    *starts, last = range(0, len(tokens), piece)
+    for past in starts:
+        loaded["step"](tokens[past : past + piece], past)
+    for past in (last, *range(len(tokens), context)):
         tokens.append(int(loaded["step"](tokens[past:], past)[0, -1].argmax()))
         clock.append(time.perf_counter())
     prompt, *steps = np.diff(clock)
@@ -157,7 +160,7 @@ def compare(name, source, path, cores, options):
             turns = {ours: [], rival: []}
             for side in [ours, rival] * (options.rounds + 1):
                 time.sleep(PAUSE)
-                turns[side].append(side.submit(generate, context).result())
+                turns[side].append(side.submit(generate, context, options.piece).result())
             cells = [name, context]
             for phase in range(2):
                 own, other = ([turn[phase] for turn in turns[side][1:]] for side in (ours, rival))
@@ -196,6 +199,7 @@ def main():
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep the models' files here, and reuse them")
     parser.add_argument("--llama", type=Path, metavar="FOLDER", help="where llama-bench and llama-quantize are")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each side gets at a context; 0 only compiles")
+    parser.add_argument("--piece", type=int, default=max(CONTEXTS), help="the most tokens of a prompt in one call")
     parser.add_argument("--workloads", action="store_true", help="also print where the milliseconds go")
     options, cores = parser.parse_args(), sketchtune.Target("cpu").cores
     if unknown := [name for name in options.names if name not in DECODERS]:

@@ -288,6 +288,9 @@ class Machine:
                 return numbers.convert(self.value(arg, lanes), arg.dtype, expr.dtype, self.wide)
             case Op(name, (arg,)) if name in ops.REINTERPRETS:
                 return numbers.reinterpret(self.value(arg, lanes), arg.dtype, expr.dtype, self.wide)
+            case Op("eq" | "ne" as name, (a, b)) if a == b:
+                # A test for NaN. A sum that is computed on demand a second time may differ in its last bit.
+                return numbers.compute(name, [self.value(a, lanes)] * 2, self.magnitudes)
             case Op("and", (a, b)):
                 return self.choice(a, b, ops.FALSE, lanes)
             case Op("or", (a, b)):
