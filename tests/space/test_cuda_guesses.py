@@ -4,7 +4,7 @@
 
 checks each row of `make bench-gpu`, two thin products, and three rows for `sm_80`; the test takes two of them.
 `reference/cuda-guesses.json.gz` has the four first picks for each, from when one site held a product's whole tiling:
-the trace as it was stored then, and the sketch and the named decisions that give it now.
+the trace as it was stored then, and the named decisions that give it now.
 """
 
 import gzip
@@ -16,11 +16,12 @@ from random import Random
 import pytest
 
 from harness.casts import spelt
-from sketchtune import Target, design_space
+from sketchtune import ScheduleError, Target, design_space
 from sketchtune.builder import compile_func
 from sketchtune.cost_model import extract
 from sketchtune.schedule.schedule import replayed
 from sketchtune.schedule.trace import Trace
+from sketchtune.space.sketch import site_names
 from tests.space.sketches import best_by_estimate
 
 ROWS = json.loads(gzip.decompress((Path(__file__).parent / "reference" / "cuda-guesses.json.gz").read_bytes()))
@@ -32,14 +33,24 @@ def source(sch, target):
     return re.sub(r"\b[A-Za-z]\w*_\b", lambda name: f"v{numbers.setdefault(name[0], len(numbers))}_", text)
 
 
+def sources(sketches, decisions):
+    """Those of the sketches that have just these sites, with just these decisions."""
+    for sketch in sketches:
+        try:
+            sch = sketch.candidate(Random(0), decisions)
+        except ScheduleError:
+            continue
+        if dict(zip(site_names(sch.trace), sch.trace.decisions)) == decisions:
+            yield source(sch, sketch.target)
+
+
 def check(row, count=None):
     """Returns today's guess, and its estimated time over that of the earlier one."""
     func, target = spelt(row["workload"]), Target("cuda", arch=row["arch"])
     sketches, stored = design_space(func, target), row["candidates"][:count]
     earlier = [replayed(func, Trace.from_json(candidate["trace"])) for candidate in stored]
     for sch, candidate in zip(earlier, stored):
-        again = sketches[candidate["sketch"]].candidate(Random(0), candidate["decisions"])
-        assert source(again, target) == source(sch, target), candidate["decisions"]
+        assert source(sch, target) in sources(sketches, candidate["decisions"]), candidate["decisions"]
     (guess,) = best_by_estimate(sketches, Random(0), 1)
     assert source(guess.schedule, target) == source(earlier[0], target) or not row["stays_first"]
     now, then = (extract(sch.func, target).seconds.sum() for sch in (guess.schedule, earlier[0]))
