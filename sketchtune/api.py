@@ -24,14 +24,13 @@ from sketchtune.schedule.every_size import require_runnable_at
 from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
 from sketchtune.schedule.tracing import checked_seed
-from sketchtune.schedule.variants import Ends, joined, up_to, variant_ends
+from sketchtune.schedule.variants import Ends, edge_sizes, joined, up_to, variant_ends
 from sketchtune.target import Target
 from sketchtune.tuner.absent import if_absent
 from sketchtune.tuner.budget import Budget
 from sketchtune.tuner.progress import Overview
 from sketchtune.tuner.tasks import Task, as_tasks, failure, with_variants
 from sketchtune.tuner.vetting import vetted
-from sketchtune.verify.sizes import edge_sizes
 
 if TYPE_CHECKING:
     from sketchtune.database import Database, Record
@@ -286,9 +285,10 @@ def best_code(
 
             if strict:
                 raise Error("\n".join(guess.what_is_missing(db, func, target) for func in missing))
-            guesses = dict(zip(missing, guess.guess_all(db, missing, target, inputs, cold)))
+            guesses = guess.guess_all(db, missing, target, inputs, cold, owners.keys() - funcs)
             built |= {func: Built(*found[:3]) for func, found in guesses.items()}
-            warnings.warn(guess.notice(db, {owners[own]: each for own, each in guesses.items()}, target), stacklevel=3)
+            if by_owner := {owners[own]: each for own, each in guesses.items()}:
+                warnings.warn(guess.notice(db, by_owner, target), stacklevel=3)
         smaller = {func: {ends: built[own] for ends, own in variants[func].items() if own in built} for func in funcs}
         return _with_variants([(func, built[func], smaller[func]) for func in funcs])
 

@@ -20,6 +20,10 @@ class ScheduleError(Error):
     """A schedule primitive, or a decision, that would not keep the program's meaning."""
 
 
+class BoundsError(Error):
+    """An access outside its buffer. A program with ranges may have one at some sizes only."""
+
+
 class DatabaseError(Error):
     """A database that cannot be opened, read or written."""
 

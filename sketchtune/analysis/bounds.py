@@ -5,7 +5,7 @@ from dataclasses import replace
 from sketchtune.analysis.access import Access, accesses
 from sketchtune.analysis.region import may_leave, stays_in_bounds, value_outside
 from sketchtune.analysis.uses import instances, uses
-from sketchtune.errors import Error
+from sketchtune.errors import BoundsError
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Op
 from sketchtune.ir.flatten import flatten
@@ -49,9 +49,9 @@ def every_access(func: Function) -> list[Access]:
     return [a._replace(facts=(*a.facts, *(side for zero in a.only_at_zero for side in (zero, -zero)))) for a in found]
 
 
-def _out_of_bounds(access: Access, dim: int, value: int) -> Error:
+def _out_of_bounds(access: Access, dim: int, value: int) -> BoundsError:
     culprit = f"block {access.block.name}" if access.block else "the program"
-    return Error(
+    return BoundsError(
         f"{culprit} {'writes' if access.write else 'reads'} {access.buffer.name} out of bounds: index {dim} reaches "
         f"{value}, but the shape is {access.buffer.shape}; correct the index or the shape, or guard the access with "
         "if_then_else"

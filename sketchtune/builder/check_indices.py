@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sketchtune.analysis.region import least
 from sketchtune.analysis.uses import uses
-from sketchtune.errors import Error
+from sketchtune.errors import BoundsError, Error
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
@@ -55,7 +55,7 @@ class IndexCheck(NamedTuple):
         else:
             last = "its size less 1" if self.extent is None else self.extent - 1
             problem = f"an index{f' into {buffers}' * bool(buffers)} is out of bounds: it must be 0 to {last}"
-        return Error(f"{problem}; correct the {f'data in {sources}' if sources else 'program'}")
+        return BoundsError(f"{problem}; correct the {f'data in {sources}' if sources else 'program'}")
 
 
 def require_in_range(status: int, checks: Sequence[IndexCheck], names: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from sketchtune.analysis.flops import flops
 from sketchtune.analysis.sums import LONGEST_CHAIN
 from sketchtune.builder import Compiled
-from sketchtune.errors import Cause, Error
+from sketchtune.errors import BoundsError, Cause, Error
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc, at_sizes
@@ -26,12 +26,13 @@ from sketchtune.runner.noise import noise_of
 from sketchtune.runner.options import ColdWeights
 from sketchtune.runner.processes import time_limit
 from sketchtune.runtime.cuda.device import wake_device
+from sketchtune.schedule.variants import edge_sizes
 from sketchtune.target import Target
 from sketchtune.verify.cases import EDGE_EFFORT, Case, Chooser
 from sketchtune.verify.check import Check
 from sketchtune.verify.native_reference import TIMEOUT
 from sketchtune.verify.reference import Reference, Tolerance
-from sketchtune.verify.sizes import Sizes, edge_sizes, fitted, timed_sizes
+from sketchtune.verify.sizes import Sizes, fitted, sizes_around, timed_sizes
 
 SAMPLE_SECONDS = 0.0005  # calls are timed in runs of this length: far above the clock's cost, below most disturbances
 TRIAL_SECONDS = 0.006  # for a contender: its median is then within a few percent, and the leaders are timed again
@@ -86,12 +87,23 @@ class Bench:
         self._by_slack: dict[float, list[Check]] = {}
         self.device = CpuDevice(*setting) if self.gpu is None else GpuDevice(*setting, self.gpu.number)
         self._timed = timed_sizes(self.func, self.inputs)
-        first, *others = dict.fromkeys([*self._timed, *edge_sizes(self.func)])
-        self._chooser = self._chooser_at(first, effort)
-        cases = self._chooser.cases(retyped)
+        cases = self._cases_to_time(retyped, effort)
+        self._timed[0] = self._chooser.sizes
+        _, *others = dict.fromkeys([*self._timed, *edge_sizes(self.func)])
         for sizes in others:
             cases += self._chooser_at(sizes, EDGE_EFFORT * effort).lone_case()
         self.checks = self._by_slack[1] = list(map(self._check_of, cases))
+
+    def _cases_to_time(self, retyped: bool, effort: float) -> list[Case]:
+        """Make the cases at the first of the timed sizes, or at the nearest at which the program stays in bounds."""
+        errors = []
+        for sizes in sizes_around(self.func, self._timed[0]):
+            try:
+                self._chooser = self._chooser_at(sizes, effort)
+                return self._chooser.cases(retyped)
+            except BoundsError as error:
+                errors.append(str(error))
+        raise BoundsError(errors[0])
 
     def _chooser_at(self, sizes: Sizes, effort: float) -> Chooser:
         func, chain, seed = at_sizes(self.func, sizes), LONGEST_CHAIN[self.target.kind], self.seed % 2**64

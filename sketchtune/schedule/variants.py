@@ -78,6 +78,21 @@ def _shortened(values: range) -> range:
     return range(values.start, end + 1, values.step)
 
 
+def edge_sizes(func: Function) -> list[tuple[int, ...]]:
+    """Both ends of the ranges, 1, each 0, and the least sizes that the next smaller variant leaves to this one."""
+    ranges = [size.values for size in size_variables(func.original)]
+    found = [tuple(values[-1] for values in ranges), tuple(values[0] for values in ranges)]
+    found.append(tuple(1 if 1 in values else values[0] for values in ranges))
+    # With all sizes at 0, there would be no result to show whether a reduction without terms runs its init.
+    found += [(*found[2][:at], 0, *found[2][at + 1 :]) for at, values in enumerate(ranges) if 0 in values]
+    return list(dict.fromkeys(found + first_sizes(func))) if ranges else []
+
+
+def first_sizes(func: Function) -> list[tuple[int, ...]]:
+    sizes = size_variables(func.original)
+    return [tuple(min(end + size.step, size.hi) for size, end in zip(sizes, ends)) for ends in variant_ends(func)[-1:]]
+
+
 def up_to(func: PrimFunc, ends: Ends) -> PrimFunc:
     """The program with these upper ends."""
     sizes = zip(size_variables(func), ends, strict=True)

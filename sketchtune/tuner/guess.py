@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from sketchtune.analysis.flops import flops
 from sketchtune.builder.cached import program_key
-from sketchtune.errors import Error
+from sketchtune.errors import BoundsError, Error
 from sketchtune.ir.stmt import Block, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.runner.jobs import Job, results
@@ -34,23 +35,37 @@ def guess_all(
     target: Target,
     inputs: Mapping[PrimFunc, Mapping[str, Any]],
     cold: ColdWeights | None = None,
-) -> list[Guess]:
-    """Several are guessed in workers, which also keeps the memory of their checks out of this process."""
+    variants: Collection[PrimFunc] = (),
+) -> dict[PrimFunc, Guess]:
+    """Several are guessed in workers, which also keeps the memory of their checks out of this process.
 
-    def job(func: PrimFunc) -> Job[Guess]:
+    One of the `variants` is left out if it goes out of bounds at its sizes, as the whole range need not.
+    """
+
+    def job(func: PrimFunc) -> Job[Guess | str]:
         # A copy of a record is without its replayed schedule, which cannot be pickled.
         records = [replace(record) for record in islice(nearest(database, func, target), NEIGHBOURS)]
         guesser = Guesser(func, target, records, inputs.get(func), cold)
-        return Job(guesser, None if _names_rules(func) else _key(guesser))
+        return Job(partial(_guess_or_overrun, guesser), None if _names_rules(func) else _key(guesser))
 
     in_order = sorted(funcs, key=flops, reverse=True)  # so that no worker is left with a long one at the end
     guesses, made = {}, results(list(map(job, in_order)))
     for func in in_order:
         try:
-            guesses[func] = next(made)
+            if isinstance(outcome := next(made), Guess):
+                guesses[func] = outcome
+            elif func not in variants:
+                raise Error(outcome)
         except Error as error:
             raise Error(f"{_no_record(database, func, target)}, and no kernel could be guessed: {error}") from None
-    return [guesses[func] for func in funcs]
+    return {func: guesses[func] for func in funcs if func in guesses}
+
+
+def _guess_or_overrun(guesser: Guesser) -> Guess | str:
+    try:
+        return guesser()
+    except BoundsError as error:
+        return str(error)
 
 
 def notice(database: Database, guesses: Mapping[PrimFunc, Guess], target: Target) -> str:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sketchtune.errors import Error
+from sketchtune.errors import BoundsError, Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer
@@ -177,12 +177,12 @@ class Chooser:
     def real_case(self) -> Case:
         arrays = self.new_arrays()
         tried: list[tuple[float, dict[Buffer, Source]]] = []
-        problem = ""
+        problem, kind = "", Error
         for count, sources in enumerate(self._real_options()):
             try:
                 case = self.case(sources, arrays, self._rounding(sources), Inputs.REAL, PROBE if count else 1)
             except Error as error:
-                problem = str(error)
+                problem, kind = str(error), BoundsError if isinstance(error, BoundsError) else Error
                 if isinstance(error, EndlessLoopError):  # Each further try could take as long.
                     problem += ". Correct its condition, or tune with a longer timeout= if it is only slow"
                     break
@@ -199,7 +199,7 @@ class Chooser:
                 return self.case(sources, arrays, self._rounding(sources), Inputs.REAL)
             problem = f"{share:.0%} of an output is NaN, or overflows on the way, or is lost in rounding errors"
         names = ", ".join(f"{buffer.name!r}: ..." for buffer in self.read)
-        raise Error(
+        raise kind(
             f"{self.func.name} cannot be checked on {'the given' if self.given else 'random'} inputs: {problem}. "
             f"Pass arrays that suit it, as inputs={{{names}}}; for a model, example inputs of the model"
         )

@@ -1,5 +1,6 @@
 """The sizes at which a program with ranges is checked, and the user's inputs at each of them."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -11,11 +12,12 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.sizes import real_shape, size_variables, usual_sizes
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.sizes import SizeReader
-from sketchtune.schedule.variants import variant_ends
+from sketchtune.schedule.variants import first_sizes
 
 Sizes = tuple[int, ...]  # a value for each of a function's `size_variables`
 
 SHORT_RANGE = 64  # the upper end of a range in which the tail of a tile is much of the work
+FEWEST = 4  # No size is lowered below this to stay in bounds: a check on so few elements would pass a wrong kernel.
 
 
 def timed_sizes(func: PrimFunc, inputs: Mapping[int, Array]) -> list[Sizes]:
@@ -32,23 +34,26 @@ def timed_sizes(func: PrimFunc, inputs: Mapping[int, Array]) -> list[Sizes]:
     found = [usual_sizes(func)]
     if all(size.hi <= SHORT_RANGE for size in sizes):
         between = tuple(size.values[(size.values.index(size.usual) + len(size.values)) // 2] for size in sizes)
-        found += [between, tuple(size.hi for size in sizes), *_first_sizes(func)]
+        found += [between, tuple(size.hi for size in sizes), *first_sizes(func)]
     return list(dict.fromkeys(found))
 
 
-def edge_sizes(func: PrimFunc) -> list[Sizes]:
-    """Both ends of the ranges, 1, each 0, and the least sizes that the next smaller variant leaves to this one."""
-    ranges = [size.values for size in size_variables(func.original)]
-    found = [tuple(values[-1] for values in ranges), tuple(values[0] for values in ranges)]
-    found.append(tuple(1 if 1 in values else values[0] for values in ranges))
-    # With all sizes at 0, there would be no result to show whether a reduction without terms runs its init.
-    found += [(*found[2][:at], 0, *found[2][at + 1 :]) for at, values in enumerate(ranges) if 0 in values]
-    return list(dict.fromkeys(found + _first_sizes(func))) if ranges else []
+def sizes_around(func: PrimFunc, start: Sizes) -> list[Sizes]:
+    """`start`, and then sizes ever further from it, for a program that stays in bounds only at some.
 
+    A length may have to fit a table, or be no more than another. So each size is lowered or raised alone, and all are
+    lowered together.
+    """
+    ranges, found = [size.values for size in size_variables(func.original)], [start]
 
-def _first_sizes(func: PrimFunc) -> list[Sizes]:
-    sizes = size_variables(func.original)
-    return [tuple(min(end + size.step, size.hi) for size, end in zip(sizes, ends)) for ends in variant_ends(func)[-1:]]
+    def scaled(factor: float) -> Sizes:
+        wanted = (max(int(n * factor) | 1, min(n, FEWEST)) for n in start)
+        return tuple(values[min(bisect_left(values, n), len(values) - 1)] for values, n in zip(ranges, wanted))
+
+    for shift in range(1, max(start, default=0).bit_length() + 2):
+        lower, higher = scaled(0.5**shift), scaled(2**shift)
+        found += [(*start[:at], n, *start[at + 1 :]) for each in (lower, higher) for at, n in enumerate(each)] + [lower]
+    return list(dict.fromkeys(found))
 
 
 def fitted(func: PrimFunc, inputs: Mapping[int, Array]) -> dict[Buffer, Array]:

@@ -15,7 +15,7 @@ from sketchtune.analysis.runnable import require_runnable
 from sketchtune.ir.sizes import has_ranges, size_variables
 from sketchtune.language.func import at_sizes
 from sketchtune.runtime.signature import Signature
-from sketchtune.verify.sizes import edge_sizes
+from sketchtune.schedule.variants import edge_sizes
 from tests.builder.building import fenced
 from tests.fuzz.differential import assert_same, check_round_trips, main
 from tests.fuzz.loops import LoopProgram

@@ -137,6 +137,22 @@ def test_two_sizes_are_not_taken_for_equal(step):
     assert sch.func == sch.original
 
 
+@pytest.mark.parametrize("size", [6, range(1, 7)])
+@pytest.mark.parametrize(("primitive", "block"), [("compute_inline", "I"), ("reverse_compute_inline", "C")])
+def test_an_index_that_inlining_frees_of_its_load_keeps_its_check(primitive, block, size):
+    a, x = te.placeholder((8,), name="A"), te.placeholder((N,), name="X")
+    at = te.compute((N,), lambda i: (i + 3).astype("int32"), name="I")
+    sch = Schedule(
+        te.create_prim_func([a, x, te.compute((N,), lambda i: a[at[i]] + x[i], name="C")]).specialize(n=size)
+    )
+    getattr(sch, primitive)(block)
+    kernel, table = sketchtune.build(sch), np.arange(8, dtype="float32")
+    if size != 6:
+        assert kernel(table, np.zeros(5, "float32")).tolist() == [3, 4, 5, 6, 7]
+    with pytest.raises(Error, match="out of bounds"):
+        kernel(table, np.zeros(6, "float32"))
+
+
 def test_a_gather_from_an_inlined_stage_keeps_its_check():
     a, at = te.placeholder((N + 2,), name="A"), te.placeholder((3,), "int32", name="I")
     b = te.compute((N,), lambda i: a[i] * 2, name="B")

@@ -101,3 +101,33 @@ def test_a_limit_that_suits_the_timed_size_does_not_cut_off_the_check_at_the_upp
     bench.prepare(effort=0.02)
     limits = {check.sizes: bench.limit_for(check, 1.0) for check in bench.checks}
     assert limits[1, 1] == limits[363, 363] == 1 and 7 < limits[1024, 1024] < 9
+
+
+def shifted_read(shift, **ranges):
+    table, x = te.placeholder((te.var("m"),), name="T"), te.placeholder((N,), name="X")
+    return te.create_prim_func([table, x, te.compute((N,), lambda i: table[i + shift] + x[i])]).specialize(**ranges)
+
+
+@pytest.mark.filterwarnings("ignore:.*no working record")
+@pytest.mark.parametrize("ranges", [{"n": range(1, 65), "m": range(1, 65)}, {"n": range(1, 200), "m": 20}])
+def test_a_program_that_is_in_bounds_only_at_some_sizes_is_checked_at_those(ranges):
+    func, table = shifted_read(9, **ranges), np.arange(20, dtype="float32")
+    tuned = sketchtune.tune(func, trials=6, database=None, progress=False).kernel
+    for kernel in sketchtune.compile(func, database=None), tuned:
+        for n in 1, 4, 11:
+            assert_array_equal(kernel(table, np.ones(n, "float32")), table[9 : 9 + n] + 1)
+        with pytest.raises(Error, match=r"n=12.*out of bounds"):
+            kernel(table, np.ones(12, "float32"))
+
+
+def test_a_program_that_is_out_of_bounds_at_every_size_is_refused():
+    with pytest.raises(Error, match="out of bounds"):
+        sketchtune.compile(shifted_read(9, n=range(1, 9), m=range(1, 9)), database=None)
+
+
+@pytest.mark.filterwarnings("ignore:.*no working record")
+def test_a_kernel_that_is_out_of_bounds_at_an_end_of_its_range_is_not_exported(tmp_path):
+    kernel = sketchtune.compile(shifted_read(0, n=range(1, 22), m=20), database=None)
+    with pytest.raises(Error, match=r"cannot export.*n=21.*out of bounds"):
+        kernel.export(tmp_path / "read.o")
+    assert not list(tmp_path.iterdir())

@@ -34,6 +34,8 @@ def multi_head_attention(
         mixed, weights = weights @ v, weights.mean(1) if average_weights else weights
     else:
         mixed, weights = F.scaled_dot_product_attention(q, k, v, seen), query.new_empty(0)
+        if seen is not None:  # A query that sees no key gets NaN on this path, and zeros on PyTorch's others.
+            mixed = mixed.where(seen.any(-1, keepdim=True), math.nan)
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 

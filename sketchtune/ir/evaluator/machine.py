@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sketchtune.errors import Error
+from sketchtune.errors import BoundsError, Error
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.evaluator import numbers
 from sketchtune.ir.evaluator.magnitudes import Magnitudes, Number, magnitude_of
@@ -304,7 +304,7 @@ class Machine:
                 if failing := lanes.where(wrong):
                     sources = " and ".join(buffer.name for buffer in ops.loaded(index))
                     what = "an index" if name == "in_range" else "a row's length" if is_row else "a loop's length"
-                    raise Error(
+                    raise BoundsError(
                         f"{what} from {sources} is {_running(failing, at)[0][0]}, which is out of bounds for a buffer "
                         f"of length {limit}; correct the data"
                     )
@@ -400,7 +400,7 @@ class Machine:
             at = np.asarray(self.index(index, lanes))
             if (outside := (at < 0) | (at >= extent)).any():
                 if failing := lanes.where(outside):
-                    raise Error(
+                    raise BoundsError(
                         f"{access.buffer.name}, of shape {access.buffer.shape}, is accessed out of bounds at index "
                         f"{_running(failing, at)[0][0]}; correct the index, or the data that it is computed from"
                     )

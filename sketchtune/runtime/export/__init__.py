@@ -13,6 +13,8 @@ from sketchtune.runtime.export import cpu, cuda
 from sketchtune.runtime.export.interface import Interface
 from sketchtune.runtime.export.model import ModelExport
 from sketchtune.runtime.model.sequence import KernelSequence
+from sketchtune.schedule.every_size import require_runnable_at
+from sketchtune.schedule.variants import edge_sizes
 
 # The pool's threads outlive any call, so the library that they run in must never be unloaded.
 LINK = ("cc", "-shared", "-pthread", "-Wl,-z,nodelete")
@@ -27,6 +29,11 @@ def export(func: PrimFunc, compiled: Compiled, bound: Bound, path: Path, name: s
         raise Error(
             f"cannot export to {path}; for a {compiled.target.kind} kernel it must end in {' or '.join(suffixes)}"
         )
+    for sizes in edge_sizes(func):
+        try:
+            require_runnable_at(func.original, sizes)
+        except Error as error:
+            raise Error(f"cannot export {func.name} for all of its ranges; {error}") from None
     interface = Interface(path.stem if name is None else name, func, bound)
     if isinstance(compiled, CpuCompiled):
         code, header = cpu.object_code(interface, compiled), cpu.header(interface, compiled)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 from math import prod
+from typing import TypeVar
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.access import Facts, guard_context, own_accesses, reads, view_loads, writes
@@ -12,8 +13,8 @@ from sketchtune.analysis.image import image, inverse
 from sketchtune.analysis.region import least, value_outside
 from sketchtune.ir import ops
 from sketchtune.ir.edits import guarded, redirect
-from sketchtune.ir.expr import Buffer, Expr, Load
-from sketchtune.ir.index import Index
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
+from sketchtune.ir.index import Index, Opaque
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Definition, Stmt, Store, memoised, substatements, walk
 from sketchtune.schedule.primitives import conditions, moving
@@ -22,6 +23,8 @@ from sketchtune.schedule.primitives.cursor import Cursor, reallocate, refind
 # Inlining a chain of stencils grows exponentially, and a long chain nests deeper than a script may. Both stop here.
 MAX_NODES = 2000
 MAX_HEIGHT = 48
+
+_Access = TypeVar("_Access", Load, Store)
 
 
 @lru_cache(maxsize=4)  # Sampling a location tries the move that follows it.
@@ -43,9 +46,10 @@ def compute_inline(at: Cursor) -> Block:
             raise at.refusal(f"writes {store.buffer.name} at indices that cannot be solved for its axes")
         return ops.with_checks(Rewrite(values).expr(value), indices)
 
+    checking = _keeping_checks(store.buffer, value)
     root, before = at.remove(), moving.input_versions(flow, at.block)
     for consumer in consumers:
-        root = refind(root, consumer).replace(_bounded(at, Rewrite(on_load=expand).stmt(consumer)))
+        root = refind(root, consumer).replace(_bounded(at, Rewrite(on_load=expand).stmt(checking.stmt(consumer))))
         before |= _versions(flow, consumer, reads(at.definition))
     root = reallocate(refind(root, at.scope), drop=(store.buffer,))
     new_flow = dataflow(refind(root, at.scope).definition)
@@ -81,7 +85,8 @@ def reverse_compute_inline(at: Cursor, producer: Cursor | None = None, as_init: 
         raise at.refusal(f"does not read each element of {made.buffer.name} at one point of its axes")
     if not _produces(source, made, own, uses[0].indices):
         raise at.refusal(f'has points that "{writer.name}" does not reach; use compute_inline on that block')
-    merged = Rewrite(values, on_load=lambda load: made.value if load.buffer is made.buffer else load).stmt(store)
+    checked = _keeping_checks(made.buffer, made.value).stmt(store)
+    merged = Rewrite(values, on_load=lambda load: made.value if load.buffer is made.buffer else load).stmt(checked)
     limits = Rewrite(writer.axis_values).indices(wanted.conditions(made.indices))
     guard = moving.guard_of([fact for fact in limits if least(fact, guard_context(writer).facts) < 0])
     assert isinstance(merged, Store)
@@ -100,6 +105,21 @@ def reverse_compute_inline(at: Cursor, producer: Cursor | None = None, as_init: 
     if output in (*inputs, *reads(writer.definition)) or not moving.same_versions(flow, new_flow, [output]):
         raise at.refusal(f"would write {output.name} too early for a block that reads it; use compute_inline")
     return root
+
+
+def _keeping_checks(buffer: Buffer, value: Expr) -> Rewrite:
+    """Spell out the checks of the indices from `buffer`, if `value` would leave them no load that asks for one."""
+
+    def checked(access: _Access) -> _Access:
+        sides = zip(access.indices, ops.bounds_checked(access.indices, access.buffer.shape))
+        indices = (new if ops.loaded(old) == (buffer,) and not _is_checked(old) else old for old, new in sides)
+        return replace(access, indices=tuple(indices))
+
+    return Rewrite() if ops.loaded(value) else Rewrite(on_load=checked, on_store=checked)
+
+
+def _is_checked(index: Index) -> bool:
+    return isinstance(atom := index.atom, Opaque) and isinstance(atom.expr, Op) and atom.expr.name == "in_range"
 
 
 def _result_of(at: Cursor) -> Store:

@@ -151,3 +151,12 @@ def test_a_query_that_sees_no_key_gives_zeros(plans):
     assert_agree(found, F.scaled_dot_product_attention(q, k, v, mask))
     assert not found[:, :, 3].any()
     assert not plans[0].left
+
+
+def test_a_sequence_that_is_all_padding_gives_what_the_fused_encoder_layer_gives(compile):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [True, True, True]])
+    with torch.no_grad():
+        found, expected = (run(x, src_key_padding_mask=padding) for run in (compile(layer), layer))
+    assert expected[1].isnan().all()
+    torch.testing.assert_close(found, expected, equal_nan=True)

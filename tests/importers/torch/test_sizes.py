@@ -83,3 +83,19 @@ def test_sizes_that_depend_on_the_data_are_left_to_pytorch(compile):
         run = compile(function, fullgraph=True)
         for x in torch.randn(3, 9):
             assert_agree(run(x), function(x))
+
+
+def test_a_length_may_have_to_fit_a_table_or_another_length(plans):
+    def function(x, mask):
+        places = torch.arange(len(x) + 1)
+        return F.embedding(places, table) * mask[places, None]
+
+    torch._dynamo.mark_static(table := torch.randn(40, 1))
+    run = compiled(function, dynamic=True)
+    for length, masked in (5, 6), (39, 70):
+        x, mask = torch.randn(length), torch.randn(masked)
+        assert_agree(run(x, mask), function(x, mask))
+    assert [plan.left for plan in plans] == [{}]
+    for length, masked in (40, 70), (9, 7):
+        with pytest.raises(IndexError):
+            run(torch.randn(length), torch.randn(masked))
