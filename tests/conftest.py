@@ -1,4 +1,5 @@
 import os
+import signal
 import time
 
 import pytest
@@ -20,6 +21,8 @@ TUNING = (
 def pytest_configure():
     # Tests patch the compiler, which no key can see. And the developer's own cache is none of their business.
     os.environ["SKETCHTUNE_CACHE_MB"] = "0"
+    # A shell starts a background job with Ctrl-C ignored, and the tests that send one would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
