@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -235,7 +236,7 @@ class Bench:
                 self.device.settle(each)
                 with time_limit(self.limit_for(each, limit and limit + calls * estimate)):
                     times.append(mean_of(calls))
-            samples.append(statistics.geometric_mean(times))
+            samples.append(math.prod(times) ** (1 / len(times)))
             estimate, spent = min(estimate, samples[-1]), spent + calls * samples[-1]
             if time.perf_counter() >= end and (len(samples) >= FEWEST_SAMPLES or spent >= AMPLE_SECONDS):
                 break
