@@ -54,7 +54,7 @@ def test_outputs_are_named_by_their_keys(database):
 
 class Sorting(nn.Module):
     def forward(self, x):
-        return x.sort().values.atan()
+        return x.sort().values.lgamma()
 
 
 class Branching(nn.Module):
@@ -65,7 +65,7 @@ class Branching(nn.Module):
 @pytest.mark.parametrize(
     ("module", "args", "message"),
     [
-        (Sorting(), (torch.ones(3),), r"(?s)aten.sort.default: it has no translation \('sort'\).*aten.atan.*compile"),
+        (Sorting(), (torch.ones(3),), r"(?s)aten.sort.default: it has no translation \('sort'\).*aten.lgamma.*compile"),
         (nn.BatchNorm1d(3), (torch.ones(2, 3),), r"updates .* in place.*\.eval\(\)"),
         (Branching(), (torch.ones(3),), "torch.export cannot trace Branching"),
         (torch.exp, (torch.ones(3),), "takes a torch.nn.Module"),
