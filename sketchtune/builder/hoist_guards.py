@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import takewhile
 from math import gcd
 
-from sketchtune.builder.tree import loops_in, map_loops, moved_by, slack, with_body
+from sketchtune.builder.tree import map_loops, moved_by, slack, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.sizes import is_size
-from sketchtune.ir.stmt import Body, For, If, walk
+from sketchtune.ir.stmt import Body, For, If, loops_in, walk
 from sketchtune.ir.trips import entry_conditions, is_harmless, is_invariant, pinned_value, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import by_buffer, private_loops
-from sketchtune.builder.tree import allocated_in, loops_in, map_definitions, map_loops
+from sketchtune.builder.tree import allocated_in, map_definitions, map_loops
 from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Var
-from sketchtune.ir.stmt import Block, Body, Definition, For
+from sketchtune.ir.stmt import Block, Body, Definition, For, loops_in
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 

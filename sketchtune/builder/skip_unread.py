@@ -18,7 +18,6 @@ from sketchtune.builder.tree import (
     STRAIGHT_LINE,
     allocated_in,
     for_some,
-    loops_in,
     map_bodies,
     map_outermost,
     stores_in,
@@ -31,7 +30,7 @@ from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import is_size
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, substatements
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, loops_in, substatements
 from sketchtune.ir.trips import loads_in_bounds
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target

@@ -15,7 +15,7 @@ from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, walk
+from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, loops_in, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
@@ -96,20 +96,12 @@ def strip_mine(var: Var, inner: Var, body: Body) -> tuple[Var, Body]:
     return outer, branch([ops.op("lt", position, var.extent)], Rewrite({var: position}).body(body))
 
 
-def loops_in(body: Body) -> list[For]:
-    return [stmt for stmt in walk(body) if isinstance(stmt, For)]
-
-
 def stores_in(body: Body) -> list[Store]:
     return [stmt for stmt in walk(body) if isinstance(stmt, Store)]
 
 
 def allocated_in(body: Body) -> list[Buffer]:
     return [buffer for stmt in walk(body) if isinstance(stmt, Block) for buffer in stmt.definition.allocs]
-
-
-def has_data_conditions(body: Body) -> bool:
-    return any(isinstance(stmt, If) and MEMORY in ops.variables(stmt.condition) for stmt in walk(body))
 
 
 def under_vector_loops(body: Body) -> set[Var]:

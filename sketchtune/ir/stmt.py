@@ -141,6 +141,10 @@ def walk(body: Body) -> Iterator[Stmt]:
         stack.extend(reversed(substatements(stmt)))
 
 
+def loops_in(body: Body) -> list[For]:
+    return [stmt for stmt in walk(body) if isinstance(stmt, For)]
+
+
 def definitions(body: Body) -> list[Definition]:
     """The definition of every block in `body`, parents first, in program order."""
     return [stmt.definition for stmt in walk(body) if isinstance(stmt, Block)]

@@ -18,14 +18,13 @@ from sketchtune.builder import CpuCompiled, compile_func
 from sketchtune.builder.cpu import size
 from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.passes import run_passes
-from sketchtune.builder.tree import loops_in
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Size
 from sketchtune.ir.sizes import size_variables
-from sketchtune.ir.stmt import Body, For, Stmt, Store, definitions, substatements
+from sketchtune.ir.stmt import Body, For, Stmt, Store, definitions, loops_in, substatements
 from sketchtune.language.func import PrimFunc, at_sizes
 from sketchtune.runtime.arguments import bind
 from sketchtune.runtime.bound import NOTHING_BOUND

@@ -4,7 +4,7 @@ from sketchtune.analysis.dependence import carried
 from sketchtune.analysis.privatisation import in_scopes, used_by, written_by
 from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.sizes import has_extern
-from sketchtune.ir.stmt import For, Stmt, definitions, substatements, walk
+from sketchtune.ir.stmt import For, Stmt, definitions, loops_in, substatements, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives import plain_loops
 
@@ -17,7 +17,7 @@ def serial_nests(func: PrimFunc) -> dict[Stmt, str]:
 
 
 def _is_serial(nest: Stmt) -> bool:
-    loops = [stmt for stmt in walk((nest,)) if isinstance(stmt, For)]
+    loops = loops_in((nest,))
     is_concurrent = (loop.kind not in ("serial", "unroll") and loop.extent > 1 for loop in loops)
     return _usual_steps(nest) >= MIN_STEPS and not any(is_concurrent)
 

@@ -4,7 +4,7 @@ from math import prod
 
 from sketchtune.analysis import stage
 from sketchtune.analysis.dependence import carried
-from sketchtune.ir.stmt import For, Stmt, definitions, walk
+from sketchtune.ir.stmt import For, Stmt, definitions, loops_in, walk
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.primitives.inference import is_open_to_inference
@@ -52,7 +52,7 @@ def is_recurrence(nest: Stmt) -> bool:
     blocks = child_blocks((nest,))
     if not blocks or _is_marked(nest) or plain_loops.obstacle(nest):
         return False
-    loops = [stmt for stmt in walk((nest,)) if isinstance(stmt, For)]
+    loops = loops_in((nest,))
     if plain_loops.perfect_nest(nest)[1] == (blocks[0],) and not plain_loops.has_loops(blocks[0]):
         return not stage.is_complete(blocks[0].definition) and any(map(carried, loops))
     return bool(loops)

@@ -18,7 +18,7 @@ from sketchtune.ir.flatten import elements, flatten
 from sketchtune.ir.index import MEMORY, Index, Opaque, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Block, For, Store, walk
+from sketchtune.ir.stmt import Block, For, Store, loops_in, walk
 from sketchtune.ir.trips import ENDLESS, UNKNOWN_TRIPS, is_unbounded, row_pointer, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.arguments import plain_array
@@ -182,7 +182,7 @@ class Uses:
             if MEMORY in index.vars:
                 self._limit(self._origins([index]), *_safe_range(index, extent))
         self.pointers: dict[Buffer, Array] = {}  # the row pointers, with contents for them
-        loops = [stmt for stmt in walk(func.root.body) if isinstance(stmt, For)]
+        loops = loops_in(func.root.body)
         for loop in loops:
             for stop in trips_of(loop).stops:
                 self._limit_trips(loop, stop)

@@ -8,9 +8,9 @@ from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.cpu.prefetch import PREFETCH, prefetch
 from sketchtune.builder.cpu.weight_streams import LEAD_BYTES
 from sketchtune.builder.passes import run_passes
-from sketchtune.builder.tree import loops_in
 from sketchtune.ir.index import Index
 from sketchtune.ir.rewrite import substitute
+from sketchtune.ir.stmt import loops_in
 from tests.builder.building import fenced
 
 TARGET = Target("cpu", cores=2, l2_bytes=4096)

@@ -22,14 +22,13 @@ from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.cpu.memory import advance, any_lane
 from sketchtune.builder.cpu.prefetch import PREFETCH
 from sketchtune.builder.cpu.screen_steps import SCREENED, screen_of
-from sketchtune.builder.tree import loops_in
 from sketchtune.builder.workspace import byte_size, pack
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNLIKELY
 from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.index import MEMORY, ZERO, Index, Size, Var
 from sketchtune.ir.sizes import is_size
-from sketchtune.ir.stmt import Block, Body, For, If, Store
+from sketchtune.ir.stmt import Block, Body, For, If, Store, loops_in
 from sketchtune.ir.trips import entry_conditions, pinned_value, trips_of, without
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.variants import Variant

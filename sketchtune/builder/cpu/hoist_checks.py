@@ -15,12 +15,12 @@ from sketchtune.analysis.region import may_leave
 from sketchtune.analysis.uses import uses
 from sketchtune.builder.check_indices import CHECKS
 from sketchtune.builder.cpu.pin_counts import pin_between
-from sketchtune.builder.tree import loops_in, map_bodies, moved_by, replacing, with_body
+from sketchtune.builder.tree import map_bodies, moved_by, replacing, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Expr, Load, Op
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var
-from sketchtune.ir.stmt import Body, For, If, Stmt
+from sketchtune.ir.stmt import Body, For, If, Stmt, loops_in
 from sketchtune.ir.trips import is_invariant, pinned, pinned_value
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target

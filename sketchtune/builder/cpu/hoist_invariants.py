@@ -9,13 +9,13 @@ The emitter hoists arithmetic itself, but not past a load. An index from data is
 from collections.abc import Iterator
 
 from sketchtune.analysis.uses import uses
-from sketchtune.builder.tree import loops_in, map_outermost, replacing, stores_in, with_body
+from sketchtune.builder.tree import map_outermost, replacing, stores_in, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.edits import guarded, scope
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import ZERO, Opaque, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Body, For, Stmt, Store
+from sketchtune.ir.stmt import Body, For, Stmt, Store, loops_in
 from sketchtune.ir.trips import is_harmless
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target

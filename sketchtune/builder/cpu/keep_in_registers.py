@@ -19,13 +19,13 @@ from sketchtune.analysis.image import injective_in
 from sketchtune.analysis.region import least
 from sketchtune.builder.cpu.size import trips
 from sketchtune.builder.hoist_guards import hoisted
-from sketchtune.builder.tree import loops_in, map_bodies, stores_in, with_body
+from sketchtune.builder.tree import map_bodies, stores_in, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, redirect, scope
 from sketchtune.ir.expr import Buffer, Const, Load
 from sketchtune.ir.index import MEMORY, ZERO, Index, Var, ravel
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Body, For, Stmt, Store
+from sketchtune.ir.stmt import Body, For, Stmt, Store, loops_in
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 

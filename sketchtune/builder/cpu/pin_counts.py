@@ -11,13 +11,13 @@ registers then need to know nothing about data.
 """
 
 from sketchtune.builder.hoist_guards import with_own_counts
-from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, map_bodies, map_outermost, moved_by, replacing, with_body
+from sketchtune.builder.tree import STRAIGHT_LINE, map_bodies, map_outermost, moved_by, replacing, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index, Symbolic, Var
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Body, For, If, Stmt
+from sketchtune.ir.stmt import Body, For, If, Stmt, loops_in
 from sketchtune.ir.trips import LONGEST_BOUND, entry_conditions, is_harmless, is_invariant, margin, pinned
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target

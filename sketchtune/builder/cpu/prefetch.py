@@ -19,14 +19,14 @@ from sketchtune.builder.cpu.later_lines import is_gathered, later_lines
 from sketchtune.builder.cpu.roll_buffers import RINGS
 from sketchtune.builder.cpu.weight_streams import weight_lines
 from sketchtune.builder.flatten_buffers import real_offset
-from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, loops_in, map_bodies, map_outermost, with_body
+from sketchtune.builder.tree import STRAIGHT_LINE, allocated_in, map_bodies, map_outermost, with_body
 from sketchtune.builder.workspace import byte_size
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import PREFETCH_DISTANCE, STREAMED
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import MEMORY
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Body, For, Stmt
+from sketchtune.ir.stmt import Body, For, Stmt, loops_in
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 from sketchtune.target.abi import ALIGNMENT

@@ -6,12 +6,12 @@ Sizes count operations on one native vector. A multiply-add into memory is six: 
 from math import ceil
 
 from sketchtune.builder.cpu.elementary import FUNCTIONS
-from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, stores_in
+from sketchtune.builder.tree import STRAIGHT_LINE, stores_in
 from sketchtune.builder.vectors import in_register
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr, Extern, Load, Op
 from sketchtune.ir.index import Index, Var
-from sketchtune.ir.stmt import Body, For, Store, substatements
+from sketchtune.ir.stmt import Body, For, Store, loops_in, substatements
 from sketchtune.ir.trips import usual_trips
 from sketchtune.target import Target
 

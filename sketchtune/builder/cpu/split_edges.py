@@ -10,12 +10,12 @@ a third copy, which is empty if the test is a guard.
 
 from sketchtune.builder.cpu.split_diagonals import is_diagonal
 from sketchtune.builder.cpu.tiles import FAILS, HOLDS, assume, is_tile, tests_in
-from sketchtune.builder.tree import loops_in, map_outermost, with_body
+from sketchtune.builder.tree import map_outermost, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.sizes import is_size
-from sketchtune.ir.stmt import Body, For, Stmt
+from sketchtune.ir.stmt import Body, For, Stmt, loops_in
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 

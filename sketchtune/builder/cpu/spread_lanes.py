@@ -17,12 +17,12 @@ from sketchtune.analysis.lanes import Varying
 from sketchtune.builder.cpu.keep_in_registers import REGISTER
 from sketchtune.builder.cpu.size import MAX_LANES
 from sketchtune.builder.cpu.transpose_tiles import through_tiles
-from sketchtune.builder.tree import allocated_in, loops_in, map_bodies, map_outermost, slack, with_body
+from sketchtune.builder.tree import allocated_in, map_bodies, map_outermost, slack, with_body
 from sketchtune.ir.edits import branch, guarded, redirect, scope
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, LoopKind, Stmt, Store, walk
+from sketchtune.ir.stmt import Block, Body, For, If, LoopKind, Stmt, Store, loops_in, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 

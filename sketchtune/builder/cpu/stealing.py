@@ -7,13 +7,12 @@ so who runs which changes no result.
 
 from sketchtune.builder.cpu.code import Code, Value, constant
 from sketchtune.builder.cpu.memory import advance
-from sketchtune.builder.tree import loops_in
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr
 from sketchtune.ir.index import MEMORY, Index
 from sketchtune.ir.rewrite import substitute
 from sketchtune.ir.sizes import is_size
-from sketchtune.ir.stmt import For
+from sketchtune.ir.stmt import For, loops_in
 from sketchtune.ir.trips import entry_conditions, is_stop, trips_of
 
 CHUNKS = 32  # in a queue: threads then end within about 3% of each other, and taking one costs some 20 cycles

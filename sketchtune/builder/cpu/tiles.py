@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from sketchtune.builder.tree import STRAIGHT_LINE, Restate, loops_in, moved_by, slack
+from sketchtune.builder.tree import STRAIGHT_LINE, Restate, moved_by, slack
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Expr, Op
 from sketchtune.ir.index import Index
-from sketchtune.ir.stmt import Body, For, If, Store, substatements, walk
+from sketchtune.ir.stmt import Body, For, If, Store, loops_in, substatements, walk
 
 HOLDS, FAILS = Index(0), Index(-1)
 

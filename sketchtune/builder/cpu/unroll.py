@@ -7,12 +7,12 @@ have a limit, past which the outer loop stays a loop.
 from dataclasses import replace
 
 from sketchtune.builder.cpu.size import code_size
-from sketchtune.builder.tree import STRAIGHT_LINE, loops_in, map_loops, stores_in, with_body
+from sketchtune.builder.tree import STRAIGHT_LINE, map_loops, stores_in, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.expr import Load
 from sketchtune.ir.sizes import uses_sizes
-from sketchtune.ir.stmt import Body, For, If, Store, substatements
+from sketchtune.ir.stmt import Body, For, If, Store, loops_in, substatements
 from sketchtune.ir.trips import pinned_value, trips_of
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target

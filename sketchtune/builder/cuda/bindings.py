@@ -14,13 +14,13 @@ from sketchtune.analysis.ragged import has_own_rows
 from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children, serial
 from sketchtune.builder.cuda.kernels import allocated, count_of, written
 from sketchtune.builder.cuda.uniform import uniform_buffers
-from sketchtune.builder.tree import loops_in, map_loops, with_body
+from sketchtune.builder.tree import map_loops, with_body
 from sketchtune.errors import Error
 from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import ZERO, Var, unravel
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt, substatements
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, loops_in, substatements
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.primitives.marks import THREADS
 from sketchtune.target import Target

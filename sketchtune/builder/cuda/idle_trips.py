@@ -19,13 +19,13 @@ from sketchtune.builder.cuda.edits import flat_map, kernel_pass, map_children
 from sketchtune.builder.cuda.kernels import allocated
 from sketchtune.builder.cuda.live_blocks import at_best, clamped, stop_of
 from sketchtune.builder.cuda.threads import THREAD
-from sketchtune.builder.tree import loops_in, slack
+from sketchtune.builder.tree import slack
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Const, Expr, Extern, Load, Op
 from sketchtune.ir.index import Index
 from sketchtune.ir.sizes import all_expressions, is_fixed, is_size, uses_sizes
-from sketchtune.ir.stmt import Body, For, Stmt, Store
+from sketchtune.ir.stmt import Body, For, Stmt, Store, loops_in
 from sketchtune.target import Target
 
 

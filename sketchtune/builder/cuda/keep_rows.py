@@ -18,13 +18,13 @@ from sketchtune.analysis.launch import KEEP_ROWS, MAX_ROW_BYTES, bound_loops
 from sketchtune.builder.cuda.edits import kernel_pass, phase, unrolled
 from sketchtune.builder.cuda.kernels import written
 from sketchtune.builder.cuda.threads import THREAD
-from sketchtune.builder.tree import loops_in, map_loops, moved_by
+from sketchtune.builder.tree import map_loops, moved_by
 from sketchtune.ir import ops
 from sketchtune.ir.edits import scope
 from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, Index, Var, value_of
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Body, For, Store
+from sketchtune.ir.stmt import Body, For, Store, loops_in
 from sketchtune.target import Target
 
 

@@ -19,7 +19,6 @@ from sketchtune.builder.cuda.edits import flat_map, in_loops, kernel_pass, map_c
 from sketchtune.builder.cuda.fragments import LANES_PER_LINE, PIECES, FragmentLayout, layout_of, registers_of
 from sketchtune.builder.cuda.kernels import allocated, used
 from sketchtune.builder.cuda.row_reductions import reduced_across_lanes
-from sketchtune.builder.tree import loops_in
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import INSTRUCTION
@@ -29,7 +28,7 @@ from sketchtune.ir.index import MEMORY, ZERO, Index, Var, value_of
 from sketchtune.ir.instructions import FRAGMENT_LANES, MATRIX_A, MATRIX_B
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, loops_in
 from sketchtune.language.func import PrimFunc
 from sketchtune.schedule.intrinsics import instruction_operands
 from sketchtune.target import Target

@@ -21,14 +21,14 @@ from sketchtune.builder.cuda.edits import flat_map, in_loops, kernel_pass, map_c
 from sketchtune.builder.cuda.kernels import allocated, exchanged, written
 from sketchtune.builder.cuda.place_buffers import moving, with_copies
 from sketchtune.builder.cuda.uniform import uniform_buffers
-from sketchtune.builder.tree import loops_in, map_bodies, map_loops
+from sketchtune.builder.tree import map_bodies, map_loops
 from sketchtune.errors import Error
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch, guarded, scope
 from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.index import ZERO, Var, unravel
 from sketchtune.ir.rewrite import Rewrite
-from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, walk
+from sketchtune.ir.stmt import Block, Body, For, If, Stmt, Store, loops_in, walk
 from sketchtune.ir.trips import entry_conditions, is_harmless, is_invariant, trips_of
 from sketchtune.target import Target
 

@@ -30,7 +30,7 @@ from sketchtune.builder.cuda.swizzle_tiles import swizzled
 from sketchtune.builder.cuda.threads import THREAD
 from sketchtune.builder.cuda.tma_stores import slots_of
 from sketchtune.builder.cuda.wgmma_fences import accumulator_of
-from sketchtune.builder.tree import loops_in, map_loops
+from sketchtune.builder.tree import map_loops
 from sketchtune.errors import Error
 from sketchtune.ir import ops, polynomials
 from sketchtune.ir.edits import branch, guarded, scope
@@ -39,7 +39,7 @@ from sketchtune.ir.index import ZERO, Index, Var
 from sketchtune.ir.instructions import WARP
 from sketchtune.ir.rewrite import Rewrite, substitute
 from sketchtune.ir.sizes import is_fixed
-from sketchtune.ir.stmt import Block, Body, For, If
+from sketchtune.ir.stmt import Block, Body, For, If, loops_in
 from sketchtune.ir.trips import pinned, trips_of
 from sketchtune.target import Target
 

@@ -4,12 +4,12 @@ That is all there is to a cooperative fetch: read serially, each thread fetches 
 """
 
 from sketchtune.analysis.stores import NestedStore, nested_stores
-from sketchtune.builder.tree import loops_in, slack
+from sketchtune.builder.tree import slack
 from sketchtune.ir import ops
 from sketchtune.ir.expr import Buffer, Expr
 from sketchtune.ir.index import ZERO, Var
 from sketchtune.ir.rewrite import substitute
-from sketchtune.ir.stmt import Block, For, memoised, walk
+from sketchtune.ir.stmt import Block, For, loops_in, memoised, walk
 
 
 @memoised

@@ -5,11 +5,11 @@ those that index a local buffer, which can be in registers only if all its indic
 from dataclasses import replace
 
 from sketchtune.builder.cuda import ptx
-from sketchtune.builder.tree import loops_in, map_loops, with_body
+from sketchtune.builder.tree import map_loops, with_body
 from sketchtune.ir.annotations import UNROLL_PRAGMA
 from sketchtune.ir.expr import Load
 from sketchtune.ir.sizes import all_expressions
-from sketchtune.ir.stmt import Body, For, Store, substatements, walk
+from sketchtune.ir.stmt import Body, For, Store, loops_in, substatements, walk
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 

@@ -15,7 +15,7 @@ from sketchtune.ir.expr import Buffer, Expr, Load
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.spelling import Namer
-from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, nest, walk
+from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, definitions, loops_in, nest, walk
 from sketchtune.ir.trips import is_unbounded, trips_of
 from sketchtune.schedule.primitives import plain_loops
 from sketchtune.schedule.primitives.cursor import child_blocks
@@ -100,7 +100,7 @@ def _element(loops: Sequence[Var], body: Body) -> tuple[Index, ...] | None:
 
 def _ends_early(loops: Sequence[Var], body: Body) -> bool:
     """Whether a loop runs until a condition fails, or has no real bound."""
-    found = [stmt for stmt in walk(nest(loops, body)) if isinstance(stmt, For)]
+    found = loops_in(nest(loops, body))
     return any(is_unbounded(loop) or trips_of(loop).condition != ops.TRUE for loop in found)
 
 
@@ -217,7 +217,7 @@ def _rename_overwritten(nests: list[Stmt]) -> list[Buffer]:
         if start is not None:
             if _lacks_init(own):
                 own = replace(own, init=(Store(buffer, store.indices, Load(old, store.indices)),))
-            elif not stage.is_reduction(own) and not own.init and not any(map(carried, _loops(stmt))):
+            elif not stage.is_reduction(own) and not own.init and not any(map(carried, loops_in((stmt,)))):
                 own = Rewrite(on_load=lambda at: Load(old, at.indices) if at.buffer is buffer else at).definition(own)  # noqa: B023
             if stage.is_complete(own):
                 nests[start:position] = Rewrite(buffers={buffer: old}).body(tuple(nests[start:position]))
@@ -226,7 +226,3 @@ def _rename_overwritten(nests: list[Stmt]) -> list[Buffer]:
         if stage.is_complete(child_blocks((nests[position],))[0].definition):
             last_filled[buffer] = position
     return made
-
-
-def _loops(stmt: Stmt) -> list[For]:
-    return [each for each in walk((stmt,)) if isinstance(each, For)]
