@@ -151,11 +151,11 @@ class Traced:
         root, func, blocks = self._root, self._func, self._blocks
         try:
             return apply()
-        except Refusal:
+        except ScheduleError:  # A stored index map may be one for all the axes.
             if (closed := with_own_axes(root)) is root:
                 raise
             self._root, self._func, self._blocks = closed, None, blocks
-            with suppress(Refusal):
+            with suppress(ScheduleError):
                 return apply()
             self._root, self._func, self._blocks = root, func, blocks
             raise

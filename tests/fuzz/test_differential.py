@@ -70,3 +70,9 @@ def test_sums_in_blocks_keep_the_result_of_random_programs(tiny_blocks):
 def test_cases_that_once_failed(seed):
     """Loops without a bound under lanes, unrolled or with private bins; an argmax under a guard on its rows."""
     check_case(seed, Counter(), FIRST_WEIGHTS)
+
+
+@pytest.mark.parametrize("seed", [100382, 100413])
+def test_cases_that_once_failed_with_all_primitives(seed):
+    """A map of a block's axes that shifts its only term; one that takes the axes of the block around it too."""
+    check_case(seed, Counter())

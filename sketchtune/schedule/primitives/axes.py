@@ -67,6 +67,9 @@ def transform_block_layout(at: Cursor, index_map: IndexMap) -> Block:
     kinds = [{axis.reduce for axis in at.definition.axes if axis.var in index.vars} for index in mapped]
     if any(len(kind) > 1 for kind in kinds):
         raise at.refusal("would get an axis that is made of spatial and reduction axes; keep the two kinds apart")
+    starts = [_at_first_term(at.definition).index(index) for index, kind in zip(mapped, kinds) if any(kind)]
+    if any(start.lo or start.hi for start in starts):
+        raise at.refusal("would not start its reduction at 0, where its init runs; do not shift or mirror those axes")
     shape = moving.layout_shape(at, mapped, old)
     axes = tuple(Axis(Var(f"v{n}", extent), any(kind)) for n, (extent, kind) in enumerate(zip(shape, kinds)))
     point = [axis.var.index for axis in axes]
@@ -93,12 +96,8 @@ def _require_free_order(at: Cursor) -> None:
 
 
 def _require_order(at: Cursor, axes: tuple[Axis, ...], values: Mapping[Var, Index]) -> None:
-    """Refuse new axes under which a reduction would not start at its init, or would reorder terms that it may not."""
+    """Refuse new axes under which a reduction would reorder terms that it may not."""
     old = Block(at.definition, Rewrite(values).indices(tuple(axis.var.index for axis in at.definition.axes)))
-    first = Rewrite({axis.var: ZERO for axis in axes if axis.reduce})
-    starts = [first.index(value) for axis, value in zip(at.definition.axes, old.bindings) if axis.reduce]
-    if any(start.lo or start.hi for start in starts):
-        raise at.refusal("would not start its reduction at 0, where its init runs; do not shift or mirror those axes")
     if not stage.keeps_order(old, [axis.var for axis in axes]):
         raise at.refusal("is a reduction whose terms must keep their order; move only its spatial axes")
 
@@ -250,5 +249,8 @@ def _with_axes(definition: Definition, axes: tuple[Axis, ...], rewrite: Rewrite)
 
 def _with_fixed_init(definition: Definition) -> Definition:
     """The block with 0 for each reduction axis in its init, which runs only there."""
-    first = Rewrite({axis.var: ZERO for axis in definition.axes if axis.reduce})
-    return replace(definition, init=first.body(definition.init))
+    return replace(definition, init=_at_first_term(definition).body(definition.init))
+
+
+def _at_first_term(definition: Definition) -> Rewrite:
+    return Rewrite({axis.var: ZERO for axis in definition.axes if axis.reduce})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sketchtune
-from sketchtune import Schedule, ScheduleError, te
+from sketchtune import Schedule, ScheduleError, te, workloads
 from tests.programs import (
     assert_computes,
     assert_multiplies_at_any_size,
@@ -184,6 +184,12 @@ def test_a_map_of_symbolic_axes_is_right_at_any_size():
 def test_a_map_that_would_change_a_reduction_is_refused(index_map, message):
     with pytest.raises(ScheduleError, match=message):
         Schedule(matmul()).transform_block_layout("C", index_map)
+
+
+def test_a_reduction_of_one_term_cannot_be_shifted_past_its_init():
+    sch = Schedule(workloads.get("GMM", m=4, n=4, k=1))
+    with pytest.raises(ScheduleError, match="where its init runs"):
+        sch.transform_block_layout("Z", lambda b, i, j, k: (b, i, j, k + 1))
 
 
 def test_reordering_a_blocks_variables_leaves_its_loops():
