@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sketchtune.ir import dtypes, limits, ops
 from sketchtune.ir.expr import Buffer, Expr, Extern, Load, Op
-from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Opaque, Size, Var
+from sketchtune.ir.index import MEMORY, ZERO, Digit, Index, Opaque, Size, Symbolic, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import usual
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, memoised, substatements, walk
@@ -255,8 +255,12 @@ def has_unbounded_loop(root: Definition) -> bool:
 
 @memoised
 def static_trips(stmt: Stmt) -> int:
-    """The most iterations of any nest in a statement, if a loop whose trips are loaded counts as one."""
-    own = stmt.extent if isinstance(stmt, For) and not trips_of(stmt).is_loaded else 1
+    """The most iterations of any nest in a statement, if a loop that data or a size ends counts as one."""
+    own = (
+        stmt.extent
+        if isinstance(stmt, For) and not (isinstance(stmt.extent, Symbolic) or trips_of(stmt).is_loaded)
+        else 1
+    )
     return own * max(map(static_trips, substatements(stmt)), default=1)
 
 

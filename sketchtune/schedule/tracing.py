@@ -135,12 +135,16 @@ class Traced:
             raise ScheduleError(f"there is no primitive {name}({', '.join(args)}); a newer sketchtune may have it")
         self._amendments, self._site = {}, (None, None)
         method = partial(_PRIMITIVES[name].method, self, *keywords.pop("loops", ()), **keywords)
-        apply = partial(self._with_own_axes_if_refused, method)
+        apply, before = partial(self._with_own_axes_if_refused, method), self._root
         try:
             result = self._on_guarded_form(apply) if self._is_symbolic else apply()
         except Refusal as refusal:
             refusal.primitive, refusal.func = name, self.func
             raise
+        if has_unbounded_loop(self.original.root) and static_trips(self._root) > LOST_COUNT * static_trips(before):
+            raise ScheduleError(
+                "a loop that has no bound would lose the condition that ends it; keep that around all of its body"
+            )
         instruction = Instruction(name, {**args, **self._amendments}, result, *self._site)
         self._instructions.append(instruction)
         self._results.update(instruction.outputs)
@@ -247,10 +251,6 @@ class Traced:
         """Adopt a primitive's result. If it `moves` accesses, check that concurrent loops gain no dependence."""
         if root is self._root:
             return
-        if has_unbounded_loop(self.original.root) and static_trips(root) > LOST_COUNT * static_trips(self._root):
-            raise ScheduleError(
-                "a loop that has no bound would lose the condition that ends it; keep that around all of its body"
-            )
         if moves:
             check_marks(self._root, root)
         self._root, self._func = root, None

@@ -41,6 +41,10 @@ def test_random_schedules_keep_the_result_of_random_programs_at_every_size():
     assert tally["a call", True] > 100
 
 
+def test_a_cache_never_takes_the_end_from_an_unbounded_loop_of_a_symbolic_program():
+    sizes.check_case(100058, Counter())
+
+
 def test_packing_and_shifting_keep_the_result_of_random_contractions():
     tally = Counter()
     for seed in range(25):

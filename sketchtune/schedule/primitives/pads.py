@@ -66,15 +66,15 @@ def pad_einsum(at: Cursor, multiples: Sequence[int]) -> Block:
 
 def _in_longer_loops(at: Cursor, padded: Definition) -> Stmt:
     """Keep a block's loops, and lengthen those of its padded axes. If one has no loop of its own, renew all."""
-    block, longer = at.block, dict[Var, Var]()
+    block, longer, own = at.block, dict[Var, Var](), {loop.var for loop in at.loops}
     for old, new, binding in zip(at.definition.axes, padded.axes, block.bindings):
         if new.var is not old.var:
             loop = binding.atom
-            if not isinstance(loop, Var) or sum(loop in other.vars for other in block.bindings) > 1:
+            if loop not in own or sum(loop in other.vars for other in block.bindings) > 1:
                 return in_new_loops(padded)[0]
             longer[loop] = Var(loop.name, new.var.extent)
     guard = tuple(condition for condition in block.guard if ops.variables(condition).isdisjoint(longer))
-    if any(ops.variables(each) & ({x.var for x in at.loops} - {*longer}) for each in {*block.guard} - {*guard}):
+    if any(ops.variables(each) & (own - {*longer}) for each in {*block.guard} - {*guard}):
         return in_new_loops(padded)[0]
     bindings = Rewrite({old: new.index for old, new in longer.items()}).indices(block.bindings)
     loops = [replace(loop, var=longer.get(loop.var, loop.var)) for loop in at.loops]
