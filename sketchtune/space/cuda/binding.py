@@ -7,7 +7,7 @@ from sketchtune.ir.stmt import For
 from sketchtune.schedule.primitives.cursor import child_blocks
 from sketchtune.schedule.primitives.finding import loop_role
 from sketchtune.schedule.schedule import Schedule
-from sketchtune.schedule.trace import BlockRV, LoopRV
+from sketchtune.schedule.trace import BlockRV, ExprRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt
 from sketchtune.target import Target
@@ -15,6 +15,7 @@ from sketchtune.target import Target
 # As in TVM: the block sizes on offer, and the blocks past which each thread takes several elements.
 THREADS = (32, 64, 128, 256, 512, 1024)
 MAX_BLOCKS = 256
+USUAL_THREADS = 256  # several such blocks fit a multiprocessor of any arch
 
 
 def auto_bind(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
@@ -39,15 +40,22 @@ def auto_bind(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule]:
     return [sch]
 
 
-def bind_spatial(sch: Schedule, loop: LoopRV) -> LoopRV:
-    """Spread a loop over blocks and threads, and return the innermost of the loops that it becomes."""
+def bind_spatial(sch: Schedule, loop: LoopRV, site: str | None = None) -> LoopRV:
+    """Spread a loop over blocks and threads, and return the innermost of the loops that it becomes.
+
+    The threads of a block are drawn at the `site` of that name, or as in TVM at one without a name.
+    """
     extent = sch.get(loop).extent
     if extent > MAX_BLOCKS * THREADS[-1]:
         inner, blocks, threads = sch.split(loop, [None, MAX_BLOCKS, THREADS[-1]])
         sch.reorder(blocks, threads, inner)
     else:
         counts = [count for count in THREADS if count <= extent] or [extent]
-        blocks, inner = sch.split(loop, [None, tiling.draw(sch, counts) if len(counts) > 1 else counts[0]])
+        if site:
+            count: ExprRV | int = sch.sample_choice(site, counts, min(USUAL_THREADS, counts[-1]))
+        else:
+            count = tiling.draw(sch, counts) if len(counts) > 1 else counts[0]
+        blocks, inner = sch.split(loop, [None, count])
         threads = inner
     sch.bind(blocks, "blockIdx.x")
     sch.bind(threads, "threadIdx.x")

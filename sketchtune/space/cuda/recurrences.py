@@ -26,7 +26,7 @@ def thread_per_row(sch: Schedule, block: BlockRV, target: Target) -> list[Schedu
             sch.reorder(*loops)
             fused = tiling.fuse(sch, loops)
             if len(sch.cursor(fused).path) == 2:
-                bind_spatial(sch, fused)
+                bind_spatial(sch, fused, "recurrence.threads")
             else:
                 sch.bind(sch.split(fused, [None, min(sch.get(fused).extent, THREADS[-1])])[1], "threadIdx.x")
     return [sch]

@@ -11,6 +11,7 @@ from sketchtune.space.cuda.rows import THREADS_PER_MULTIPROCESSOR
 from sketchtune.space.scatters import in_order, scatter_of
 from sketchtune.target import Target
 
+SITE = "scatter.threads"
 MIN_UPDATES = 32  # for a thread with bins of its own; it also gets at least as many as it has bins to clear
 
 
@@ -29,13 +30,14 @@ def bind_scatter(sch: Schedule, block: BlockRV, target: Target) -> list[Schedule
             independent = independent or [private.add_unit_loop(part)]
             private.privatize(part)
             private.reorder(part, *independent)
-            bind_spatial(private, private.fuse(part, *independent))
+            bind_spatial(private, private.fuse(part, *independent), SITE)
     if (owners := min(wanted, scatter.labels)) > 1:
         with branch(sch, results) as owned:
             independent, carriers = in_order(owned, block, scatter.independent, scatter.carriers)
             owner = owned.partition_scatter((independent or carriers)[0], owners)
-            bind_spatial(owned, tiling.fuse(owned, [owner, *independent]))
+            bind_spatial(owned, tiling.fuse(owned, [owner, *independent]), SITE)
     if scatter.independent and not results:
         with branch(sch, results) as plain:
-            bind_spatial(plain, tiling.fuse(plain, in_order(plain, block, scatter.independent, scatter.carriers)[0]))
+            independent, _ = in_order(plain, block, scatter.independent, scatter.carriers)
+            bind_spatial(plain, tiling.fuse(plain, independent), SITE)
     return results or [sch]

@@ -8,7 +8,8 @@ from sketchtune.analysis.kernel_work import KernelWork, StoreWork, Transfer
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns, tiling
-from sketchtune.space.cuda import streaming, work
+from sketchtune.space.cuda import streaming
+from sketchtune.space.cuda.binding import USUAL_THREADS, work
 from sketchtune.space.planning import Choose
 from sketchtune.target import Target
 
@@ -22,7 +23,7 @@ def choose_merge(choose: Choose, shape: Sequence[int], itemsize: int, target: Ta
     """For sums of this shape."""
     widest = gcd(target.vector_bytes // itemsize, shape[-1])
     lanes = choose("merge.lanes", sorted({1, widest}), streaming.usual_lanes(prod(shape), widest, target))
-    return Merge(choose("merge.threads", streaming.thread_counts(prod(shape) // lanes), streaming.USUAL_THREADS), lanes)
+    return Merge(choose("merge.threads", streaming.thread_counts(prod(shape) // lanes), USUAL_THREADS), lanes)
 
 
 def merge_work(result: work.Copier, itemsize: int, parts: int, merge: Merge, unroll: int) -> KernelWork:

@@ -10,12 +10,12 @@ from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
 from sketchtune.space import patterns, tiling
 from sketchtune.space.branching import attempt
+from sketchtune.space.cuda.binding import THREADS, USUAL_THREADS
 from sketchtune.space.cuda.classic import UNROLL_STEPS
 from sketchtune.space.cuda.copies import LANES
 from sketchtune.space.postprocess import UNROLL
 from sketchtune.target import Target
 
-THREADS, USUAL_THREADS = (32, 64, 128, 256, 512, 1024), 256
 USUAL_UNROLL = 64  # statements: a thread's share of a row of ordinary length
 
 
