@@ -16,6 +16,8 @@ from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
 from sketchtune.importers.torch.options import Options
 from sketchtune.importers.torch.tensors import why_unreadable
 
+AUTOGRAD_REFERENCES = 2  # to each argument of a forward graph, which the `autograd.Function` around it holds
+
 
 def compile_graph(
     module: GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
@@ -42,4 +44,4 @@ def _forward(options: Options, is_training: bool, module: GraphModule, examples:
     }
     readable = {at for at, x in enumerate(examples) if isinstance(x, torch.Tensor) and not why_unreadable(x)}
     weights = sorted(readable.intersection(known.static_input_indices) - changing)
-    return CompiledGraph(module, weights, options).boxed()
+    return CompiledGraph(module, weights, options, AUTOGRAD_REFERENCES if is_training else 0).boxed()

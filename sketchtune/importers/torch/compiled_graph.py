@@ -17,31 +17,32 @@ from sketchtune.errors import Error
 from sketchtune.importers.torch.options import Options
 from sketchtune.importers.torch.plan import make_plan
 from sketchtune.importers.torch.sizes import Sizes, Symbols
-from sketchtune.importers.torch.weights import Snapshot, stamp
+from sketchtune.importers.torch.weights import Snapshot, stamps
 from sketchtune.runtime.pytorch.threads import share_threads
 
 _log = logging.getLogger(__name__)
 
 # Calls. Packing costs about as much as it saves in this many, and a weight that lasts as long is taken to be at rest.
 REST = 32
-CHANGES = (
-    2  # in quick succession, after which a weight is no longer packed; one alone may be the loading of a checkpoint
-)
+# In quick succession, after which a weight is no longer packed. One alone may be the loading of a checkpoint.
+CHANGES = 2
 
 
 class _Packed:
     """A plan, and the state of the weights that it holds. The plan goes as soon as one of those is freed."""
 
-    def __init__(self, run: Callable[..., Any], positions: Sequence[int], weights: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, run: Callable[..., Any], positions: Sequence[int], weights: Sequence[torch.Tensor], references: int
+    ) -> None:
         held = self.held = [run]
         self.positions, self.calls = positions, 0
-        self.snapshot = Snapshot(weights, held.clear)
+        self.snapshot = Snapshot(weights, references, held.clear)
 
 
 class CompiledGraph:
-    def __init__(self, module: GraphModule, weights: Sequence[int], options: Options) -> None:
-        """`weights` are the positions of the arguments that may be packed."""
-        self._module, self._weights, self._options = module, weights, options
+    def __init__(self, module: GraphModule, weights: Sequence[int], options: Options, references: int = 0) -> None:
+        """`weights` are the positions of the arguments that may be packed. A call holds `references` to each."""
+        self._module, self._weights, self._options, self._references = module, weights, options, references
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._symbols, self._sizes = Symbols(module.graph), Sizes({})
         self._steady, self._changes = list(weights), Counter[int]()
@@ -96,12 +97,15 @@ class CompiledGraph:
         for addresses, packed in list(self._plans.items()):
             if freed := packed.snapshot.freed():
                 self._drop(addresses, freed)
-        self._pack_only([at for at in self._steady if self._changes[at] < CHANGES and stamp(args[at])])
+        watched = self._stamps(args, [at for at in self._steady if self._changes[at] < CHANGES])
+        self._pack_only([at for at, stamp in watched.items() if stamp])
         frozen, kind = {self._placeholders[at]: args[at] for at in self._steady}, tuple(self._steady)
         run = make_plan(self._module, frozen, self._sizes, self._options, kind not in self._tuned).run
         self._tuned.add(kind)
         weights = list(frozen.values())
-        self._plans[tuple(map(torch.Tensor.const_data_ptr, weights))] = _Packed(run, self._steady, weights)
+        self._plans[tuple(map(torch.Tensor.const_data_ptr, weights))] = _Packed(
+            run, self._steady, weights, self._references
+        )
         return run
 
     def _drop(self, addresses: tuple[int, ...], changed: Sequence[int]) -> None:
@@ -112,16 +116,21 @@ class CompiledGraph:
 
     def _take_back_rested(self, args: Sequence[Any]) -> None:
         steady = set(self._steady)
-        stamps = {at: stamp(args[at]) for at in self._weights if at not in steady}
-        rested = {at for at, now in stamps.items() if now and now is self._resting.get(at)}
-        self._resting = stamps
+        others = self._stamps(args, [at for at in self._weights if at not in steady])
+        rested = {at for at, now in others.items() if now and now is self._resting.get(at)}
+        self._resting = others
         for at in rested:
             del self._changes[at]
         self._pack_only(sorted(steady | rested))
 
+    def _stamps(self, args: Sequence[Any], positions: Sequence[int]) -> dict[int, object]:
+        return dict(zip(positions, stamps([args[at] for at in positions], self._references)))
+
     def _pack_only(self, positions: list[int]) -> None:
         if positions != self._steady:
-            message = "%d of %d weights are packed; any other changes often, or has memory that is not PyTorch's alone"
+            message = (
+                "%d of %d weights are packed; any other changes often, or may be written without PyTorch's knowing"
+            )
             _log.info(message, len(positions), len(self._weights))
             self._steady = positions
             self._plans.clear()

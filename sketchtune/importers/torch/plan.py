@@ -16,6 +16,7 @@ from sketchtune.importers.torch.folding import Folder
 from sketchtune.importers.torch.options import Options
 from sketchtune.importers.torch.partition import Part, constants_of, is_view, partition
 from sketchtune.importers.torch.sizes import Sizes
+from sketchtune.importers.torch.storages import resizable
 from sketchtune.importers.torch.tensors import as_tensor, borrowed, inverse, is_dense, memory_order
 from sketchtune.importers.torch.translate import Ports, Translator, example, is_operator, why_refused
 from sketchtune.ir.spelling import Namer
@@ -54,7 +55,7 @@ class CompiledPart:
         for (name, order), tensor in zip(self._inputs, tensors):
             arrays[name] = borrowed(tensor.permute(order).resolve_neg().contiguous(), keeps_alive=True)
         results = self.model(arrays)
-        return [as_tensor(array.transpose(order)) for array, order in zip(results.values(), self._outputs)]
+        return [resizable(as_tensor(array.transpose(order))) for array, order in zip(results.values(), self._outputs)]
 
 
 def make_plan(

@@ -160,3 +160,10 @@ def test_a_sequence_that_is_all_padding_gives_what_the_fused_encoder_layer_gives
         found, expected = (run(x, src_key_padding_mask=padding) for run in (compile(layer), layer))
     assert expected[1].isnan().all()
     torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_result_can_be_enlarged(compile, dtype):
+    run, x = compile(lambda x: x + 1), torch.arange(6, dtype=dtype)
+    assert_agree(run(x).resize_(4096)[:6], x + 1)
+    assert_agree(torch.cat([x] * 99, out=run(x).resize_(0)), x.repeat(99))

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import logging
 import weakref
@@ -6,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 from harness.torch_cases import assert_agree
+from sketchtune.importers.torch import storages, weights
 from sketchtune.importers.torch.compiled_graph import REST
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -102,6 +105,109 @@ def test_a_weight_that_numpy_can_write_is_read_in_place(compile, owner):
     for _ in range(3):
         assert_agree(run(X), net(X))
         array *= 2
+
+
+def mapped_by_numpy(net, path):
+    np.save(path, net.conv.weight.detach().clone().numpy())
+    net.conv.weight = nn.Parameter(torch.from_numpy(array := np.load(path, mmap_mode="c")))
+    return array
+
+
+EXPORTS = {
+    "DLPack, of an alias": lambda net, path: np.from_dlpack(net.conv.weight.detach()),
+    "DLPack, of a view": lambda net, path: np.from_dlpack(net.conv.weight.data[:2]),
+    "DLPack, of the weight itself": lambda net, path: torch.from_dlpack(to_dlpack(net.conv.weight)),
+    "a copy-on-write memmap": mapped_by_numpy,
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("export", EXPORTS)
+def test_a_write_through_an_export_that_was_kept_is_seen(compile, tmp_path, export, is_early, trains):
+    run = compile(net := Net().requires_grad_(not trains))
+    net.gain.requires_grad_()
+    with torch.set_grad_enabled(trains):
+        if not is_early:
+            run(X)
+        array, _aliases = EXPORTS[export](net, tmp_path / "weight.npy"), net.state_dict()
+        for _ in range(2):
+            assert_agree(run(X), net(X))
+            array[0, 2, 0, 2] += 1  # lies in no sample
+
+
+def test_a_weight_is_packed_again_once_its_export_has_gone(compile, plans):
+    run, array = compile(net := Net()), np.from_dlpack(net.conv.weight.detach())
+    run(X)
+    del array
+    for _ in range(2 * REST):
+        run(X)
+    assert list(map(packs, plans)) == [False, True]
+
+
+def old_loss(net):
+    with torch.enable_grad():
+        (loss := net(X).sum()).backward()
+    return loss
+
+
+@pytest.mark.parametrize("keep", [Net.state_dict, lambda net: net.conv.weight[1:], old_loss])
+def test_a_weight_that_only_pytorch_refers_to_is_packed(compile, plans, keep):
+    run, _kept = compile(net := Net()), keep(net)
+    with torch.inference_mode():
+        assert_agree(run(X), net(X))
+    assert list(map(packs, plans)) == [True]
+
+
+def test_a_frozen_weight_is_packed_in_training(compile, plans):
+    run = compile(net := Net().requires_grad_(False))
+    with torch.enable_grad():
+        assert_agree(run(X.clone().requires_grad_()), net(X))
+    assert list(map(packs, plans)) == [True]
+
+
+def test_a_weight_that_is_overwritten_at_an_address_that_was_kept_is_seen(compile):
+    run, address = compile(net := Net()), net.conv.weight.data_ptr()
+    for _ in range(3):
+        assert_agree(run(X), net(X))
+        other = torch.randn_like(net.conv.weight)
+        ctypes.memmove(address, other.data_ptr(), other.nbytes)
+
+
+RESIZES = {
+    "the tensor": lambda x: x.resize_(4096).resize_(4),
+    "its storage": lambda x: x.untyped_storage().resize_(4096),
+    "its storage, to nothing and back": lambda x: x.untyped_storage().resize_(0).resize_(16),
+    "as an output": lambda x: torch.ones(4096, out=x.resize_(0)).resize_(4),
+}
+
+
+@pytest.mark.parametrize("resize", RESIZES)
+def test_a_packed_weight_can_be_resized(compile, plans, resize):
+    run = compile(net := Net())
+    for value in range(5):
+        assert_agree(run(X), net(X))
+        RESIZES[resize](net.norm.running_mean)
+        net.norm.running_mean.fill_(value)
+    assert list(map(packs, plans)) == [True, True, False]
+
+
+def test_a_lazy_copy_of_a_weight_keeps_its_values(compile):
+    run, copy = compile(net := Net()), net.gain.data._lazy_clone()
+    value = float(copy)
+    for _ in range(2):
+        assert_agree(run(X), net(X))
+        net.gain.data.add_(1)
+    assert float(copy) == value
+
+
+def test_nothing_is_packed_if_storages_are_laid_out_otherwise(compile, plans, monkeypatch):
+    monkeypatch.setattr(storages.Fields, "from_address", lambda _: storages.Fields())
+    monkeypatch.setattr(storages, "usual_fields", storages.usual_fields.__wrapped__)
+    monkeypatch.setattr(weights, "usual_fields", storages.usual_fields)
+    assert_agree(found := compile(net := Net())(X), net(X))
+    assert found.untyped_storage().resizable()
+    assert list(map(packs, plans)) == [False]
 
 
 def test_weights_that_are_mapped_from_a_checkpoint_are_packed_and_watched(compile, plans, tmp_path):
