@@ -8,8 +8,8 @@ from sketchtune.analysis.kernel_work import KernelWork, StoreWork, Transfer
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV
 from sketchtune.space import patterns, tiling
-from sketchtune.space.cuda import streaming
-from sketchtune.space.cuda.binding import USUAL_THREADS, work
+from sketchtune.space.cuda import streaming, work
+from sketchtune.space.cuda.binding import USUAL_THREADS
 from sketchtune.space.planning import Choose
 from sketchtune.target import Target
 
