@@ -34,6 +34,10 @@ def privatize(at: Cursor) -> tuple[Block, list[Block]]:
         raise at.refusal("stores at no loaded index; for a reduction, use rfactor")
     if loop.extent > LONGEST_BOUND:
         raise at.refusal("has too many iterations for each to have its own bins; split it, and choose the short part")
+    if stage.multiplies_floats(top.loop.body):
+        raise at.refusal(
+            "keeps a running product of floats, a part of which could overflow; partition_scatter keeps their order"
+        )
     # A plain reduction beside the scatter, such as the total of a histogram's weights, is one more bin.
     buffers |= {
         buffer: found
@@ -46,8 +50,8 @@ def privatize(at: Cursor) -> tuple[Block, list[Block]]:
     for buffer, found in buffers.items():
         if (operator := update_operator(top.loop, buffer)) is None:
             raise at.refusal(
-                f"does more to {buffer.name} than `x = x op term` for one of +, *, min, max, and, or, xor; "
-                "partition_scatter keeps the order of its updates"
+                f"does more to {buffer.name} than `x = x op term` for one of +, min, max, and, or, xor, "
+                "or * of integers; partition_scatter keeps the order of its updates"
             )
         clears += _clear(copies[buffer], found, operator, loop.var if top is at else None)
         merges += _merge(copies[buffer], found, operator)

@@ -42,7 +42,7 @@ def in_pairs(sch, loop):
     sch.count_in_pairs(rest)
 
 
-@pytest.mark.parametrize("name", [name for name in UPDATES if name not in ORDERED])
+@pytest.mark.parametrize("name", [*(name for name in UPDATES if name not in ORDERED), "N[L[i]] *= -1"])
 def test_threads_may_share_a_scatter_with_private_bins(name):
     with_private_bins(*(started := start(name)))
     check(started[0])
@@ -87,6 +87,7 @@ def test_a_label_out_of_range_is_an_error_that_names_the_arrays(share, label):
     [
         (with_private_bins, "last writer", "does more to H"),
         (with_private_bins, "in order", "does more to H"),
+        (with_private_bins, "H[L[i], 0] *= X[i, 0]", "running product of floats"),
         (with_private_bins, "N[L[i]] += 1; N[B[i]] *= 2", "does more to N"),
         (with_private_bins, "if N[L[i]] < 20: N[L[i]] += 1", "does more to N"),
         (with_private_bins, "if X[i, 0] > H[L[i], 0]: H[L[i], 0] = X[i, 0]; N[L[i]] += 1", "does more to H"),
