@@ -209,9 +209,11 @@ def cast(value: object, dtype: object) -> Value:
 
 
 def dtype_name(dtype: Any) -> str:
-    """The name of an element type, given as that name or as NumPy's type."""
+    """The name of an element type, given as that name, or as NumPy's or PyTorch's type."""
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         dtype = np.dtype(dtype).name
+    elif type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     name = getattr(dtype, "dtype_name", dtype)  # `T.float32`
     if isinstance(name, str) and (name := {"float": "float32", "int": "int32"}.get(name, name)) in dtypes.DTYPES:
         return name

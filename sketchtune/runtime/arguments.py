@@ -64,7 +64,8 @@ def any_array(buffer: Buffer, given: Any, is_written: bool) -> NDArray[Any]:
         return _shared(buffer, exporter(buffer.name, given, is_written))
     if isinstance(given, np.ndarray) or (hasattr(given, "__array__") and not is_written):  # which may be a copy
         return plain_array(f"argument {buffer.name}", given)
-    raise Error(f"argument {buffer.name} must be a NumPy array or a DLPack tensor, not {type(given).__name__}")
+    fix = f"; make one with numpy.asarray(..., {buffer.dtype!r})" * isinstance(given, (list, tuple, *_REALS))
+    raise Error(f"argument {buffer.name} must be a NumPy array or a DLPack tensor, not {type(given).__name__}{fix}")
 
 
 def plain_array(what: str, given: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
@@ -79,6 +80,11 @@ def plain_array(what: str, given: Any, dtype: np.dtype[Any] | None = None) -> ND
 def exporter(name: str, tensor: Any, is_written: bool) -> Any:
     """Wrap a tensor for `from_dlpack`, so that an export that the program would misread raises an `Error`."""
     _refuse_lazy_signs(f"argument {name}", tensor)
+    if getattr(tensor, "requires_grad", False):
+        raise Error(
+            f"argument {name} requires a gradient, which this call would not compute; pass its .detach(), or for "
+            'gradients use kernel.as_torch_op or torch.compile(module, backend="sketchtune")'
+        )
     return dlpack.Checked(name, tensor, is_written)
 
 
@@ -91,10 +97,14 @@ def _refuse_lazy_signs(what: str, tensor: Any) -> None:
 
 def check_form(buffer: Buffer, array: Any) -> None:
     """Refuse an array, on the host or on a device, that has another dtype or shape than its parameter."""
-    if array.dtype != dtypes.numpy(buffer.dtype):
-        raise Error(f"argument {buffer.name} has dtype {array.dtype}, not {buffer.dtype}; convert it with .astype")
+    check_dtype(f"argument {buffer.name}", array, buffer.dtype)
     if array.shape != buffer.shape:
         raise Error(f"argument {buffer.name} has shape {array.shape}, but the program is for {buffer.shape}")
+
+
+def check_dtype(what: str, array: Any, dtype: str) -> None:
+    if array.dtype != dtypes.numpy(dtype):
+        raise Error(f"{what} has dtype {array.dtype}, not {dtype}; convert it with .astype, or a tensor with .to")
 
 
 def _shared(buffer: Buffer, tensor: Any) -> NDArray[Any]:

@@ -5,7 +5,6 @@ the kernel again, and the bytes of what is bound.
 """
 
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -27,6 +26,7 @@ from sketchtune.runtime.cuda.caller import DeviceCaller, on_host
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.native import runtime
 from sketchtune.runtime.parameter import aligned_bytes
+from sketchtune.runtime.pytorch import starts_with_a_tensor
 from sketchtune.runtime.signature import Signature
 from sketchtune.schedule.schedule import Schedule, replayed
 from sketchtune.schedule.trace import Trace
@@ -90,7 +90,7 @@ class Kernel:
         return replayed(self.func, self._trace)
 
     def __call__(self, /, *args: object, **keywords: object) -> Any:
-        if (args and type(args[0]) is np.ndarray) or not _starts_with_a_tensor((*args, *keywords.values())):
+        if (args and type(args[0]) is np.ndarray) or not starts_with_a_tensor((*args, *keywords.values())):
             return self._call(args, keywords)
         return self._on_tensors(args, keywords)
 
@@ -208,14 +208,6 @@ def _resolved(
 ) -> tuple[Caller, tuple[object, ...], dict[str, object]]:
     """Return the caller for the sizes of these arguments, and what to pass to it."""
     return (*ranged.resolved(args, keywords), {}) if ranged else (usual, args, keywords)
-
-
-def _starts_with_a_tensor(args: tuple[object, ...]) -> bool:
-    """Whether the first of these that is no number is a tensor of PyTorch's, which is then in use already."""
-    for arg in args if (torch := sys.modules.get("torch")) else ():
-        if torch and not isinstance(arg, int | float):
-            return isinstance(arg, torch.Tensor)
-    return False
 
 
 @needs_memory("unpickle the kernel")

@@ -50,7 +50,7 @@ def test_a_call_like_an_earlier_one_is_still_checked():
     for wrong, message in [
         ((a, b, 1, a), "overlaps"),
         ((a._neg_view(), b, 1), "negative bit"),
-        ((a.clone().requires_grad_(), b, 1), "cannot be shared"),
+        ((a.clone().requires_grad_(), b, 1), "A requires a gradient.*detach"),
         ((a.to_sparse(), b, 1), "cannot be shared"),
         ((a.to("meta"), b, 1), "argument A"),
         ((a.double(), b, 1), "float64"),
@@ -176,3 +176,11 @@ def test_cuda_tensors_run_on_pytorchs_current_stream():
         torch.cuda._sleep(100_000_000)  # On any other stream the kernel would run before the next line does.
         x.fill_(1)
         assert (kernel(x, y) == 64).all()
+
+
+def test_a_program_takes_its_shapes_and_types_from_tensors():
+    a, b = torch.ones(2, 3, dtype=torch.bfloat16), torch.ones(3, 4, dtype=torch.bfloat16)
+    torch.testing.assert_close(sketchtune.build(sketchtune.workloads.einsum("ik,kj->ij", a, b))(a, b), a @ b)
+    assert te.placeholder(a.shape, torch.int64).dtype == "int64"
+    with pytest.raises(Error, match="unknown dtype 'complex64'"):
+        te.placeholder(a.shape, torch.complex64)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
@@ -16,6 +19,7 @@ from sketchtune.runtime.model.plan import LayerTime
 from sketchtune.runtime.model.sequence import KernelSequence, Memory
 from sketchtune.runtime.native import runtime
 from sketchtune.runtime.processor import has_instructions
+from sketchtune.runtime.pytorch import starts_with_a_tensor
 from sketchtune.target import Target
 
 if TYPE_CHECKING:
@@ -29,6 +33,8 @@ class CompiledModel:
 
     It may be called from several threads at once; if it has state, they take turns. It keeps no more of the `Model`
     than the weights that it reads.
+
+    If its first input is a PyTorch tensor, so are the outputs, and PyTorch's threads or current stream do the work.
     """
 
     def __init__(self, sequence: KernelSequence, target: Mapping[str, Any], types: Types | None = None) -> None:
@@ -60,17 +66,24 @@ class CompiledModel:
             self._known_types = shapes.inputs, shapes.outputs
         return self._known_types
 
-    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, *more: object, **named: Any) -> dict[str, Any]:
+        if more:
+            raise Error(f"a model takes its inputs by name, not as {1 + len(more)} arguments; {_usage(self.inputs)}")
         given = named if inputs is None else None if named else inputs
         if type(given) is dict and given.keys() == self._input_names:
             arrays = tuple(map(given.__getitem__, self._input_names))
         else:
             arrays = in_order(self.inputs, inputs, named)
+        if (arrays and type(arrays[0]) is np.ndarray) or not starts_with_a_tensor(arrays):
+            return dict(zip(self._output_names, self._run(arrays)))
+        return dict(zip(self._output_names, _on_tensors()(self._run, arrays, self._target["kind"] == "cpu")))
+
+    def _run(self, arrays: tuple[Any, ...]) -> Sequence[Any]:
         try:
             if not self._has_state:
-                return dict(zip(self._output_names, self._sequence.run(arrays, None)))
+                return self._sequence.run(arrays, None)
             with self._turn:
-                return dict(zip(self._output_names, self._sequence.run(arrays, self._state())))
+                return self._sequence.run(arrays, self._state())
         except MemoryError:
             with needs_memory("run the model"):  # Around the call, this would take longer than all the rest.
                 raise
@@ -125,6 +138,14 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<CompiledModel({', '.join(self._input_names)}) -> {', '.join(self._output_names)} for {self.target}>"
+
+
+@cache
+@no_fork()
+def _on_tensors() -> Callable[..., list[Any]]:
+    from sketchtune.runtime.pytorch.models import on_tensors
+
+    return on_tensors
 
 
 @needs_memory("load the model")

@@ -5,10 +5,11 @@ from functools import cache
 from typing import Any
 
 from sketchtune.errors import Error
-from sketchtune.ir import dtypes, ops, polynomials
+from sketchtune.ir import ops, polynomials
 from sketchtune.ir.index import Index, Size, Symbolic
 from sketchtune.ir.sizes import size_of
 from sketchtune.ir.tensor_type import TensorType
+from sketchtune.runtime.arguments import check_dtype
 from sketchtune.runtime.model.plan import Plan, Port, Value
 from sketchtune.runtime.sizes import SizeReader
 
@@ -18,8 +19,7 @@ _IN_NORMAL_FORM = {"mul": polynomials.product, "floordiv": polynomials.quotient,
 def sizes_of(plan: Plan, arrays: Sequence[Any], counters: Sequence[int]) -> tuple[int, ...]:
     """Read the sizes from the inputs, on the host or on a device. Inputs that do not fit are an `Error`."""
     for port, array in zip(plan.inputs, arrays):
-        if array.dtype != dtypes.numpy(port.dtype):
-            raise Error(f"input {port.name} has dtype {array.dtype}, not {port.dtype}; convert it with .astype")
+        check_dtype(f"input {port.name}", array, port.dtype)
     shapes = Shapes(plan, counters=counters)
     declared = {name: list(map(size_of, kind.shape)) for name, kind in shapes.inputs.items()}
     given = {name: array.shape for name, array in zip(declared, arrays)}

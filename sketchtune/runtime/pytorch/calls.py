@@ -10,8 +10,7 @@ from sketchtune.runtime.arguments import bind
 from sketchtune.runtime.caller import KEPT_CALLERS, Caller
 from sketchtune.runtime.host import HostCaller
 from sketchtune.runtime.parameter import Parameter
-from sketchtune.runtime.pytorch.threads import share_threads
-from sketchtune.target.cuda import cupy
+from sketchtune.runtime.pytorch.threads import current_stream_of, share_threads
 
 Arguments: TypeAlias = tuple[Any, ...]
 Resolve: TypeAlias = Callable[[Arguments, dict[str, Any]], tuple[Caller, Arguments, dict[str, Any]]]
@@ -53,7 +52,7 @@ class TensorCalls:
         for place, allocate in allocations:
             given[place] = allocate()
         if device.type == "cuda" and not isinstance(caller, HostCaller):
-            with cupy().cuda.Device(device.index), cupy().cuda.Stream.from_external(torch.cuda.current_stream(device)):
+            with current_stream_of(device):
                 return caller.call(tuple(given), {})
         result = caller.call(tuple(given), {})
         is_dense = not any(parameter.declares_strides for parameter in caller.parameters)

@@ -1,11 +1,14 @@
-"""Running kernels on PyTorch's own threads, so that the two never fight for the cores."""
+"""Running kernels on PyTorch's own threads, so that the two never fight for the cores; or on its stream."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 
 from sketchtune.runtime.native import runtime
+from sketchtune.target.cuda import cupy
 
 
 def share_threads() -> None:
@@ -17,3 +20,10 @@ def share_threads() -> None:
 @cache
 def _share_team() -> None:
     runtime().share_team(ctypes.CDLL(torch._C.__file__))  # A look-up there also searches what it is linked with.
+
+
+@contextmanager
+def current_stream_of(device: torch.device) -> Iterator[None]:
+    """Make PyTorch's current stream on a GPU CuPy's too."""
+    with cupy().cuda.Device(device.index), cupy().cuda.Stream.from_external(torch.cuda.current_stream(device)):
+        yield
