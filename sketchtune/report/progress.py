@@ -17,7 +17,7 @@ from sketchtune.report.text import duration, figure, printable
 from sketchtune.tuner.progress import Overview
 
 if TYPE_CHECKING:
-    from rich.table import Table
+    from rich.console import Group
 
     from sketchtune.tuner.progress import Progress
 
@@ -124,16 +124,16 @@ def _figures(progress: Progress) -> str:
     return ", ".join(parts)
 
 
-def _table(progress: Progress, summary: str) -> Table | None:
+def _table(progress: Progress, summary: str) -> Group | None:
     """Make a table if there are several workloads. The summary is on top, where a short terminal still shows it."""
     if not isinstance(progress, Overview) or len(progress.tasks) < 2:
         return None
+    from rich.console import Group
     from rich.table import Column, Table
     from rich.text import Text
 
     figures = (Column(title, justify="right") for title in ("weight", "trials", "spent", "best", "GFLOP/s", "share"))
-    title = Text(f"{progress.name}: {summary}", no_wrap=True, overflow="ignore")
-    table = Table("workload", *figures, title=title, title_justify="left", box=None, pad_edge=False)
+    table = Table("workload", *figures, box=None, pad_edge=False)
     for task, weight in zip(progress.tasks, progress.weights):
         latency, total = task.latency, progress.latency
         table.add_row(
@@ -145,4 +145,4 @@ def _table(progress: Progress, summary: str) -> Table | None:
             figure(task.flops / latency / 1e9) if latency and task.flops else "-",
             f"{weight * latency / total:.0%}" if latency and total else "-",
         )
-    return table
+    return Group(Text(f"{progress.name}: {summary}"), table)  # A title would be cut to the table's width.

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from sketchtune.report.progress import show_progress
-from sketchtune.tuner.progress import Progress
+from sketchtune.report.standing import Standing
+from sketchtune.tuner.progress import Overview, Progress
 
 STATE = Progress(
     name="[red]mm", trials=10, failures=1, max_trials=100, elapsed=5.0, time_limit=20.0, latency=2e-3, flops=10**8
@@ -42,3 +43,10 @@ def test_it_can_be_silenced(capsys):
     with show_progress(False) as update:
         update(STATE)
     assert capsys.readouterr() == ("", "")
+
+
+def test_the_summary_of_several_workloads_is_not_cut_to_their_table(capsys):
+    with show_progress(True) as update:
+        update(Overview(**vars(STATE), tasks=(STATE, STATE), weights=(1, 1)))
+        update(Standing(1.5, 0.25, "compute"))
+    assert "1.50 times as fast as with no trials, 25% of the compute limit" in " ".join(capsys.readouterr().err.split())
