@@ -86,6 +86,13 @@ class Schedule(Buffers):
     def __repr__(self) -> str:
         return self.func.script()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A schedule pickles as the script and the trace of each function."""
+        functions = self._functions | {self.func_working_on: self}
+        traced = {name: each if isinstance(each, Traced) else Traced(each, 0) for name, each in functions.items()}
+        stored = {name: (each.original, each.trace.as_json()) for name, each in traced.items()}
+        return _restore, (stored, self.func_working_on)
+
     # Loops
 
     @primitive
@@ -374,6 +381,16 @@ def _rows(rows: Sequence[Sequence[int | ExprRV]], what: str) -> list[list[int]]:
     if not isinstance(rows, list) or not all(isinstance(row, list) for row in rows):
         raise ScheduleError(f"pack_operands: bad {what}; write, say, groups=[[0, 1], [2], [3]], multiples=[16, 16, 4]")
     return [[integer(number, f"each number in {what}") for number in row] for row in rows]
+
+
+def _restore(stored: Mapping[str, tuple[PrimFunc, Any]], working_on: str) -> Schedule:
+    """The entry point that a pickled schedule names."""
+    sch = Schedule({name: func for name, (func, _) in stored.items()})
+    for name, (_, trace) in stored.items():
+        sch.work_on(name)
+        Trace.from_json(trace).apply_to_schedule(sch)
+    sch.work_on(working_on)
+    return sch
 
 
 def replayed(func: PrimFunc, trace: Trace) -> Schedule:

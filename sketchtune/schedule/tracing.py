@@ -116,6 +116,10 @@ class Traced:
         other.decider = Decider(Random(self.fork_seed()))
         return other
 
+    def __copy__(self) -> Self:
+        vars(other := object.__new__(type(self))).update(vars(self))  # The default would go through a pickle's replay.
+        return other
+
     @contextmanager
     def atomically(self) -> Iterator[None]:
         """Undo all the primitives in a `with` block if it ends in an exception."""

@@ -31,6 +31,16 @@ def test_a_trace_survives_json_and_pickle(sch):
         assert trace == sch.trace and replayed(trace, sch.original).func == sch.func
 
 
+def test_a_pickled_schedule_goes_on_where_it_was_in_each_function(sch):
+    sch.trace.apply_to_schedule(both := Schedule({"main": sch.original, "rows": row_sums(), "untouched": matmul()}))
+    both.work_on("rows")
+    both.parallel(both.get_loops(both.get_output_blocks("root")[0])[0])
+    again = pickle.loads(pickle.dumps(both))
+    assert (again.func_working_on, again.trace, dict(again.mod)) == ("rows", both.trace, dict(both.mod))
+    again.work_on("main")
+    assert (again.trace, again.func) == (sch.trace, sch.func)
+
+
 def test_a_trace_prints_as_python_that_repeats_it(sch):
     again = Schedule(sch.original)
     exec(str(sch.trace), {"sch": again})
