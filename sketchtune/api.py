@@ -287,8 +287,10 @@ def best_code(
                 raise Error("\n".join(guess.what_is_missing(db, func, target) for func in missing))
             guesses = guess.guess_all(db, missing, target, inputs, cold, owners.keys() - funcs)
             built |= {func: Built(*found[:3]) for func, found in guesses.items()}
-            if by_owner := {owners[own]: each for own, each in guesses.items()}:
-                warnings.warn(guess.notice(db, by_owner, target), stacklevel=3)
+            if guesses:
+                whole = {func: guesses[func] for func in funcs if func in guesses}
+                partly = [func for func in dict.fromkeys(map(owners.__getitem__, guesses)) if func not in whole]
+                warnings.warn(guess.notice(db, whole, partly, target), stacklevel=3)
         smaller = {func: {ends: built[own] for ends, own in variants[func].items() if own in built} for func in funcs}
         return _with_variants([(func, built[func], smaller[func]) for func in funcs])
 

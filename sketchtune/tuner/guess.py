@@ -43,7 +43,7 @@ def guess_all(
     """
 
     def job(func: PrimFunc) -> Job[Guess | str]:
-        # A copy of a record is without its replayed schedule, which cannot be pickled.
+        # A copy of a record is without its replayed schedule, which a pickle would replay again.
         records = [replace(record) for record in islice(nearest(database, func, target), NEIGHBOURS)]
         guesser = Guesser(func, target, records, inputs.get(func), cold)
         return Job(partial(_guess_or_overrun, guesser), None if _names_rules(func) else _key(guesser))
@@ -68,19 +68,25 @@ def _guess_or_overrun(guesser: Guesser) -> Guess | str:
         return str(error)
 
 
-def notice(database: Database, guesses: Mapping[PrimFunc, Guess], target: Target) -> str:
-    (func, guess), *others = guesses.items()
-    if not others:
+def notice(database: Database, guesses: Mapping[PrimFunc, Guess], partly: Sequence[PrimFunc], target: Target) -> str:
+    """Say which workloads have no record, and which are `partly` tuned: only some of their variants have none."""
+    sentences = []
+    if len(guesses) == 1:
+        ((func, guess),) = guesses.items()
         missing = _no_record(database, func, target)
-        return f"{missing}, so its kernel was {guess.how}; sketchtune.tune finds a faster one"
-    return (
-        f"{database} has no working record of {len(guesses)} workloads for {target.key}, so their kernels are guesses; "
-        "tuning finds faster ones"
-    )
+        sentences.append(f"{missing}, so its kernel was {guess.how}; tuning finds a faster one")
+    elif guesses:
+        missing = f"{database} has no working record of {len(guesses)} workloads for {target.key}"
+        sentences.append(f"{missing}, so their kernels are guesses; tuning finds faster ones")
+    if partly:
+        which = partly[0].name if len(partly) == 1 else f"{len(partly)} {'more ' * bool(guesses)}workloads"
+        missing = f"{database} has no working record for some of the smaller sizes of {which}"
+        sentences.append(f"{missing}, so guesses serve those; tuning for longer reaches them")
+    return ". ".join(sentences)
 
 
 def what_is_missing(database: Database, func: PrimFunc, target: Target) -> str:
-    lines = [f"{_no_record(database, func, target)}; run sketchtune.tune with the same database first"]
+    lines = [f"{_no_record(database, func, target)}; tune it with the same database first"]
     if others := [other.key for other in database.targets(func) if database.best(func, other)]:
         lines.append(f"it has records of {func.name} for {', '.join(others)}")
     for record in islice((r for r in nearest(database, func, target) if r.workload.func != func), NEIGHBOURS):

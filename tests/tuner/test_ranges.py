@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 
 import sketchtune
 from sketchtune import Database, Error, Schedule, te, workloads
+from sketchtune.builder import VERSION
+from sketchtune.database import Trial
 from sketchtune.runner.bench import Bench
 from sketchtune.schedule.variants import joined, up_to, variant_ends, variants_of
 from sketchtune.verify.sizes import timed_sizes
@@ -53,6 +55,22 @@ def test_the_variants_come_back_from_a_database_a_dump_and_a_pickle(tuned):
     again = pickle.loads(pickle.dumps(kernel))
     assert kernel.origin == "record" and kernel.source == again.source == product.kernel.source
     assert_multiplies(again)
+
+
+def test_a_result_can_be_pickled_as_a_process_pool_would(tuned):
+    _, product, _ = tuned
+    again = pickle.loads(pickle.dumps(product))
+    assert (again.latency, again.record.id) == (product.latency, product.record.id)
+    assert again.schedule.func == product.schedule.func and again.record.schedule.func == product.record.schedule.func
+    assert_multiplies(again.kernel)
+
+
+def test_a_guess_for_a_variant_does_not_deny_the_record_of_the_whole_range():
+    func = two_stages(N).specialize(n=range(1, 9))
+    with Database(None) as db:
+        db.add(func, "cpu", [Trial(sketchtune.Trace(), 1.0, codegen=VERSION)])
+        with pytest.warns(UserWarning, match="^[^.]*no working record for some of the smaller sizes of main, so"):
+            sketchtune.compile(func, database=db)
 
 
 def test_another_range_is_another_workload(tuned):
