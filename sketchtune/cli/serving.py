@@ -6,22 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from typer import Argument, Option
+from typer import Option
 
 from sketchtune.api import DEFAULT_DATABASE
-from sketchtune.cli.models import OnnxOrSaved, Strict, compiled_model, pairs, read_model
+from sketchtune.cli.models import OnnxOrSaved, Strict, compiled_model, pairs
 from sketchtune.cli.options import Db, Operators, Shapes, Target, Winograd
 from sketchtune.cli.spelling import is_model
 from sketchtune.errors import Error
 from sketchtune.report.text import printable
-from sketchtune.runtime.model.file import is_saved_model
+from sketchtune.runtime.model.file import LIBRARIES, is_saved_model
 from sketchtune.runtime.replacing import replacing
-
-LIBRARIES = ".so", ".o"
 
 
 def compile(
-    model: Annotated[str, Argument(help="An ONNX file.", metavar="MODEL")],
+    model: OnnxOrSaved,
     output: Annotated[Path, Option("--output", "-o", help="The saved model; or for C programs, a .so or .o file.")],
     shape: Shapes = None,
     operator: Operators = None,
@@ -34,10 +32,11 @@ def compile(
     """Compile a model on the best records, and save it or export it for C."""
     if name is not None and output.suffix not in LIBRARIES:
         raise Error(f"--name is for a file that ends in {' or '.join(LIBRARIES)}")
-    if output.suffix not in LIBRARIES and (is_model(output.name) or (output.exists() and not is_saved_model(output))):
+    holds_other = output.exists() and output.stat().st_size and not is_saved_model(output)
+    if output.suffix not in LIBRARIES and (is_model(output.name) or holds_other):
         raise Error(f"{output} is not a saved model, and may be needed; name another file, such as model.st")
     _require_folder(output)
-    compiled = read_model(model, shape, operator, winograd).compile(target=target, database=db, strict=strict)
+    compiled = compiled_model(model, shape, operator, winograd, db, target, strict)
     if output.suffix in LIBRARIES:
         written = " and ".join(map(str, compiled.export(output, name)))
     else:

@@ -6,15 +6,18 @@ import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sketchtune import workloads
 from sketchtune.analysis.constants import LAYOUT_FREE
 from sketchtune.cli.options import open_database
 from sketchtune.errors import Error
+from sketchtune.ir.sizes import size_variables
 from sketchtune.language.func import PrimFunc, parse_file
 from sketchtune.report.records import KEY_DIGITS, signature
 from sketchtune.report.text import printable
+from sketchtune.runtime.model.file import is_saved_model
 
 if TYPE_CHECKING:
     from sketchtune.database import Database, Workload
@@ -26,6 +29,10 @@ LISTED = 20  # lines in one message
 def resolve(spelling: str, db: str, layout_free: Sequence[str] = ()) -> PrimFunc:
     """Find the program that a spelling names, and mark its constant inputs. Files and built-ins come before records."""
     func = defined(spelling) or _tuned(spelling, db)
+    if names := [size.name for size in size_variables(func) if not size.has_range]:
+        start = spelling + ("," if "=" in spelling.rpartition(":")[2] else ":")
+        fixed, ranged = (start + ",".join(f"{name}={value}" for name in names) for value in ("128", "1..512"))
+        raise Error(f"{func.name} has the symbolic size {', '.join(names)}; fix it: {fixed}, or give a range: {ranged}")
     return func.with_attr(LAYOUT_FREE, sorted({_position(func, name) for name in layout_free})) if layout_free else func
 
 
@@ -36,7 +43,12 @@ def is_model(spelling: str) -> bool:
 def defined(spelling: str) -> PrimFunc | None:
     """Return the program of the file or the built-in that a spelling names, or None if it names neither."""
     if is_model(spelling):
-        raise Error(f"{spelling} is a whole model; name one of its workloads, as `sketchtune profile` lists them")
+        raise Error(
+            f"{spelling} is a whole model; name one of its workloads, as `sketchtune profile` lists them, "
+            "or save or export all of it with `sketchtune compile`"
+        )
+    if is_saved_model(Path(spelling)):
+        raise Error(f"{spelling} is a saved model, which `run`, `profile` and `compile` take; tune its ONNX file")
     head, _, tail = spelling.partition(":")
     if head.upper() in map(str.upper, workloads.names()):
         return workloads.get(head, **_settings(tail.lower()))

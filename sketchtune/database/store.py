@@ -22,6 +22,7 @@ from sketchtune.database.record import BriefRecord, Counts, Pruned, Record, Tria
 from sketchtune.database.storage import Row
 from sketchtune.errors import DatabaseError, Error, needs_memory
 from sketchtune.language.func import PrimFunc
+from sketchtune.paths import path_of
 from sketchtune.target import Target
 
 DEFAULT_PATH = "sketchtune.db"
@@ -270,7 +271,7 @@ class Database:
     def dump(self, destination: str | os.PathLike[str] | IO[str]) -> Counts:
         """Write everything as JSON Lines, to a path or an open text file."""
         if isinstance(destination, str | os.PathLike):
-            with dumps.replacing(destination) as file:
+            with dumps.replacing(path_of(destination, "dump")) as file:
                 return self.dump(file)
         return dumps.write(exchange.Export(self._storage), destination)
 
@@ -281,7 +282,7 @@ class Database:
             with dumps.as_text(source) as text:
                 return exchange.add_entries(self._storage, dumps.read(text, str(getattr(source, "name", "the dump"))))
         try:
-            with open(source, "rb") as file:
+            with open(path_of(source, "load"), "rb") as file:
                 return self.load(file)
         except OSError as error:
             raise Error(f"cannot read {source}: {error.strerror}") from None

@@ -58,5 +58,15 @@ def function_of(program: object) -> PrimFunc:
             raise Error(f'this module has no function "main"; pass one of its functions, which are {names}')
         program = program["main" if "main" in program else next(iter(program))]
     if not isinstance(program := getattr(program, "main", program), PrimFunc):
-        raise Error(f"expected a PrimFunc, not {type(program).__name__}; make one with te.create_prim_func or parse")
+        raise Error(f"expected a PrimFunc, not {type(program).__name__}; {_how_to_get_one(program)}")
     return program
+
+
+def _how_to_get_one(given: object) -> str:
+    if hasattr(given, "workloads"):
+        return "a model has .tune() and .compile() of its own"
+    if isinstance(getattr(given, "func", None), PrimFunc):
+        return "pass its .func"
+    if isinstance(given, str):
+        return "make one with workloads.get from a built-in's name, or with parse from a script"
+    return "make one with te.create_prim_func, @T.prim_func or parse"

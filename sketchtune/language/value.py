@@ -91,6 +91,12 @@ class Value:
             "use if_then_else, all, any, min or max from te or T"
         )
 
+    def __float__(self) -> float:
+        raise Error(
+            "Python's `float` and the functions of `math` cannot take an expression; "
+            "use .astype, or exp, sqrt and the others from te or T"
+        )
+
     def __repr__(self) -> str:
         return Speller().expr(self.expr)
 
@@ -152,7 +158,8 @@ def as_tuple(value: object) -> tuple[Any, ...]:
 
 
 def describe(value: object) -> str:
-    return "None" if value is None else f"a {type(value).__name__.lstrip('_').lower()}"
+    name = type(value).__name__.lstrip("_").lower()
+    return "None" if value is None else f"{'an' if name.startswith(tuple('aeio')) else 'a'} {name}"
 
 
 def apply(name: str, *args: object) -> Value:
@@ -243,6 +250,11 @@ def extent_of(size: Index) -> int:
 def shape_of(sizes: object, convert: Callable[[Any], Index] = to_index) -> tuple[int, ...]:
     items = as_tuple(sizes)
     limits.require(len(items), limits.RANK, "the number of dimensions", "merge some")
+    if any(size is None or isinstance(size, range) for size in items):
+        raise Error(
+            'a size that varies is a variable, such as n = te.var("n") or n = T.int32(); put that in the shape, '
+            "and give the finished program its range: func.specialize(n=range(1, 513))"
+        )
     shape = tuple(extent_of(convert(size)) for size in items)
     known = prod(size for size in shape if size < Symbolic.BOUND)
     limits.require(known, limits.ELEMENTS, "the number of elements", "use a smaller shape")

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from sketchtune import api
 from sketchtune.analysis.constants import layout_free
@@ -79,7 +79,7 @@ class Model:
             raise Error(f"a model gives its workloads their weights and names; leave out {own[0]}=")
         with needs_memory("tune the model"):
             program = self._program(target)
-        if isinstance(examples := options.get("inputs"), Mapping):
+        if not isinstance(examples := options.get("inputs"), list | tuple | None):
             options["inputs"] = list(workload_inputs(program, self._graph, examples).values())
         if _kind_of(target) == "cpu" and not (options.get("runner") or options.get("cold_cache")):
             options["cold_cache"] = _cold_weights(program)
@@ -129,6 +129,12 @@ class Model:
         if typical.kind not in self._programs:
             self._programs[typical.kind] = lower(self._graph, typical, self._winograd)
         return self._programs[typical.kind]
+
+    def __call__(self, *_inputs: object, **_named: object) -> NoReturn:
+        raise Error("this model is not compiled yet; call what its .compile() returns")
+
+    def __getstate__(self) -> NoReturn:
+        raise Error("a model cannot be pickled before it is compiled; pickle or save what its .compile() returns")
 
     def __repr__(self) -> str:
         layers = sum(workload.count for workload in self.workloads)

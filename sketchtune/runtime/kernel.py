@@ -20,6 +20,7 @@ from sketchtune.forks import cached_property, no_fork
 from sketchtune.ir.dtypes import Array
 from sketchtune.ir.sizes import has_ranges, real_shape
 from sketchtune.language.func import PrimFunc
+from sketchtune.paths import path_of
 from sketchtune.runtime.bound import NOTHING_BOUND, Bound
 from sketchtune.runtime.caller import Caller, RangedCaller
 from sketchtune.runtime.cuda.caller import DeviceCaller, on_host
@@ -185,7 +186,7 @@ class Kernel:
         """
         from sketchtune.runtime.export import export
 
-        return export(self.func, self._compiled, self._bound, Path(path), name)
+        return export(self.func, self._compiled, self._bound, path_of(path, "export"), name)
 
     @needs_memory("pickle the kernel")
     def __reduce__(self) -> tuple[Any, ...]:

@@ -58,6 +58,7 @@ def test_a_model_stands_for_its_workloads(cli, shape):
         (("tune", *OWN[:2], "--operator=my.Double=double"), "takes a TVMScript file"),
         (("profile", "ops.py"), "is not an ONNX model"),
         (("show", OWN[0]), "is a whole model"),
+        (("export", OWN[0], "-o", "model.so"), "export all of it with `sketchtune compile`"),
     ],
 )
 def test_mistakes_with_a_model_name_the_fix(cli, words, expected):
@@ -82,6 +83,8 @@ def test_a_model_with_a_range_is_compiled_saved_and_run(cli, rows, shape):
     assert cli("run", "rows.st", "-i", "x=x.npy", "-i", "z.npz", "-o", "out.npz") == "file: float32[5, 3]\n"
     assert np.array_equal(np.load("out.npz")["file"], 11 * rows)
     assert "total" in cli("profile", "rows.st")
+    assert cli("compile", "rows.st", "-o", "rows.o").startswith("wrote rows.o and rows.h")
+    assert all("rows.st is a saved model" in cli(command, "rows.st") for command in ("tune", "best", "explain"))
     assert "--shape is for an ONNX file" in cli("run", "rows.st", "--shape=n=5")
     assert "input 'z' is missing" in cli("run", "rows.st", "-i", "x=x.npy")
 

@@ -54,5 +54,7 @@ def test_explain_makes_up_arguments_within_the_range(cli, ranged):
 def test_a_size_of_a_script_gets_its_range_after_the_function(cli, folder):
     (folder / "scale.py").write_text(SCALE)
     assert "n=2..4" in cli("tune", "scale.py:scale:n=2..4", "--trials", "2", "-q", "--format", "json")
-    assert "symbolic size n" in cli("tune", "scale.py:scale", "--trials", "1", "-q")
+    assert "size n; fix it: scale.py:scale:n=128, or give a range: scale.py:scale:n=1..512" in cli(
+        "tune", "scale.py:scale", "--trials", "1", "-q"
+    )
     assert "cannot read the size" in cli("tune", "scale.py:scale:n=1...4")

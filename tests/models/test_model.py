@@ -1,6 +1,7 @@
 """Tuning, compiling and calling a model."""
 
 import gc
+import pickle
 import sys
 import time
 import tracemalloc
@@ -100,6 +101,22 @@ def test_threads_can_call_one_model_at_once(tmp_path):
 def test_wrong_inputs_are_refused_by_name(built, compiled, change, message):
     with pytest.raises(Error, match=message):
         compiled(change(**built.inputs()))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model, inputs: model(**inputs), r"not compiled yet; call what its \.compile"),
+        (lambda model, inputs: pickle.dumps(model), r"pickle or save what its \.compile"),
+        (lambda model, inputs: sketchtune.tune(model), r"not Model; a model has \.tune"),
+        (lambda model, inputs: sketchtune.compile(model), r"not Model; a model has .* \.compile"),
+        (lambda model, inputs: sketchtune.tune(model.workloads[0]), r"not Workload; pass its \.func"),
+        (lambda model, inputs: model.tune(inputs=inputs["ids"]), "by name, not a bare ndarray"),
+    ],
+)
+def test_a_model_in_the_wrong_place_is_shown_the_right_one(built, mistake, message):
+    with pytest.raises(Error, match=message):
+        mistake(built.model, built.inputs())
 
 
 def test_activations_share_memory(tmp_path):

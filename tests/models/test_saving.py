@@ -63,6 +63,16 @@ def test_a_loaded_model_can_be_saved_over_its_own_file(built, saved):
     built.check(loaded)
 
 
+def test_a_saved_model_is_not_mistaken_for_an_onnx_file_or_a_library(built, compiled, saved):
+    before = built.path.read_bytes()
+    for path in built.path, saved.with_suffix(".so"):
+        with pytest.raises(Error, match=rf"a saved model is no \{path.suffix} file; name one such as .*\.st"):
+            compiled.save(path)
+    assert built.path.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+    with pytest.raises(Error, match=r"is a saved model.*sketchtune\.load"):
+        sketchtune.from_onnx(saved)
+
+
 def test_a_pickle_or_a_copy_gives_the_same_bits(built, compiled):
     for other in (pickle.loads(pickle.dumps(compiled)), copy.deepcopy(compiled)):
         assert_array_equal(other(built.inputs())["y"], compiled(built.inputs())["y"])
@@ -86,7 +96,7 @@ print(sketchtune.load("table.st")(i=numpy.array([1, 3]))["y"][:, 0].tolist(), pe
     parts = {name.split(".")[1] for name in modules if name.startswith("sketchtune.")}
     assert rows == "[1024.0, 3072.0]" and not {"onnx", "sqlalchemy"} & set(modules)
     if "x86" in host_archs()[0]:  # Other machines link with LLVM.
-        assert parts == {"cache", "errors", "forks", "ir", "runtime", "target"} and "llvmlite" not in modules
+        assert parts == {"cache", "errors", "forks", "ir", "paths", "runtime", "target"} and "llvmlite" not in modules
         assert int(grown_mib) < 32  # of a table of 64
 
 

@@ -11,6 +11,8 @@ from sketchtune.language.func import PrimFunc
 from sketchtune.models.graph import Graph
 from sketchtune.models.model import Model
 from sketchtune.models.state import with_state
+from sketchtune.paths import path_of
+from sketchtune.runtime.model.file import is_saved_model
 
 Shapes = Mapping[str, Sequence[int | range | str] | int | range | str]  # by the name of an input, or of a size
 
@@ -22,7 +24,9 @@ def read_onnx(
 ) -> Graph:
     """Read a model's graph, with these shapes for its inputs and these implementations in place of the library's."""
     if not isinstance(path, str | os.PathLike):
-        raise Error(f"a model is given by the path of its file, not as a {type(path).__name__}; save it first")
+        raise Error(f"a model is given by the path of its file, not as {type(path).__name__}; save it first")
+    if is_saved_model(path := path_of(path, "from_onnx")):
+        raise Error(f"{path} is a saved model, which is compiled already; give its ONNX file, or use sketchtune.load")
     if not isinstance(shapes, Mapping | None):
         raise Error(f"shapes must be a dict by input name, such as {{'input': (1, 3, 224, 224)}}, not {shapes!r}")
     if not isinstance(operators, Mapping | None):

@@ -121,6 +121,8 @@ class _Sizes:
     def _new(self, size: Given, name: str) -> Any:
         if isinstance(size, range):
             return ranged(self._names.fresh(name), size)
+        if isinstance(size, str) and (ends := re.fullmatch(r"(\d+)\.\.(\d+)", size)):
+            raise Error(f"{size!r} is for the command line; in Python, write {range(int(ends[1]), int(ends[2]) + 1)}")
         return self.named(size) if isinstance(size, str) else int(size)
 
     def _computed(self, text: str) -> Any:
@@ -181,7 +183,8 @@ def _checked(name: str, shape: Any, declared: Declared) -> tuple[Given, ...]:
         shape = (shape,)
     if not isinstance(shape, tuple | list) or not all(map(_is_size, shape)):
         example = "(1, 3, 224, 224) or (1, range(1, 513))"
-        raise Error(f"the shape of {name!r} must be a tuple of sizes, such as {example}, not {shape!r}")
+        found = "an array; pass its .shape" if hasattr(shape, "shape") else repr(shape)
+        raise Error(f"the shape of {name!r} must be a tuple of sizes, such as {example}, not {found}")
     sizes = tuple(size if isinstance(size, range | str) else int(size) for size in shape)
     if declared is not None and len(sizes) != len(declared):
         raise Error(f"input {name!r} has {len(declared)} dimensions, {_spelt(declared)}, but is given {sizes}")

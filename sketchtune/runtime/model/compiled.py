@@ -13,6 +13,7 @@ import numpy as np
 
 from sketchtune.errors import Error, needs_memory
 from sketchtune.forks import no_fork
+from sketchtune.paths import path_of
 from sketchtune.runtime.model import file
 from sketchtune.runtime.model.host import HostSequence
 from sketchtune.runtime.model.plan import LayerTime
@@ -119,7 +120,7 @@ class CompiledModel:
     @needs_memory("save the model")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, for `sketchtune.load`. If that fails, a file that was there stays as it was."""
-        file.save(self._sequence.parts(), self._sequence.codes, Path(path))
+        file.save(self._sequence.parts(), self._sequence.codes, path_of(path, "save"))
 
     @needs_memory("export the model")
     @no_fork()
@@ -130,7 +131,7 @@ class CompiledModel:
         """
         from sketchtune.runtime.export import export_model
 
-        return export_model(self._sequence, Path(path), name)
+        return export_model(self._sequence, path_of(path, "export"), name)
 
     @needs_memory("pickle the model")
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,7 +152,7 @@ def _on_tensors() -> Callable[..., list[Any]]:
 @needs_memory("load the model")
 def load(path: str | os.PathLike[str]) -> CompiledModel:
     """Load a model that `save` wrote. The file holds code that will run, so trust it as you would a library."""
-    return _loaded(file.read(Path(path)))
+    return _loaded(file.read(path_of(path, "load")))
 
 
 @needs_memory("unpickle the model")

@@ -15,6 +15,7 @@ import stat
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -34,6 +35,7 @@ FORMAT = 1
 MAGIC = b"\x89sketchtune\r\n\x1a\n\0"  # as in PNG, with bytes that a transfer as text would change
 HEADER, INDEX_LENGTH = struct.Struct("<16sIQI"), struct.Struct("<Q")
 INDEX_START = HEADER.size + INDEX_LENGTH.size
+LIBRARIES = ".so", ".o"  # the suffixes of an export
 CHUNK = 1 << 18  # The checksum reads through a buffer of this size, which stays in L2. No weight becomes resident.
 
 
@@ -51,16 +53,20 @@ class Saved(NamedTuple):
 
 
 def save(parts: Parts, codes: Sequence[Code], path: Path) -> None:
+    if (suffix := path.suffix.lower()) in (".onnx", *LIBRARIES):
+        other = "" if suffix == ".onnx" else ", or make a library for C with export"
+        raise Error(f"a saved model is no {suffix} file; name one such as {path.with_suffix('.st')}{other}")
     with replacing(path, "the model") as stream:
         _write(parts, codes, stream)
 
 
 def is_saved_model(path: Path) -> bool:
-    """Whether a file starts as a saved model does, in any format."""
-    if not path.is_file():
-        return False
-    with open(path, "rb") as stream:
-        return MAGIC.startswith(stream.read(len(MAGIC)))
+    """Whether a file can be read, and starts as a saved model does, in any format."""
+    with suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as stream:
+                return stream.read(len(MAGIC)) == MAGIC
+    return False
 
 
 def as_bytes(parts: Parts, codes: Sequence[Code]) -> bytes:

@@ -79,6 +79,8 @@ def test_unnamed_sizes_that_must_be_equal_become_the_narrower_one(save):
         ({"batch": 1, "length": range(1 << 40)}, "upper end of size length is past the limit"),
         ({"batch": 1, "length": (1, 9)}, "'length' must be a whole number or a range"),
         ({"batch": True, "length": 1}, "'batch' must be a whole number or a range"),
+        ({"batch": 1, "length": "1..8"}, r"in Python, write range\(1, 9\)"),
+        ({"x": np.ones((1, 4))}, r"not an array; pass its \.shape"),
         ({"x": range(1, 9)}, "shape of 'x' must be a tuple of sizes"),
         ({"x": (1, 4), "length": range(1, 9)}, "'length' is given as range.1, 9., but as 4 in 'x'"),
         ({"batch": "length", "length": "batch"}, "sizes are left dynamic"),
