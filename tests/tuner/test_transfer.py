@@ -68,7 +68,7 @@ def test_with_no_database_the_estimate_gives_a_right_kernel_and_no_file(tmp_path
     kernel, warning = compiled(func := matmul(37, 50, 29, relu=True), database=tmp_path / "none.db")
     a, b = inputs_of(func)
     np.testing.assert_array_equal(kernel(a, b), np.maximum(a @ b, 0))
-    assert kernel.origin == "estimate" and "sketchtune.tune" in warning and not list(tmp_path.iterdir())
+    assert kernel.origin == "estimate" and "tuning finds a faster one" in warning and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("tuned", "target"), [(workloads.get("GMM"), HERE), (matmul(37, 50, 29), ELSEWHERE)])
