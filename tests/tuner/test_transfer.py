@@ -101,7 +101,7 @@ def test_strict_names_the_targets_with_records_and_the_nearest_workloads():
     with Database(None) as db:
         store(db, matmul(), ELSEWHERE)
         store(db, matmul(16, 16, 16), name="square")
-        with pytest.raises(Error, match=r"(?s)sketchtune\.tune.*cpu/another/.*square \(16x16, 16x16, 16x16\)"):
+        with pytest.raises(Error, match=r"(?s)tune it.*cpu/another/.*square \(16x16, 16x16, 16x16\)"):
             sketchtune.compile(matmul(), database=db, strict=True)
 
 

@@ -193,7 +193,7 @@ def test_a_hand_written_schedule_becomes_a_record_that_compile_replays(tmp_path)
 
 
 def test_compile_without_a_record_says_what_to_do_and_creates_no_file(tmp_path):
-    with pytest.raises(Error, match=r"sketchtune\.tune"):
+    with pytest.raises(Error, match="tune it with the same database"):
         sketchtune.compile(matmul(), database=tmp_path / "none.db", strict=True)
     assert not list(tmp_path.iterdir())
 
