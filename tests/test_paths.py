@@ -1,7 +1,5 @@
 """Every function that takes the path of a file reads it in the same way."""
 
-import io
-
 import pytest
 
 import sketchtune
@@ -42,6 +40,5 @@ def test_what_is_no_path_is_refused(takers):
     for take, name in takers:
         with pytest.raises(Error, match="holds a NUL"):
             take(f"\0{name}")
-    for take, _ in takers[:-2]:  # A dump may be an open file.
-        with pytest.raises(Error, match=r"path of .* file, not .*BytesIO"):
-            take(io.BytesIO())
+        with pytest.raises(Error, match=r"path of .* file, not .*NoneType"):
+            take(None)

@@ -142,7 +142,7 @@ class Database:
 
     def targets(self, func: PrimFunc) -> list[Target]:
         """The targets on which this function has records."""
-        return [target for _, target in self._pairs(Reader(self._storage, [func]), func, None)]
+        return [target for _, target in self._pairs(Reader(self._storage, [_checked(func)]), func, None)]
 
     def alike(self, kind: str) -> list[tuple[str, list[float], Target]]:
         """List the key and point of each workload of this `likeness.kind`, once for each target with a latency."""
@@ -204,7 +204,7 @@ class Database:
     def unpin(self, func: PrimFunc, target: Target | str = "cpu") -> None:
         if self.exists():
             with self._storage.writing() as connection:
-                connection.execute(_unpin(func.key, Target.of(target)))
+                connection.execute(_unpin(_checked(func).key, Target.of(target)))
 
     # Storing
 
@@ -270,7 +270,7 @@ class Database:
     @needs_memory("write the dump")
     def dump(self, destination: str | os.PathLike[str] | IO[str]) -> Counts:
         """Write everything as JSON Lines, to a path or an open text file."""
-        if isinstance(destination, str | os.PathLike):
+        if isinstance(destination, str | os.PathLike) or not hasattr(destination, "write"):
             with dumps.replacing(path_of(destination, "dump")) as file:
                 return self.dump(file)
         return dumps.write(exchange.Export(self._storage), destination)
@@ -278,7 +278,7 @@ class Database:
     @needs_memory("load the dump")
     def load(self, source: str | os.PathLike[str] | IO[Any]) -> Counts:
         """Merge a dump, from a path or an open file. If a line is bad, it is named and nothing is added."""
-        if not isinstance(source, str | os.PathLike):
+        if not isinstance(source, str | os.PathLike) and hasattr(source, "read"):
             with dumps.as_text(source) as text:
                 return exchange.add_entries(self._storage, dumps.read(text, str(getattr(source, "name", "the dump"))))
         try:
@@ -322,7 +322,7 @@ class Database:
         return pruned
 
     def _ranking(self, func: PrimFunc, target: Target | str) -> Ranking:
-        return Ranking(Reader(self._storage, [func]), func.key, Target.of(target).key)
+        return Ranking(Reader(self._storage, [_checked(func)]), func.key, Target.of(target).key)
 
     def _pairs(self, reader: Reader, func: Funcs, target: AnyTarget) -> list[tuple[Workload, Target]]:
         rows = self._storage.rows(queries.pairs(*_keys(func, target)))
@@ -341,9 +341,13 @@ class Database:
 
 def _listed(func: Funcs) -> Sequence[PrimFunc]:
     funcs = [] if func is None else func if isinstance(func, list | tuple) else [func]
-    if not all(isinstance(each, PrimFunc) for each in funcs):
-        raise Error(f"records are found by a PrimFunc or a list of them, not by {func!r}; `workloads()` gives each one")
-    return funcs  # type: ignore[return-value]
+    return list(map(_checked, funcs))
+
+
+def _checked(func: object) -> PrimFunc:
+    if not isinstance(func, PrimFunc):
+        raise Error(f"records are found by a PrimFunc, not by {func!r}; `workloads()` gives each one as its .func")
+    return func
 
 
 def _keys(func: Funcs, target: AnyTarget) -> tuple[list[str] | None, str | None]:

@@ -269,3 +269,11 @@ with forking.Pool(4) as pool:
 def test_four_processes_share_one_new_database_and_none_imports_alembic(location):
     subprocess.run([sys.executable, "-c", WRITERS, location], check=True, timeout=120)
     assert len(read(location)) == 4 * 3 * 2
+
+
+@pytest.mark.parametrize("method", ["best", "nearest", "targets", "unpin", "records", "summary"])
+def test_a_name_in_place_of_a_program_is_refused(method):
+    with Database(None) as db:
+        db.add(FUNC, CPU, [])
+        with pytest.raises(Error, match="records are found by a PrimFunc, not by 'main'"):
+            getattr(db, method)("main")
