@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from sketchtune.analysis.access import own_accesses, writes
 from sketchtune.analysis.constants import LAYOUT_FREE, layout_free
@@ -92,6 +92,9 @@ class PrimFunc(Function):
             func = func.with_attr(LAYOUT_FREE, [position for position, b in enumerate(func.buffers) if b in marked])
         # Ranges, and all that was simplified with them, depend on the sizes. Parsing the text again recomputes them.
         return _restore(script(func, sizes=sizes), self.name, [buffer.name for buffer in func.buffers])
+
+    def __call__(self, *_args: object, **_named: object) -> NoReturn:
+        raise Error(f"{self.name} is not compiled yet; call what sketchtune.compile gives, or the .kernel of tune")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PrimFunc) and self.key == other.key

@@ -32,7 +32,9 @@ def bind(params: Sequence[Param], positional: Sequence[Any], named: Mapping[str,
         inputs = [param.name for param in params if param.role != "output"]
         short = f", or {len(inputs)} without the outputs ({', '.join(inputs)})" if inputs != names else ""
         given = f"{len(positional) + len(named)}" + (f" ({', '.join(named)} by name)" if named else "")
-        raise Error(f"expected {len(names)} arguments ({', '.join(names)}){short}, but got {given}")
+        updated = ", ".join(param.name for param in needed[len(positional) :] if param.role == "inplace")
+        why = f"; {updated} must be passed, since the program uses what is there before" * bool(updated)
+        raise Error(f"expected {len(names)} arguments ({', '.join(names)}){short}, but got {given}{why}")
     receivers = unnamed if len(positional) == len(unnamed) else needed
     values = {**named, **{param.name: value for param, value in zip(receivers, positional)}}
     for param in params:

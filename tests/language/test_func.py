@@ -130,5 +130,7 @@ def test_arguments_bind_by_position_or_name_with_outputs_optional():
     assert arguments.bind(params, "au", {}) == arguments.bind(params, "u", {"A": "a"}) == [None, "a", "u"]
     with pytest.raises(Error, match=r"expected 3 arguments \(O, A, U\), or 2 without the outputs \(A, U\), but got 1"):
         arguments.bind(params, "a", {})
+    with pytest.raises(Error, match="U must be passed, since the program uses what is there before"):
+        arguments.bind(params, "a", {})
     with pytest.raises(Error, match="no parameter named Z"):
         arguments.bind(params, "au", {"Z": 1})

@@ -184,3 +184,8 @@ def test_a_program_takes_its_shapes_and_types_from_tensors():
     assert te.placeholder(a.shape, torch.int64).dtype == "int64"
     with pytest.raises(Error, match="unknown dtype 'complex64'"):
         te.placeholder(a.shape, torch.complex64)
+
+
+def test_a_backward_that_is_not_compiled_is_refused_at_once():
+    with pytest.raises(Error, match="backward must be a kernel, and main is not compiled yet"):
+        (kernel := scaled()).as_torch_op("tests::uncompiled", kernel.func)

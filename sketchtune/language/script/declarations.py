@@ -10,7 +10,7 @@ from sketchtune.ir.expr import Buffer
 from sketchtune.ir.index import Index, Var
 from sketchtune.ir.sizes import size_of
 from sketchtune.language.script.buffers import Alias, ScriptBuffer, memory_of, region_of, strides_of
-from sketchtune.language.script.forms import Declaration, Match, ScalarType, SizeVariable, Unmatched, named
+from sketchtune.language.script.forms import Declaration, Loops, Match, ScalarType, SizeVariable, Unmatched, named
 from sketchtune.language.script.interpreter import Interpreter
 from sketchtune.language.value import Value, as_tuple, dtype_name, shape_of, to_index
 
@@ -131,6 +131,8 @@ class Declarations:
         return view
 
     def _size(self, size: Any) -> Index:
+        if isinstance(size, Loops):  # what `range` gives within a script
+            raise Error("a size that varies is a variable, such as n = T.int32(range(1, 513)); put that in the shape")
         return to_index(self.interpreter.quoted_size(size) if isinstance(size, str) else size)
 
     def _settle_layout(self, declared: Declaration, buffer: ScriptBuffer) -> None:

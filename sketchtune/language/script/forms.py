@@ -14,7 +14,7 @@ from sketchtune.ir.index import Index, Size, Var
 from sketchtune.ir.sizes import ranged_size, size_of
 from sketchtune.ir.stmt import LoopKind
 from sketchtune.language.script.source import Source
-from sketchtune.language.value import Value, cast, describe, operand
+from sketchtune.language.value import Array, Value, cast, describe, operand
 
 
 @dataclass(frozen=True)
@@ -207,6 +207,8 @@ def named(found: object) -> str:
     match found:
         case Intrinsic(name) | Value(expr=Extern(name)):
             return f"T.{name}"
+        case Array():
+            return f"the buffer {found.name}"
     return describe(found)
 
 

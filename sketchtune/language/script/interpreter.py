@@ -23,7 +23,7 @@ from sketchtune.ir.expr import Buffer, Handle, Load
 from sketchtune.language import functions
 from sketchtune.language.script import names as T
 from sketchtune.language.script.buffers import ScriptBuffer, flat_element
-from sketchtune.language.script.forms import BufferType, Expansion, Intrinsic, Macro, SizeVariable
+from sketchtune.language.script.forms import BufferType, Expansion, Intrinsic, Macro, SizeVariable, Unmatched
 from sketchtune.language.script.plain_syntax import let_bindings
 from sketchtune.language.script.source import Source
 from sketchtune.language.script.variables import Variable
@@ -65,11 +65,12 @@ _ALWAYS: dict[str, Any] = {
     "min": T.min,
     "max": T.max,
     "abs": abs,
-    "len": len,
+    "len": lambda items: items.shape[0] if isinstance(items, Array) and items.ndim else len(items),
     "int": int,
     "float": float,
     "TypeVar": lambda *_: SizeVariable(),
 }
+_RENAMED = {"int": "int32", "float": "float32", "absolute": "abs", "maximum": "max", "minimum": "min", "power": "pow"}
 # The syntax of an index is deeper than its normal form, by one level for each term.
 _SYNTAX_DEPTH = limits.EXPRESSION_DEPTH + 40
 
@@ -137,6 +138,8 @@ class Interpreter:
                 keywords = {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords}
                 if isinstance(function, Macro):
                     return self._call_macro(function, args, keywords)
+                if any(isinstance(arg, Value) for arg in args) and (own := _own_name(function)):
+                    raise Error(f"this function takes only constants; for an expression, use T.{own}")
                 return function(*args, **keywords)
             case ast.BinOp():
                 return self.binary(node.op, self.value(node.left), self.value(node.right))
@@ -272,6 +275,8 @@ class Interpreter:
     def _subscript(self, owner: Any, key: Any) -> Any:
         if isinstance(owner, Handle):
             return flat_element(owner, key)
+        if isinstance(owner, Unmatched):
+            raise Error('this parameter has no shape; make it a T.Buffer((m, n), "float32"), or use T.match_buffer')
         if isinstance(key, Value) and not isinstance(owner, Array | BufferType):
             raise Error(f"only a buffer can be subscripted by a variable, not {describe(owner)}")
         return owner[key]
@@ -300,6 +305,15 @@ class Interpreter:
     def _spend(self, items: int) -> None:
         self._items += items
         limits.require(self._items, limits.CONSTANT_ITEMS, "the size of all tuples, lists and strings", "use less")
+
+
+def _own_name(function: object) -> str | None:
+    """Return the name in `T` of a function or a type of Python's or NumPy's, which cannot compute on an expression."""
+    is_type = isinstance(function, type) and issubclass(function, int | float | np.generic)
+    if not (is_type or isinstance(function, np.ufunc) or getattr(function, "__module__", None) == "math"):
+        return None
+    name = _RENAMED.get(name := getattr(function, "__name__", ""), name)
+    return name if name in T.__all__ else None
 
 
 def _joined(name: str, values: list[Any]) -> Any:

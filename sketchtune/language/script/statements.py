@@ -153,6 +153,8 @@ class _Reader:
                 self.directive(value(node.value), suite)
             case ast.Pass() | ast.Import() | ast.ImportFrom():
                 pass
+            case ast.Return():
+                raise Error("a program returns nothing; write its results to parameters, which a call then returns")
             case _:
                 raise Error(
                     "this kind of statement is not supported; use for, while, if, with T.block, stores and names"

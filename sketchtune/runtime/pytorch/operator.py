@@ -10,6 +10,7 @@ from sketchtune.analysis.roles import Param
 from sketchtune.errors import Error
 from sketchtune.ir import dtypes, polynomials
 from sketchtune.ir.sizes import size_of
+from sketchtune.language.func import PrimFunc
 from sketchtune.runtime.pytorch.calls import dtype_of
 from sketchtune.runtime.signature import Signature
 
@@ -20,6 +21,8 @@ def register(kernel: Any, signature: Signature, name: object, backward: object) 
     """Define the operator and return it. It takes the kernel's parameters in order, without the outputs."""
     if not isinstance(name, str) or not re.fullmatch(r"([A-Za-z_]\w*::)?[A-Za-z_]\w*", name, re.ASCII):
         raise Error(f"{name!r} cannot name an operator; write it like 'my_library::my_operator'")
+    if isinstance(backward, PrimFunc):
+        raise Error(f"backward must be a kernel, and {backward.name} is not compiled yet; pass it to compile first")
     if not (backward is None or callable(backward)):
         raise Error(f"backward must be a kernel, or a function of ctx and the outputs' gradients, not {backward!r}")
     name = name if "::" in name else f"{NAMESPACE}::{name}"
