@@ -1,6 +1,7 @@
 """Quantised numbers in a formula: levels, which are small integers, with their zero points and scales."""
 
 from collections.abc import Collection, Iterator
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -23,8 +24,9 @@ class ScaledProduct(NamedTuple):
     """A sum whose term is the product of two levels, times scales that do not change along the `inner` axes."""
 
     levels: tuple[Expr, Expr]
-    scales: list[Factor]
     inner: list[Var]
+    unit: Expr  # the term as it is written, where both levels are 1
+    zero: Expr  # and where both are 0
 
 
 def factors_of(term: Expr) -> Iterator[Factor]:
@@ -74,8 +76,29 @@ def scaled_product(definition: Definition) -> ScaledProduct | None:
             scales = [each for each in factors_of(term) if each not in varying]
             inner = [var for var in reducing if not any(var in ops.variables(each.value) for each in scales)]
             if _magnitude(a) * _magnitude(b) * prod(var.extent for var in inner) <= dtypes.limits(SUMS)[1]:
-                return ScaledProduct((a, b), scales, inner)
+                return ScaledProduct((a, b), inner, *(_at_level(term, varying, level) for level in (1, 0)))
     return None
+
+
+def _at_level(term: Expr, levels: Collection[Factor], level: int) -> Expr:
+    """Return a product with a number in the place of these factors. The others keep their order and grouping."""
+    match term:
+        case _ if not any(each in levels for each in factors_of(term)):
+            return term
+        case _ if Factor("mul", term) in levels:
+            return ops.const(level, term.dtype)
+        case Op("mul" | "div" as name, (a, b)):
+            return _applied(_at_level(a, levels, level), Factor(name, _at_level(b, levels, level)))
+        case Op("cast", (inner,), dtype):
+            return ops.cast(_at_level(inner, levels, level), dtype)
+    scales = (each for each in factors_of(term) if each not in levels)  # of a padded number
+    return reduce(_applied, scales, ops.const(level, term.dtype))
+
+
+def _applied(value: Expr, factor: Factor) -> Expr:
+    if factor.operator == "mul" and Const(1.0, value.dtype) in (value, factor.value):
+        return ops.cast(factor.value if value == Const(1.0, value.dtype) else value, value.dtype)
+    return ops.op(factor.operator, value, ops.cast(factor.value, value.dtype))
 
 
 def uncast(value: Expr) -> Expr:

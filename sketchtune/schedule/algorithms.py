@@ -35,7 +35,7 @@ class Algorithms(Forms):
         """Sum a product of two dequantised factors in integers, and apply the scales to the sums.
 
         for j, b, k:                                             for j, b, k: P[j, b] += A[b, k] * B[j, b, k]
-            Y[j] += (A[b, k] * s) * (B[j, b, k] * T[j, b])  ->   for j, b: Y[j] += P[j, b] * s * T[j, b]
+            Y[j] += (A[b, k] * s) * (B[j, b, k] * T[j, b])  ->   for j, b: Y[j] += P[j, b] * (s * T[j, b])
 
         Returns the block of the integer sums; `block` becomes the one that scales them.
         """  # fmt: skip
@@ -44,7 +44,10 @@ class Algorithms(Forms):
 
     @primitive
     def fold_scales(self, block: BlockRef, version: int = 1) -> None:
-        """Where a stage rounds a sum of scaled integers, multiply the scales and biases out in new stages ahead."""
+        """Where a stage rounds a sum of scaled integers, multiply the scales and biases out in new stages ahead.
+
+        A guard keeps the formula as written if they might overflow, as they do for a division by 0.
+        """
         self._record_version("fold_scales", version)
         self._commit_nested(requantising.fold_scales(self._block(block)))
 

@@ -19,7 +19,10 @@ from sketchtune.schedule.primitives.packing import in_new_loops
 
 def factor_scales(at: Cursor) -> tuple[Block, Block]:
     """for j, b, k:                                             for j, b, k: P[j, b] += A[b, k] * B[j, b, k]
-        Y[j] += (A[b, k] * s) * (B[j, b, k] * T[j, b])    ->    for j, b: Y[j] += P[j, b] * s * T[j, b]
+        Y[j] += (A[b, k] * s) * (B[j, b, k] * T[j, b])    ->    for j, b: Y[j] += P[j, b] * (s * T[j, b])
+
+    The scales are multiplied first, since their product is no larger than any term but 0. A sum of 0 takes the term at
+    levels of 0 instead, which is NaN for a scale that is not finite, and 0 even if their product overflows.
 
     Returns the new root, and the block of the integer sums.
     """  # fmt: skip
@@ -35,7 +38,8 @@ def factor_scales(at: Cursor) -> tuple[Block, Block]:
     product = new_stage(sums.name, axes, update, replace(update, value=ops.const(0, sums.dtype)))
 
     dtype, start = store.buffer.dtype, Rewrite(dict.fromkeys(found.inner, ZERO)).expr(init.value)
-    term = reduce(lambda x, s: ops.op(s.operator, x, ops.cast(s.value, dtype)), found.scales, ops.cast(total, dtype))
+    scale = ops.op("select", ops.op("eq", total, 0), found.zero, found.unit)
+    term = ops.cast(total, dtype) if found.unit == Const(1.0, dtype) else ops.op("mul", ops.cast(total, dtype), scale)
     if any(axis.reduce for axis in outer):
         value, inits = ops.op("add", Load(store.buffer, store.indices), term), [replace(init, value=start)]
     else:

@@ -46,7 +46,7 @@ def guarded(
     scan = _scan(safe, operands, axes, size(axes) // size(result.spatial))
     slow = replace(result, output=Formula.of_new(f"{name}_as_written", result.spatial, result.term).output)
     loops = _as_written([*written[:-1], slow])
-    fallback = _finished(slow.buffer.name, (If(ops.op("not", safe), loops),), ())
+    fallback = finished(slow.buffer.name, (If(ops.op("not", safe), loops),), ())
     choice = ops.op("if_then_else", safe, steps[-1].output, slow.output)
     last = Formula(result.output, result.spatial, choice, origin=result.origin)
     nests = [scan, fallback, *(formula.as_stage() for formula in (*steps, last))]
@@ -65,7 +65,7 @@ def _scan(safe: Load, operands: Sequence[Expr], axes: Sequence[Var], terms: int)
     is_normal = ops.op("ge", least, ops.const(float(info.smallest_normal), dtype))
     is_harmless = ops.op("le", largest, ops.const(1 / float(info.eps), dtype))
     verdict = Store(safe.buffer, (), ops.op("and", fits, ops.op("or", is_normal, is_harmless)))
-    return _finished(safe.buffer.name, (*scans, verdict), buffers)
+    return finished(safe.buffer.name, (*scans, verdict), buffers)
 
 
 def _extremes(operand: Expr, axes: Sequence[Var]) -> tuple[Body, list[Buffer]]:
@@ -118,7 +118,7 @@ def _as_written(stages: Sequence[Formula]) -> Body:
         if not depth:
             body = tuple(replace(stmt, attrs={UNLIKELY: 1}) if isinstance(stmt, For) else stmt for stmt in body)
         allocs = [stage.buffer for stage in producers if len(shared[stage]) == depth]
-        return (_finished(allocs[0].name, body, allocs),) if allocs else body
+        return (finished(allocs[0].name, body, allocs),) if allocs else body
 
     return within(0)
 
@@ -130,6 +130,6 @@ def _bare_loops(stage: Formula, fixed: Mapping[Var, Var]) -> Body:
     return flatten((loops,), {var: loop.index for var, loop in fixed.items()})
 
 
-def _finished(name: str, body: Body, allocs: Sequence[Buffer]) -> Block:
+def finished(name: str, body: Body, allocs: Sequence[Buffer]) -> Block:
     """Make a block that the rules leave as it is."""
     return Block(Definition(name, (), body, allocs=tuple(allocs), attrs={"schedule_rule": "None"}))
