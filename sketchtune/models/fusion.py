@@ -14,7 +14,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from sketchtune.ir import dtypes, ops
-from sketchtune.ir.expr import Buffer
+from sketchtune.ir.expr import Buffer, Load
+from sketchtune.ir.index import Index
 from sketchtune.models.call_sizes import with_merged_dimensions, with_own_sizes
 from sketchtune.models.formulas import Call, Formula, Program, Step, as_call, name_of, nests_of, nodes_of, pattern_of
 from sketchtune.target import Target
@@ -58,11 +59,29 @@ def _has_reuse(formula: Formula) -> bool:
     return False
 
 
+def _summed_indices(formulas: list[Formula]) -> set[Buffer]:
+    """The indices that come from a sum of integers, as a length does from a mask.
+
+    Random terms add up to no valid index, so no kernel that both sums and indexes could be checked.
+    """
+    summed, found = set[Buffer](), set[Buffer]()
+    for formula in formulas:
+        if not summed.isdisjoint(formula.inputs):
+            indices = (part for part in ops.subexpressions(formula.value) if isinstance(part, Index))
+            found |= summed.intersection(ops.loaded(*indices))
+        operator, term = formula.reducer or (None, None)
+        is_sum = operator == "add" and isinstance(term, Load)
+        if formula.output.dtype in dtypes.INTEGERS and (is_sum or not summed.isdisjoint(formula.inputs)):
+            summed.add(formula.output)
+    return found
+
+
 class _Groups:
     def __init__(self, program: Program, on_gpu: bool) -> None:
         self._program, self._on_gpu = program, on_gpu
         formulas = [step for step in program.steps if isinstance(step, Formula)]
         self._position = {formula: position for position, formula in enumerate(formulas)}
+        self._apart = program.exposed | _summed_indices(formulas)
         self._anchors = set(filter(_has_reuse, formulas))
         self.of: dict[Step, list[Formula]] = {formula: [formula] for formula in formulas}
         for fits in (self._is_epilogue, self._is_row_work, self._is_prologue):
@@ -76,7 +95,7 @@ class _Groups:
 
     def _sole_reader(self, formula: Formula) -> list[Formula] | None:
         """Return the group that holds all the readers of a formula, if there is one and the formula ends its own."""
-        if self.of[formula][-1] is not formula or formula.output in self._program.exposed:
+        if self.of[formula][-1] is not formula or formula.output in self._apart:
             return None
         first, *others = (self.of[reader] for reader in self._program.readers[formula.output])
         return first if all(other is first for other in others) else None
