@@ -8,10 +8,11 @@ from typing import NamedTuple
 from sketchtune.analysis import products, stage
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.expr import Buffer, Const, Expr, Load, Op
-from sketchtune.ir.index import MEMORY, Var
+from sketchtune.ir.index import MEMORY, Digit, Var
 from sketchtune.ir.stmt import Definition
 
 SUMS = "int32"  # the type in which levels are multiplied and added
+LANE_BYTES = 4  # that a lane of an integer dot product takes from each factor
 FIELD_BITS = (1, 2, 4, 8)  # that a level may be packed in; each divides a word
 
 
@@ -160,6 +161,21 @@ def field_axes(definition: Definition) -> set[Var]:
     parts = ops.subexpressions(store.value) if (store := stage.sole_store(definition)) else ()
     shifts = [part.args[1] for part in parts if isinstance(part, Op) and part.name == "shr"]
     return set().union(*map(ops.variables, shifts))
+
+
+def word_panels(*exprs: Expr) -> dict[Buffer, int]:
+    """Return the levels that lie as a dot product reads them, `[..., column % width, byte]`, each with that width."""
+    loads = (part for expr in exprs for part in ops.subexpressions(expr) if isinstance(part, Load))
+    return {
+        load.buffer: column.modulus
+        for load in loads
+        if load.buffer.itemsize == 1 and load.buffer.shape[1:][-1:] == (LANE_BYTES,)
+        if isinstance(column := load.indices[-2].atom, Digit) and column.divisor == 1 and column.modulus
+    }
+
+
+def reads_word_panels(definition: Definition) -> bool:
+    return bool(word_panels(*products.factors(stage.sole_store(definition)) or ()))
 
 
 def _combined(name: str, level: Expr, offset: Expr) -> Expr:

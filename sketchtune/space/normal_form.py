@@ -6,7 +6,7 @@ operands laid out along an axis that can be a vector.
 
 from collections.abc import Callable, Iterator
 
-from sketchtune.analysis import stage, windows
+from sketchtune.analysis import quantised, stage, windows
 from sketchtune.analysis.access import Access, reads, writes
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.dataflow import Dataflow, dataflow
@@ -82,6 +82,8 @@ def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
     for block in reductions(sch, lambda own: any(map(_divided_axis, (own, *_producers(own, _flow(sch)))))):
         if _is_for_an_intrinsic(sch, sch.get(block).definition, target):
             continue
+        if any(map(quantised.reads_word_panels, _producers(sch.get(block).definition, _flow(sch)))):
+            continue  # It scales the sums of a register tile, whose axes it must keep.
         for producer in finding.producers(sch.cursor(block)):
             if _divided_axis(producer.definition):
                 inline.inline_if_free(sch, sch.find(producer), target)
@@ -96,9 +98,10 @@ def split_divided_axes(sch: Schedule, target: Target) -> list[Schedule]:
 
 
 def _is_for_an_intrinsic(sch: Schedule, definition: Definition, target: Target) -> bool:
-    """Whether a product divides indices only to read weights, which its intrinsic will have packed ahead."""
+    """Whether a product divides indices only to read weights, which its intrinsic packs or reads in place."""
     divided = {access.buffer for access in patterns.inputs(definition) if any(_digits(patterns.offset(access)))}
-    return bool(divided) and divided <= constant_buffers(sch.func) and bool(intrinsics.fits(definition, target))
+    are_weights = divided <= constant_buffers(sch.func) or quantised.reads_word_panels(definition)
+    return bool(divided) and are_weights and bool(intrinsics.fits(definition, target))
 
 
 def _may_lose(sch: Schedule, definition: Definition, var: Var, factor: int, target: Target) -> bool:

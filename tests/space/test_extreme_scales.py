@@ -33,9 +33,7 @@ def test_a_product_is_finite_where_its_formula_is_and_not_where_a_scale_is_not(k
         (expected, magnitude), result = kind.expected(varying | weights), bound(**varying)
         is_finite = magnitude < np.finfo("float32").max
         assert (abs(result - expected) <= 1e-6 * magnitude + kind.k * LEAST_NORMAL)[is_finite].all(), scale
-        assert not np.isfinite(
-            result[~np.isfinite(scale) | ~np.isfinite(weights["scales"][None, :, 0].repeat(3, 0))]
-        ).any()
+        assert not np.isfinite(result[:, ~np.isfinite(weights["scales"][:, 0]) | ~np.isfinite(scale)]).any(), scale
 
 
 @np.errstate(all="ignore")

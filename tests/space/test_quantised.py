@@ -147,3 +147,12 @@ def test_a_residual_block_between_conversions_is_a_kernel_of_integers_for_each_c
     differences = abs(np.int32(model.compile(database=None)(x)["y"]) - by_reference(path, x)["y"])
     assert differences.max() <= 1  # where a sum lies next to a tie
     assert differences.mean() < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*no working record")
+def test_weights_with_zero_points_need_not_be_constant():
+    product = Product(2, 512, 128, "int8", 4, 32, True)
+    kernel = sketchtune.compile(product.program().with_attr("layout_free_buffers", []), database=None)
+    varying, weights = product.operands(np.random.default_rng(0), product.m)
+    expected, magnitude = product.expected(varying | weights)
+    assert (abs(kernel(**varying, **weights) - expected) <= 1e-6 * magnitude).all()

@@ -1,11 +1,13 @@
-"""Convert a bit field of a word to float32 without a shift or a conversion, as packed weights need for each element.
+"""Cheap ways to unpack a bit field, as packed weights need for each element.
 
-Beneath the right exponent, a field that stays where it is counts in ones: the bits are the float `2^e + field`. So
-`float(field - zero_point)` is one logical operation and one exact subtraction, and neither takes a multiplier's port.
+A field of a word becomes a float32 without a shift or a conversion. Beneath the right exponent, a field that stays
+where it is counts in ones: the bits are the float `2^e + field`. So `float(field - zero_point)` is one logical
+operation and one exact subtraction, and neither takes a multiplier's port.
 """
 
 from typing import NamedTuple
 
+from sketchtune.analysis.quantised import uncast
 from sketchtune.builder.cpu.arithmetic import cast
 from sketchtune.builder.cpu.code import Code, Value, constant
 from sketchtune.ir import dtypes, ops
@@ -33,6 +35,14 @@ def field_of(expr: Expr) -> Field | None:
             offset = offset if name == "sub" else ops.op("neg", offset)
             zero_point = ops.op("add", field.zero_point, offset) if field.zero_point else offset
             return field._replace(zero_point=zero_point) if dtypes.fits(*ops.value_range(zero_point), "int16") else None
+    return None
+
+
+def in_bytes(conversion: Op) -> Expr | None:
+    """Return a byte's field as a byte, if it is converted to a narrow integer. LLVM would widen it to shift it."""
+    match conversion.dtype in ("int8", "uint8", "int16") and field_of(uncast(conversion.args[0])):
+        case Field(Op("cast", (byte,)), shift, mask, None) if byte.dtype == "uint8" and 0 <= shift.lo <= shift.hi < 8:
+            return ops.op("bitand", ops.op("shr", byte, ops.cast(shift, "uint8")), ops.const(mask, "uint8"))
     return None
 
 

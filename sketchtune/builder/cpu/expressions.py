@@ -1,7 +1,7 @@
 """Emit expressions, for one iteration of the unrolled loops and one vector of the vector loop at a time.
 
 Expressions have no branches. Only a load can fail, so the side of a choice that is not taken is computed under a mask
-that stops its loads, and then dropped. The exception is a guard's fallback, which is chosen by one flag for all.
+that stops its loads, and then dropped.
 """
 
 from collections.abc import Callable, Sequence
@@ -228,8 +228,6 @@ class Expressions:
 
     def _operator(self, expr: Op, mask: Value) -> Value:
         code, name, args = self.code, expr.name, expr.args
-        if name == "if_then_else" and isinstance(args[0], Load) and args[0].buffer.nbytes == 1:
-            return self._with_fallback(self.code.freeze(self.value(args[0], mask)), args[1], args[2], mask)
         if name in ops.CHOICES or name in ("and", "or"):
             sides = {"and": (args[1], ops.FALSE), "or": (ops.TRUE, args[1])}.get(name, args[1:])
             return self._choice(self.value(args[0], mask), sides[0], sides[1], mask)
@@ -246,6 +244,8 @@ class Expressions:
             return constant(index.offsets[0], expr.dtype) if is_known else cast(code, total, expr.dtype)
         if name == "cast" and expr.dtype == "float32" and (field := self._field_as_float(args[0], mask)):
             return field
+        if name == "cast" and (narrowed := bit_fields.in_bytes(expr)):
+            return cast(code, self.value(narrowed, mask), expr.dtype)
         match expr:
             case Op("cast", (Op("round", (real,), "float32"),), "int32") if self.target.arch != "aarch64":
                 return nearest_integer(code, self.value(real, mask))
@@ -274,21 +274,6 @@ class Expressions:
             return conjunction(code, condition, first)
         elsewhere = mask if isinstance(otherwise, Const) else conjunction(code, mask, negation(code, condition))
         return code.select(condition, first, self.value(otherwise, elsewhere))
-
-    def _with_fallback(self, flag: Value, usual: Expr, fallback: Expr, mask: Value) -> Value:
-        """Emit a choice whose second side costs nothing while the flag is set."""
-        code = self.code
-        if flag.lanes > 1 or flag.known is not None:
-            return self._choice(flag, usual, fallback, mask)
-        first = self.value(usual, conjunction(code, mask, flag))
-        with code.nested(is_seldom=True) as lines:
-            second = self.value(fallback, mask)
-            second = code.broadcast(second, max(first.lanes, second.lanes))
-            slot = code.on_entry("ptr", f"alloca {second.type}")
-            code.line(f"store {second}, {slot}")
-        code.line(f"store {code.broadcast(first, second.lanes)}, {slot}")
-        code.branch(negation(code, flag), lines, [], is_rare=True)
-        return code.here(second.dtype, second.lanes, f"load {second.type}, {slot}")
 
     def _checked(self, check: Op, mask: Value) -> Value:
         """Emit a bounds check. An index that fails it becomes 0, and the check's number is stored in the status."""

@@ -23,6 +23,7 @@ from sketchtune.builder.cpu.split_edges import split_edges
 from sketchtune.builder.cpu.split_tails import split_tails
 from sketchtune.builder.cpu.spread_lanes import spread_lanes
 from sketchtune.builder.cpu.unroll import unroll
+from sketchtune.builder.cpu.unswitch_flags import unswitch_flags
 from sketchtune.builder.cpu.vectorize import vectorize
 from sketchtune.builder.cpu.vectorize_reductions import vectorize_reductions
 from sketchtune.builder.drop_implied_tests import drop_implied_tests
@@ -63,6 +64,7 @@ PASSES = (
     hoist_guards,
     drop_implied_tests,  # again, now that a guard around several statements stands once
     fold_pairwise,
+    unswitch_flags,
     hoist_invariants,
     unroll,
     keep_in_registers,

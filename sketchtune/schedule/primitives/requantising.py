@@ -48,7 +48,7 @@ def fold_scales(at: Cursor) -> Block:
     scope = refind(at.redefine(replace(definition, body=body, read_order=())), at.scope)
     ahead, own = tuple(in_new_loops(each)[0] for each in folder.stages.values()), scope.definition
     allocs = (*own.allocs, *folder.stages, safe.buffer)
-    return scope.redefine(replace(own, body=(folder.guard(), *ahead, *own.body), allocs=allocs))
+    return scope.redefine(replace(own, body=(folder.test_of_bounds(), *ahead, *own.body), allocs=allocs))
 
 
 class _Folder(Rewrite):
@@ -58,7 +58,7 @@ class _Folder(Rewrite):
         self._axes, self._written, self._safe = axes, written, safe
         self._bounds: list[Expr] = []
 
-    def guard(self) -> Block:
+    def test_of_bounds(self) -> Block:
         """Make the stage that tests all the bounds. A NaN fails."""
         safe, body = self._safe.buffer, list[Stmt]()
         for bound in dict.fromkeys(self._bounds):

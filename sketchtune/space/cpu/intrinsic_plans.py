@@ -7,7 +7,8 @@
             for each tile of columns:
                 sum all the terms in registers, and copy the sums out
 
-Either copy may instead be made whole, ahead of the tasks. That of a constant always is, and costs nothing.
+Either copy may instead be made whole, ahead of the tasks. That of a constant always is, and costs nothing. Levels that
+already lie in panels of words have no copy in memory.
 """
 
 from collections.abc import Collection, Hashable, Sequence
@@ -64,7 +65,10 @@ class Product:
         self.target, self.vars = target, [axis.var for axis in definition.axes]
         self.a, self.b = factors[:: -1 if fit.swapped else 1]
         self.c = Load(store.buffer, store.indices)
-        self.is_constant = tuple(all(load.buffer in constants for load in loads(x)) for x in (self.a, self.b))
+        # The width of the panels in which B is read in place, or 0.
+        self.panel = max(quantised.word_panels(self.b).values(), default=0) * (fit.name in INSTRUCTIONS)
+        is_a, is_b = (all(load.buffer in constants for load in loads(x)) for x in (self.a, self.b))
+        self.is_constant = is_a, is_b or self.panel > 0
         # A panel is loaded in vectors only if its columns lie in one row of memory, so outer axes may stay apart.
         columns = fit.axes["n"]
         if (run := self.run(self.b, columns)) >= SHORT_ROW:
@@ -79,6 +83,9 @@ class Product:
 
     def fields(self, is_thin: bool) -> int:
         """How many levels of constant weights share an element of the intrinsic's B. A thin product needs few bytes."""
+        if self.panel:  # Then it is the steps that one word serves.
+            bits = quantised.field_bits(self.b) or 8
+            return max(8 * quantised.LANE_BYTES // bits // self.fit.pattern.size("k"), 1)
         is_levels = self.is_constant[1] and self.fit.name in INSTRUCTIONS and len(ops.loaded(self.b)) == 1
         is_levels = is_levels and (ends := ops.value_range(self.b))[0] <= 0 <= ends[1]  # or padding would add bits
         bits = quantised.field_bits(self.b) if is_levels else 0
@@ -153,6 +160,9 @@ class Layouts:
 
         widths = [1, *(n for n in range(2, min(all_vectors, registers // 4) + 1) if fitting_rows(n) > 0)]
         usual = microkernels.evenly(all_vectors, max(registers // microkernels.USUAL_ROWS // self._across, 1))
+        if self._product.panel:  # No tile straddles two panels.
+            widths = [n for n in widths if n == 1 or self._product.panel % (n * self._n) == 0]
+            usual = max(n for n in widths if n <= usual)
         vectors = choose("vectors", [usual] if self._has_one_width else widths, usual)
         most = max(min(fitting_rows(vectors), all_rows), 1)
         rows = choose("rows", range(1, most + 1), microkernels.evenly(all_rows, most))

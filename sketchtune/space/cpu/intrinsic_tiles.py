@@ -6,6 +6,7 @@ from sketchtune.analysis import products, quantised, stage
 from sketchtune.analysis.constants import constant_buffers
 from sketchtune.analysis.nest import Nest
 from sketchtune.ir import ops
+from sketchtune.ir.expr import Buffer
 from sketchtune.ir.instructions import INSTRUCTIONS
 from sketchtune.schedule.schedule import Schedule
 from sketchtune.schedule.trace import BlockRV, LoopRV
@@ -28,8 +29,8 @@ SUMMED_VECTORS = 4  # of a shifted factor's correction
 
 def tile_around(sch: Schedule, block: BlockRV, fits: Sequence[Fit], target: Target) -> list[Schedule]:
     """A sketch for each way to fit. The block is also left to the other rules, unless an instruction suits it well."""
-    definition, constants = sch.get(block).definition, constant_buffers(sch.func)
-    copied = [access for access in patterns.inputs(definition) if access.buffer not in constants]
+    definition, weights = sch.get(block).definition, _weights(sch, block)
+    copied = [access for access in patterns.inputs(definition) if access.buffer not in weights]
     reuse = min((patterns.reuse(definition, access) for access in copied), default=patterns.MIN_REUSE)
     results, suits = list[Schedule](), False
     for fit in _worth_planning(_keeping_weights(sch, block, [fit for fit in fits if fit.useful >= MIN_USEFUL])):
@@ -73,15 +74,21 @@ class IntrinsicPlanner:
         _tile(sch, sch.find(self._block), self._product, plan, has_epilogue, self._fields)
 
 
+def _weights(sch: Schedule, block: BlockRV) -> set[Buffer]:
+    """The buffers that no call has to copy: constants, and levels that lie in panels already."""
+    factors = products.factors(stage.sole_store(sch.get(block).definition)) or ()
+    return constant_buffers(sch.func).union(quantised.word_panels(*factors))
+
+
 def _keeping_weights(sch: Schedule, block: BlockRV, fits: list[Fit]) -> list[Fit]:
     """Only the fits whose B is the weights, if there are such and these must stay packed, or serve other variants."""
-    factors, constants = products.factors(stage.sole_store(sch.get(block).definition)), constant_buffers(sch.func)
+    factors, weights = products.factors(stage.sole_store(sch.get(block).definition)), _weights(sch, block)
     assert factors
 
     def keeps(fit: Fit) -> bool:
         b, has_blocks = factors[not fit.swapped], bool(scaled_blocks.scaling_of(sch.cursor(block), fit))
         is_needed = has_blocks or shares_weights(sch.func) or 0 < quantised.field_bits(b) < 8
-        return is_needed and constants.issuperset(ops.loaded(b))
+        return is_needed and weights.issuperset(ops.loaded(b))
 
     return list(filter(keeps, fits)) or fits
 
@@ -123,7 +130,7 @@ def _tile(
     row_block, strip, row, within["m"] = sch.split(m, [None, plan.strips, plan.rows, pattern.size("m")])
     column_block, tile, vector, within["n"] = sch.split(n, [None, plan.tiles, plan.vectors, pattern.size("n")])
     terms, within["k"] = sch.split(k, [None, pattern.size("k")])
-    words, field = sch.split(terms, [None, fields]) if fields > 1 else (terms, None)
+    words, field = sch.split(terms, [None, fields]) if fields > 1 or product.panel else (terms, None)
     steps = [words, field] if field else [words]
     inner = [within.pop(letter) for letter in pattern.sizes]
     sch.reorder(*kept, column_block, row_block, strip, tile, *blocks, *steps, row, vector, *within.values(), *inner)
@@ -140,8 +147,10 @@ def _tile(
             sch.set_scope(writer, 0, operand.scope)
     intrinsic_copies.in_rows(sch, copies.a, pattern)
     if field:
-        packing = sch.pack_bits(copies.b, 0, len(sch.get(copies.b).bindings) - 1, pattern.b.dtype, pattern.size("k"))
-        intrinsic_copies.in_panels(sch, packing, pattern, multiples["n"], along_columns, bool(blocks))
+        if not product.panel:
+            depth = len(sch.get(copies.b).bindings) - 1
+            packing = sch.pack_bits(copies.b, 0, depth, pattern.b.dtype, pattern.size("k"))
+            intrinsic_copies.in_panels(sch, packing, pattern, multiples["n"], along_columns, bool(blocks))
         sch.compute_at(copies.b, field, preserve_unit_loops=True)
         intrinsic_copies.unpack_in_registers(sch, copies.b, pattern, multiples["n"])
         sch.unroll(field)

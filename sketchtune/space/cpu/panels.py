@@ -1,6 +1,7 @@
 """Packing: copying an operand into panels as wide as the register tile, so that the inner loop reads it in order."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from sketchtune.analysis.access import Access, reads
@@ -60,6 +61,8 @@ def packable(definition: Definition, vector: Var, constants: Collection[Buffer])
     spatial = [axis.var for axis in definition.axes if not axis.reduce]
     last, packings = [axis.var for axis in definition.axes if axis.reduce][-1], {}
     for buffer, all_found in by_buffer(patterns.inputs(definition)).items():
+        if buffer not in constants and buffer not in reads(replace(definition, init=())):
+            continue  # Only the init reads it, which is not worth a copy in each call.
         found = list({access.indices: access for access in all_found}.values())
         is_free = buffer in constants
         in_lanes = [

@@ -78,10 +78,24 @@ def _in_integers(before: Schedule, block: BlockRV, target: Target) -> Schedule |
         if dtypes.is_float(writes(sch.get(block).definition)[0].dtype):
             _split_blocks(sch, block)
             block = sch.factor_scales(block)
+        _order_fields(sch, block)
         _factor_zero_points(sch, block, target)
         _fold_epilogue(sch, block)
         return sch
     return None
+
+
+def _order_fields(sch: Schedule, block: BlockRV) -> None:
+    """Where levels are read in place, make neighbours of the terms that are the same field of a word's bytes."""
+    definition = sch.get(block).definition
+    for factor in products.factors(stage.sole_store(definition)) or ():
+        for buffer in quantised.word_panels(factor):
+            level, last = quantised.narrowest_level(factor, buffer), len(definition.axes) - 1
+            if level and (fields := 8 // quantised.field_bits(level)) > 1:
+                sch.split_axis(block, last, fields)
+                sch.split_axis(block, last, quantised.LANE_BYTES)
+                sch.reorder_axes(block, [*range(last + 1), last + 2, last + 1])
+                return
 
 
 def _fold_epilogue(sch: Schedule, block: BlockRV) -> None:
@@ -109,7 +123,7 @@ def _factor_zero_points(sch: Schedule, block: BlockRV, target: Target) -> None:
         # Where each sum has terms of its own, as in a depthwise convolution, the correction is a second product.
         spatial = {axis.var for axis in definition.axes if not axis.reduce and axis.var.extent > 1}
         is_cheap = constants.issuperset(ops.loaded(factors[1 - side])) or spatial - ops.variables(factors[1 - side])
-        is_wanted = has_bytes or constants.issuperset(ops.loaded(factors[side]))
+        is_wanted = has_bytes or quantised.word_panels(factors[side]) or constants.issuperset(ops.loaded(factors[side]))
         reducing = [axis.var for axis in definition.axes if axis.reduce]
         if is_cheap and is_wanted and quantised.centred(factors[side], reducing):
             sch.factor_zero_point(block, side)
