@@ -27,9 +27,10 @@ def assemble(graph: Graph, program: Program, built: Mapping[PrimFunc, Built], ta
     values = Values(inputs, growth(graph))
     carried = Carried(graph, program, values)
     input_ports, output_ports = ([_port(*each, values) for each in types.items()] for types in (inputs, outputs))
-    block, owners = memory.place(program, values), memory.owners_of(program)
-    kernels = [built[call.func].compiled for call in program.calls]
-    weights = Weights(program.constants, sum(k.packed_bytes for k in kernels if isinstance(k, CpuCompiled)))
+    on_cpu = {call: k for call in program.calls if isinstance(k := built[call.func].compiled, CpuCompiled)}
+    block = memory.place(program, values, {call: kernel.scratch_bytes for call, kernel in on_cpu.items()})
+    owners = memory.owners_of(program)
+    weights = Weights(program.constants, sum(kernel.packed_bytes for kernel in on_cpu.values()))
     places = {buffer: Place("activation", offset) for buffer, offset in block.offsets.items()}
     places |= {program.inputs[name]: Place("input", n) for n, name in enumerate(inputs)} | carried.places
     numbers, fed = {func: n for n, func in enumerate(built)}, set(program.inputs.values())
@@ -70,6 +71,7 @@ def assemble(graph: Graph, program: Program, built: Mapping[PrimFunc, Built], ta
             [(at, values.nbytes(given[at].shape, given[at].dtype)) for at in cleared],
             names,
             LayerTime(node, operators, call.func.name, built[call.func].origin, 0.0, flops(call.func)),
+            on_cpu[call].scratch_bytes if call in on_cpu else 0,
         )
 
     steps = list(map(step_of, program.calls))

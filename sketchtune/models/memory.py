@@ -2,13 +2,15 @@
 
 The buffers are stacked once, at their largest sizes. A call keeps that order and lets each buffer sink onto those below
 it, so it uses the start of the block, and only as much as its own sizes need.
+
+A kernel's workspace is the very start of the block, so the buffers that live during its call lie above that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sketchtune.ir.expr import Buffer
-from sketchtune.models.formulas import Append, Program, View
+from sketchtune.models.formulas import Append, Program, Step, View
 from sketchtune.models.values import Values
 from sketchtune.runtime.model.plan import Value
 
@@ -30,9 +32,10 @@ def owners_of(program: Program) -> dict[Buffer, Buffer]:
     return owners
 
 
-def place(program: Program, values: Values) -> Block:
+def place(program: Program, values: Values, workspaces: Mapping[Step, int]) -> Block:
     """Place all buffers but views, constants, inputs and outputs. The largest go first, each as low as it fits."""
-    lives = _lifetimes(program)
+    lives, below = _lifetimes(program), [_aligned(workspaces.get(step, 0)) for step in program.steps]
+    floors = {buffer: max(below[first : last + 1]) for buffer, (first, last) in lives.items()}
 
     def live_with(buffer: Buffer, others: Iterable[Buffer]) -> list[Buffer]:
         first, last = lives[buffer]
@@ -40,7 +43,7 @@ def place(program: Program, values: Values) -> Block:
 
     spans: dict[Buffer, tuple[int, int]] = {}
     for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        size, start = -(-max(buffer.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
+        size, start = _aligned(max(buffer.nbytes, 1)), floors[buffer]
         for begin, end in sorted(spans[other] for other in live_with(buffer, spans)):
             if start + size <= begin:
                 break
@@ -50,11 +53,15 @@ def place(program: Program, values: Values) -> Block:
     offsets: dict[Buffer, Value] = {}
     ends: dict[Buffer, Value] = {}
     for buffer in sorted(spans, key=spans.__getitem__):
-        offsets[buffer] = values.folded("max", {ends[other] for other in live_with(buffer, ends)}, 0)
+        offsets[buffer] = values.folded("max", {ends[other] for other in live_with(buffer, ends)}, floors[buffer])
         size = values.rounded_up(values.nbytes(buffer.shape, buffer.dtype), ALIGNMENT)
         ends[buffer] = values.apply("add", offsets[buffer], size)
     most_bytes = max((end for _, end in spans.values()), default=0)
     return Block(offsets, values.folded("max", set(ends.values()), 0), most_bytes)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:

@@ -97,19 +97,30 @@ def test_a_saved_model_keeps_its_ranges_also_when_it_is_built_again(built, compi
 
 def test_activations_that_live_together_never_overlap_and_shrink_with_the_sizes(built):
     program, values = built.model._program("cpu"), Values(built.model.inputs)
-    block, lives = memory.place(program, values), memory._lifetimes(program)
+    workspaces = {step: 200 * (n % 3) for n, step in enumerate(program.steps)}
+    block, lives = memory.place(program, values, workspaces), memory._lifetimes(program)
     plan, totals = Plan(values.sizes, values.definitions, *[()] * 6), {}
     for batch, length in product(range(1, 5), range(1, 41)):
         found, sizes, spans = plan.evaluate([batch, length]), {"batch": batch, "length": length}, {}
         for buffer, offset in block.offsets.items():
             shape = [evaluated(n, {v: sizes[v.name] for v in n.vars}) for n in map(size_of, buffer.shape)]
             spans[buffer] = found[offset], found[offset] + np.prod(shape) * buffer.itemsize
+            first, last = lives[buffer]
+            assert found[offset] >= max(workspaces[step] for step in program.steps[first : last + 1])
         for a, b in combinations(spans, 2):
             if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:
                 assert spans[a][1] <= spans[b][0] or spans[b][1] <= spans[a][0]
         totals[batch, length] = found[block.nbytes]
         assert max(end for _, end in spans.values()) <= totals[batch, length] <= block.most_bytes
     assert totals[1, 1] * 20 < totals[4, 40]
+
+
+def test_the_workspace_shares_the_block_unless_a_kernel_needs_more_than_was_left_free(compiled):
+    plan, needs = compiled._sequence.plan, [code.scratch_bytes for code in compiled._sequence.codes]
+    assert max(needs) > 0
+    assert plan.workspace(needs) == (0, max(plan.most_activation_bytes, *needs))
+    start, nbytes = plan.workspace([need + 1 for need in needs])
+    assert (start, nbytes) == (plan.most_activation_bytes, plan.most_activation_bytes + max(needs) + 1)
 
 
 def test_a_small_call_does_not_pay_for_the_upper_end(tmp_path):

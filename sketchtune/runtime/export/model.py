@@ -37,10 +37,10 @@ class ModelExport:
         self._target = Target.from_json(parts.target)
         self._kernels = cast(list[CpuCompiled], built_again(parts))
         self._bytecode = Bytecode(parts.plan, len(parts.weights), len(self._kernels))
-        # The workspace holds the registers, then the activations, then what the kernels need for themselves.
+        # The workspace holds the registers, then the activations and what the kernels need for themselves.
         self._activations = _aligned(8 * len(self._bytecode.registers))
-        self._scratch = self._activations + parts.plan.most_activation_bytes
-        self._nbytes = _aligned(self._scratch + max((kernel.scratch_bytes for kernel in self._kernels), default=0))
+        scratch, nbytes = parts.plan.workspace([kernel.scratch_bytes for kernel in self._kernels])
+        self._scratch, self._nbytes = self._activations + scratch, _aligned(self._activations + nbytes)
 
     def header(self) -> str:
         plan = self._plan

@@ -82,15 +82,15 @@ class HostSequence:
 
     def _new_frame(self, bytecode: Bytecode) -> _Frame:
         plan, registers = self.plan, np.array(bytecode.registers, np.int64)
-        activations = zero_pages(plan.most_activation_bytes)
-        scratch = zero_pages(max((code.scratch_bytes for code in self.codes), default=0))
+        scratch, nbytes = plan.workspace([code.scratch_bytes for code in self.codes])
+        block = zero_pages(nbytes)
         measure, run = np.array(bytecode.measure, np.int32), np.array(bytecode.run, np.int32)
         ports = [*bytecode.inputs, *bytecode.outputs]
         types = [dtypes.numpy(port.dtype) for port in (*plan.inputs, *plan.outputs)]
-        registers[[bytecode.activations, bytecode.scratch]] = activations.ctypes.data, scratch.ctypes.data
+        registers[[bytecode.activations, bytecode.scratch]] = block.ctypes.data, block.ctypes.data + scratch
         registers[bytecode.weights] = [weight.ctypes.data for weight in self._parts.weights]
         registers[bytecode.kernels] = [code.run for code in self._loaded]
         registers[[port.dtype for port in ports]] = list(map(id, types))
         table = [*(array.ctypes.data for array in (registers, measure, run)), len(plan.inputs), len(plan.outputs)]
         table += [registers[port.address :].ctypes.data for port in ports]
-        return _Frame(runtime().function("run_model", table), registers, (activations, scratch, measure, run, types))
+        return _Frame(runtime().function("run_model", table), registers, (block, measure, run, types))

@@ -127,6 +127,7 @@ class Step(NamedTuple):
     cleared: Sequence[tuple[int, Value]]  # the arguments that start as zeros, with their bytes
     names: Sequence[str]  # of the arguments, as the model's user knows them
     layer: LayerTime
+    free_bytes: int = 0  # at the start of the block of activations, which the kernel may use as its workspace
 
 
 class Plan(NamedTuple):
@@ -149,6 +150,15 @@ class Plan(NamedTuple):
             else:
                 values.append(a if operation == "const" else (sizes if operation == "size" else counters)[a])
         return values
+
+    def workspace(self, needs: Sequence[int]) -> tuple[int, int]:
+        """Given each kernel's bytes of workspace, return where that starts in the block, and the block's bytes.
+
+        Kernels that were built again for another processor may need more than was left free. Then it comes last.
+        """
+        fits = all(needs[step.kernel] <= step.free_bytes for step in self.steps)
+        start = 0 if fits else self.most_activation_bytes
+        return start, max(self.most_activation_bytes, start + max(needs, default=0))
 
     def as_json(self) -> dict[str, Any]:
         named = {field: [each._asdict() for each in getattr(self, field)] for field in ("sizes", "inputs", "outputs")}
