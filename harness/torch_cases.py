@@ -18,6 +18,7 @@ from sketchtune.importers.torch.decompositions import DECOMPOSITIONS
 
 # As a share of a result's largest finite magnitude. A half float is rounded at other steps than in eager mode.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+EAGER_ERRORS = 2  # Our greatest error may be so many times eager mode's, where both are beyond the tolerance.
 
 
 class Unscheduled(sketchtune.Database):
@@ -65,6 +66,18 @@ def assert_agree(found, expected, tolerance=None):
             share, largest = tolerance or TOLERANCES[theirs.dtype], theirs.detach().nan_to_num(0, 0, 0).abs().max()
             limits = {"rtol": share, "atol": share * max(float(largest), 0.1)}
         torch.testing.assert_close(ours, theirs, equal_nan=True, **limits)
+
+
+def assert_as_accurate(found, expected, precise):
+    """Compare with float64's results. Where terms cancel, eager mode exceeds the tolerance, and sets the limit."""
+    for ours, theirs, exact in zip(*map(tree_leaves, (found, expected, precise)), strict=True):
+        try:
+            assert_agree(ours, exact.to(theirs.dtype) if torch.is_tensor(exact) else exact)
+        except AssertionError:
+            if not (torch.is_tensor(theirs) and theirs.is_floating_point() and ours.dtype == theirs.dtype):
+                raise
+            limit = EAGER_ERRORS * float((theirs - exact).detach().nan_to_num(0, 0, 0).abs().max())
+            torch.testing.assert_close(ours.double(), exact.double(), rtol=0, atol=limit, equal_nan=True)
 
 
 def op_infos():
@@ -128,7 +141,6 @@ def check(info, sample, database=None):
         expected, found = outcome(info.op), outcome(compiled(call, database, dynamic=False))
         try:
             assert_agree(found, expected)
-        except AssertionError:  # It may be eager mode that has rounded more.
-            precise = zip(tree_leaves(outcome(info.op, is_precise=True)), tree_leaves(expected))
-            assert_agree(found, [x.to(like.dtype) if torch.is_tensor(x) else x for x, like in precise])
+        except AssertionError:
+            assert_as_accurate(found, expected, outcome(info.op, is_precise=True))
     return plans

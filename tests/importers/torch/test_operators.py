@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from harness.torch_cases import check, is_claimed, op_infos, samples_of
+from harness.torch_cases import assert_as_accurate, check, is_claimed, op_infos, samples_of
 
 # One of each family of translations, which must be wholly ours.
 FAMILIES = """
@@ -36,3 +36,14 @@ def test_random_samples_agree_with_their_gradients(infos, database):
         samples = samples_of(info, rng.choice([torch.float32, torch.bfloat16, torch.int64]), with_gradients=True)
         if samples and is_claimed(info, sample := rng.choice(samples)):
             checked += bool(check(info, sample, database))
+
+
+def test_a_gradient_whose_terms_cancel_is_as_accurate_as_in_eager_mode(compile):
+    def gradient(norm, x):
+        return torch.autograd.grad(norm(x := x.clone().requires_grad_()), x, slope.to(x.dtype))[0]
+
+    x, slope, norm = torch.randn(4096, 2), torch.randn(4096, 2), torch.nn.GroupNorm(1, 2, affine=False)
+    expected, exact = gradient(norm, x + 9), gradient(norm, (x + 9).double())
+    assert_as_accurate(found := gradient(compile(norm), x + 9), expected, exact)
+    with pytest.raises(AssertionError):
+        assert_as_accurate(found * 1.01, expected, exact)

@@ -99,3 +99,16 @@ def test_a_length_may_have_to_fit_a_table_or_another_length(plans):
     for length, masked in (40, 70), (9, 7):
         with pytest.raises(IndexError):
             run(torch.randn(length), torch.randn(masked))
+
+
+@pytest.mark.parametrize("heads", [[(8, 2), (6, 3)], [(4, 4)]])
+def test_attention_is_ours_when_all_its_sizes_are_symbolic(compile, plans, heads):
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+
+    run = compile(attend, dynamic=True)
+    for counts in heads:
+        for length in 20, 33:
+            q, k = (torch.randn(5, count, length, 16) for count in counts)
+            assert_agree(run(q, k), attend(q, k))
+    assert [plan.left for plan in plans] == [{}] * len(heads)
