@@ -206,7 +206,7 @@ class GraphBuilder:
             return [self.constants[node.inputs[0]]().transpose(node.settings.get("perm"))]
         if node.implementation in _RESHAPES:
             return [self.constants[node.inputs[0]]().reshape(self.types[outputs[0]].shape)]
-        arrays = [np.zeros(self.types[name].shape, self.types[name].dtype) for name in outputs]
+        arrays = [np.zeros(self.types[name].shape, dtypes.numpy(self.types[name].dtype)) for name in outputs]
         evaluate(func, *(self.constants[name]() for name in inputs), *arrays)
         return arrays
 

@@ -23,7 +23,7 @@ _BY_PYTORCH = """
     binary_cross_entropy_with_logits celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy elu
     elu_backward _euclidean_dist expand_copy eye frac _fused_rms_norm _fused_rms_norm_backward gelu_backward glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward hardtanh_backward heaviside huber_loss
-    huber_loss_backward isneginf isposinf leaky_relu_backward lerp linalg_vector_norm linspace log_sigmoid_backward
+    huber_loss_backward isneginf isposinf leaky_relu_backward lerp linalg_vector_norm log_sigmoid_backward
     log_sigmoid_forward _log_softmax_backward_data logaddexp logit logit_backward mish mish_backward mse_loss
     mse_loss_backward nan_to_num nansum native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_functional native_dropout_backward native_group_norm_backward native_layer_norm_backward
@@ -67,6 +67,12 @@ def _nll_loss_backward(
     return torch.where(is_target, -gradient if weight is None else -gradient * weight.view(along), 0)
 
 
+def _linspace(*arguments: Any, dtype: torch.dtype | None = None, **form: Any) -> Any:
+    """For integers, eager mode truncates the ends before it steps, and PyTorch's decomposition does not."""
+    is_float = dtype is None or dtype.is_floating_point
+    return torch._refs.linspace(*arguments, dtype=dtype, **form) if is_float else NotImplemented
+
+
 def _if_readable(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(decomposition)
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -78,6 +84,7 @@ def _if_readable(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 _ALL: dict[Any, Callable[..., Any]] = get_decompositions([getattr(aten, name) for name in _BY_PYTORCH.split()]) | {
     aten.native_dropout.default: _dropout,
+    aten.linspace.default: _linspace,
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,

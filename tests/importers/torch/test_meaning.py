@@ -167,3 +167,11 @@ def test_a_result_can_be_enlarged(compile, dtype):
     run, x = compile(lambda x: x + 1), torch.arange(6, dtype=dtype)
     assert_agree(run(x).resize_(4096)[:6], x + 1)
     assert_agree(torch.cat([x] * 99, out=run(x).resize_(0)), x.repeat(99))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_evenly_spaced_numbers_are_eager_modes(compile, dtype):
+    def spaced(x):
+        return x + torch.linspace(4.3, 1, len(x), dtype=dtype)
+
+    assert_agree(compile(spaced, dynamic=True)(x := torch.zeros(50, dtype=dtype)), spaced(x))
