@@ -4,7 +4,7 @@ from typing import Any
 
 from sketchtune.language import te
 from sketchtune.models.operators.movement import padded
-from sketchtune.models.operators.operands import Ints, Operand, flat_index, in_float32, stage
+from sketchtune.models.operators.operands import Ints, Operand, in_float32, stage
 
 
 @in_float32
@@ -26,17 +26,9 @@ def conv_weight_gradient(
 
 @in_float32
 def pool_gradient(
-    gradient: Operand,
-    positions: Operand | None = None,
-    /,
-    *,
-    image: Ints,
-    kernel_shape: Ints,
-    strides: Ints,
-    dilations: Ints,
-    pads: Ints,
+    gradient: Operand, /, *, image: Ints, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints
 ) -> Any:
-    """Return for each pixel the sum of the gradients of the windows over it, or of those whose `positions` name it."""
+    """Return for each pixel the sum of the gradients of the windows over it."""
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel_shape, dilations)]
     earlier = [te.reduce_axis((0, -(-span // stride)), "r") for span, stride in zip(spans, strides)]
 
@@ -45,9 +37,6 @@ def pool_gradient(
         for i, back, pad, stride, span, count in zip(at[2:], earlier, pads, strides, spans, gradient.shape[2:]):
             window.append(place := (i + pad) // stride - back)
             conditions += [place >= 0, place < count, i + pad - place * stride < span]
-        term = gradient[*at[:2], *window]
-        if positions is not None:
-            term = te.Select(positions[*at[:2], *window] == flat_index(at[2:], image), term, 0)
-        return te.sum(term, earlier, where=te.all(*conditions))
+        return te.sum(gradient[*at[:2], *window], earlier, where=te.all(*conditions))
 
     return stage("pool_gradient", (*gradient.shape[:2], *image), element)

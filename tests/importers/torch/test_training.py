@@ -65,3 +65,18 @@ def test_attention_with_shared_heads_has_the_right_gradients(compile, plans, mas
     found, expected = (torch.autograd.grad(f(*operands).square().sum(), operands) for f in (compile(attend), attend))
     assert_agree(found, expected)
     assert not left_to_pytorch(plans)
+
+
+def test_a_max_pools_gradient_is_ours_at_any_size(compile, plans):
+    pool = torch.nn.MaxPool2d(3, 2, 1)
+    run = compile(pool, dynamic=True)
+    for shape in (2, 3, 9, 12), (3, 4, 14, 7):
+        x = torch.randn(shape, requires_grad=True)
+        assert_agree(*(torch.autograd.grad(each(x).square().sum(), x) for each in (run, pool)))
+    assert [plan.left for plan in plans] == [{}, {}]
+
+
+def test_a_window_that_lies_wholly_in_the_padding_has_no_gradient(compile):
+    x = torch.randn(1, 1, 2, 2, requires_grad=True)
+    compile(torch.nn.MaxPool2d(2, padding=1, dilation=3))(x).sum().backward()
+    assert not x.grad.any()

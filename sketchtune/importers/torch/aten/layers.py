@@ -11,6 +11,7 @@ from sketchtune.ir import dtypes
 from sketchtune.models.operators.attention import attention
 from sketchtune.models.operators.gradients import conv_weight_gradient, pool_gradient
 from sketchtune.models.operators.operands import Ints
+from sketchtune.models.operators.scatters import put_along
 from sketchtune.models.operators.windows import max_pool_positions
 
 
@@ -120,9 +121,15 @@ def _pools(rank: int) -> None:
 
     @translates(f"max_pool{rank}d_with_indices_backward")
     def max_pool_backward(g: Emitter, gradient: Term, x: Term, *arguments: Any) -> Term:
-        *window, _, positions = arguments
-        operands = (_batched(g, each, rank) for each in (gradient, positions))
-        return g.reshape(g(pool_gradient, *operands, image=x.shape[-rank:], **_window(rank, *window)), g.shape)
+        """Add each gradient at its maximum's position, which touches far fewer elements than the windows cover."""
+        zero = g.cast(0, x.dtype)
+        zeros, positions, gradient = (
+            g.reshape(each, (math.prod(each.shape[:-rank]), math.prod(each.shape[-rank:])))
+            for each in (g.expand(zero, x.shape), arguments[-1], gradient)
+        )
+        inside = g("Clip", positions, 0, zeros.shape[1] - 1)  # A dilated window may lie wholly in the padding.
+        gradient = g("Where", g("Equal", inside, positions), gradient, zero)
+        return g.reshape(g(put_along, zeros, inside, gradient, axis=1, reduction="add"), g.shape)
 
     @translates(f"avg_pool{rank}d")
     def average_pool(
