@@ -48,7 +48,7 @@ def group_query_attention(
     qk_output: Literal[0] = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
-    sliding_window_cache: Literal[0] = 0,
+    sliding_window_cache: Literal[0, 1] = 0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: Literal["NONE"] = "NONE",
@@ -56,6 +56,7 @@ def group_query_attention(
     """Attend to the cache and the new tokens. A cache must be full in every row, which `last_positions` has to confirm.
 
     Only a prompt, which has no past, may be padded at its end. No token before the padding sees that.
+    With `sliding_window_cache` the cache may drop old rows, but need not: ours keeps them all.
     """
     _refuse(("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens"), others)
     if min(num_heads, kv_num_heads) < 1 or num_heads % kv_num_heads:

@@ -49,6 +49,13 @@ def test_one_compiled_attention_serves_prompts_and_steps_and_only_full_caches(re
             run(CASES["grouped step"].arrays() | {"x5": np.int32(lasts)})
 
 
+def test_a_cache_that_may_be_cut_to_its_window_is_kept_whole(tmp_path):
+    model = (case := CASES[name := "grouped window"]).model()
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
+    onnx.save(model, tmp_path / "model.onnx")
+    check(name, evaluated(from_onnx(tmp_path / "model.onnx"), case.arrays()))
+
+
 def test_a_recurrent_layer_takes_any_batch_and_steps_but_no_length_past_them(read):
     named = {"x0": ("steps", "batch", 2), "x4": ("batch",), "x5": (2, "batch", 5)}
     run = on_sampled_schedules(read(CASES["gru"], named, {"steps": range(1, 9), "batch": range(1, 6)}))
@@ -75,7 +82,7 @@ def test_a_position_past_its_table_is_an_error(read):
     ("case", "words"),
     [
         (grouped(1, 1, 1, *[None] * 7, (16,), (16,)), "the input q_norm_weight is not supported"),
-        (grouped(1, 1, 1, sliding_window_cache=1), "sliding_window_cache=1 is not supported"),
+        (grouped(1, 1, 1, qk_output=1), "qk_output=1 is not supported"),
         (grouped(1, 1, 1, kv_cache_bit_width=8), "the attribute 'kv_cache_bit_width' is not supported"),
         (grouped(1, 1, 1, outputs="y keys values scores"), "only its first 3 outputs"),
     ],
