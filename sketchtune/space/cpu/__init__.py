@@ -19,6 +19,7 @@ from sketchtune.space.cpu import (
     registers,
     resampling,
     scatters,
+    step_products,
     winograd,
 )
 from sketchtune.space.planning import Planners
@@ -53,6 +54,7 @@ PLANNERS: Planners = {
     intrinsic_tiles.KIND: intrinsic_tiles.IntrinsicPlanner,
 }
 REWRITES: list[Rewrite] = [
+    step_products.tile_step_products,
     loop_nests.infer_blocks,
     loop_nests.split_scans,
     quantised.keep_levels,
