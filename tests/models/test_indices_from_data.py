@@ -51,12 +51,14 @@ def test_loops_with_ranges_can_be_scheduled(tmp_path, name):
 
 
 @pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_takes_the_earlier_of_equals_and_nan_as_the_greatest(tmp_path, largest):
+@pytest.mark.parametrize("k", [8, 21], ids=["insertion", "heap"])
+def test_top_k_takes_the_earlier_of_equals_and_nan_as_the_greatest(tmp_path, largest, k):
     text = f"g (float[40,30] x) => (y, z) {{ y, z = TopK <largest = {largest}> (x, k) }}"
-    run = on_sampled_schedules(from_onnx(save_model(tmp_path, text, k=[21])))
+    run = on_sampled_schedules(from_onnx(save_model(tmp_path, text, k=[k])))
     ranks = np.random.default_rng(0).integers(5, size=(40, 30))
+    ranks[:5] = np.arange(5)[:, None]
     x = np.float32([-np.inf, -1, 2, np.inf, np.nan])[ranks]
-    order = np.argsort(-ranks if largest else ranks, kind="stable")[:, :21]
+    order = np.argsort(-ranks if largest else ranks, kind="stable")[:, :k]
     np.testing.assert_equal(run(x=x), {"y": np.take_along_axis(x, order, 1), "z": order})
 
 
