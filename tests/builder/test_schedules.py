@@ -8,6 +8,9 @@ import pytest
 
 from sketchtune import workloads
 from sketchtune.builder import compile_func
+from sketchtune.builder.cpu.lower import PASSES
+from sketchtune.builder.passes import run_passes
+from sketchtune.ir.stmt import loops_in
 from sketchtune.language import te
 from sketchtune.language.func import parse
 from sketchtune.runtime.kernel import Kernel
@@ -210,6 +213,24 @@ def f(A: T.Buffer((50, 4, 4), "float32"), S: T.Buffer((50,), "float32")):
     expected = s + a.sum((1, 2))
     kernel(a, s)
     assert (s == expected).all() and kernel.source.count(" phi ") == loops
+
+
+def test_a_tile_that_lies_scattered_in_its_buffer_is_unrolled_as_any_other():
+    kernel = build("""
+def f(A: T.Buffer((8, 34), "float32"), W: T.Buffer((8, 7, 16), "float32"), C: T.Buffer((16, 14), "float32")):
+    for k in range(8):
+        for i in T.unroll(14):
+            for r in T.unroll(7):
+                for j in T.vectorized(16):
+                    C[j, i] += A[k, 2 * i + r] * W[k, r, j]
+""")
+    a, w, c = small_integers(kernel.func)
+    expected = c + sum(w[:, r].T @ a[:, r : r + 28 : 2] for r in range(7))
+    kernel(a, w, c)
+    lowered = run_passes(kernel.func, kernel.target, PASSES)
+    assert (c == expected).all() and [loop.extent for loop in loops_in(lowered.root.body) if loop.kind == "serial"] == [
+        8
+    ]
 
 
 def test_unrolling_cannot_grow_the_code_without_bound():

@@ -10,7 +10,9 @@ from sketchtune.builder.cpu.size import code_size
 from sketchtune.builder.tree import STRAIGHT_LINE, map_loops, stores_in, with_body
 from sketchtune.ir import ops
 from sketchtune.ir.annotations import UNROLL_PRAGMA
+from sketchtune.ir.edits import redirect
 from sketchtune.ir.expr import Load
+from sketchtune.ir.index import MEMORY, ZERO
 from sketchtune.ir.sizes import uses_sizes
 from sketchtune.ir.stmt import Body, For, If, Store, loops_in, substatements
 from sketchtune.ir.trips import pinned_value, trips_of
@@ -27,10 +29,10 @@ MAX_BRANCHES = 512  # LLVM's CFG simplification aborts on a chain of 1,000 tests
 
 def unroll(func: PrimFunc, target: Target) -> PrimFunc:
     has_sizes = any(map(uses_sizes, func.root.body))
-    return with_body(func, map_loops(func.root.body, lambda loop: _unrolled(loop, target, has_sizes)))
+    return with_body(func, map_loops(func.root.body, lambda loop: _unrolled(loop, target, has_sizes, func)))
 
 
-def _unrolled(loop: For, target: Target, has_sizes: bool) -> Body:
+def _unrolled(loop: For, target: Target, has_sizes: bool, func: PrimFunc) -> Body:
     if loop.kind not in ("serial", "unroll") or pinned_value(loop):
         return (loop,)
     inside = {inner.kind for inner in loops_in(loop.body)}
@@ -44,8 +46,19 @@ def _unrolled(loop: For, target: Target, has_sizes: bool) -> Body:
         wanted = wanted and not (has_sizes and trips_of(loop).stops)
         limit = MAX_ACCUMULATING if wanted and _accumulates(loop) else MAX_OTHER
     fits = wanted and loop.extent * code_size(loop.body, target) <= limit
+    if wanted and not fits and loop.kind == "unroll" and "serial" not in inside:
+        fits = loop.extent * code_size(_with_tile_in_registers(loop, func), target) <= limit
     fits = fits and loop.extent * _branches(loop.body) <= MAX_BRANCHES
     return (replace(loop, kind="unroll" if fits else "serial"),)
+
+
+def _with_tile_in_registers(loop: For, func: PrimFunc) -> Body:
+    """Return a loop's body with its accumulators as `keep_in_registers` leaves them: no longer scattered in memory."""
+    around = [each for each in loops_in(func.root.body) if any(own.var is loop.var for own in loops_in(each.body))]
+    if not (repeating := [each.var for each in around if each.kind == "serial"]):
+        return loop.body
+    tiles = {own.buffer for own in stores_in(loop.body) if own.indices[0].vars.isdisjoint((repeating[-1], MEMORY))}
+    return redirect(lambda at: Load(at.buffer, (ZERO,)) if at.buffer in tiles else at).body(loop.body)
 
 
 def _branches(body: Body) -> int:
