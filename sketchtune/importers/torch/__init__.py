@@ -14,7 +14,7 @@ def from_torch(
 ) -> Model:
     """Trace a module on example inputs, given in order or by name. The model has a copy of the weights as they are now.
 
-    `dynamic_shapes` is as for `torch.export.export`, and each of its sizes becomes a range.
+    `dynamic_shapes` is as for `torch.export.export`, and each of its sizes becomes a range. A size may be a `range`.
     """
     if not find_spec("torch"):
         raise Error("tracing a module needs PyTorch; install it with pip install torch")

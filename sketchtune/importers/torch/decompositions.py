@@ -27,8 +27,8 @@ _BY_PYTORCH = """
     log_sigmoid_forward _log_softmax_backward_data logaddexp logit logit_backward mish mish_backward mse_loss
     mse_loss_backward nan_to_num nansum native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_functional native_dropout_backward native_group_norm_backward native_layer_norm_backward
-    nll_loss2d_forward nll_loss_forward permute_copy pixel_shuffle pixel_unshuffle _prelu_kernel_backward rad2deg rot90
-    _safe_softmax select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss
+    nll_loss2d_forward nll_loss_forward norm permute_copy pixel_shuffle pixel_unshuffle _prelu_kernel_backward rad2deg
+    rot90 _safe_softmax select_backward sigmoid_backward silu_backward sinc slice_backward smooth_l1_loss
     smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward _softmax_backward_data softplus softplus_backward
     softshrink split squeeze_copy stack std std_mean t_copy tanh_backward threshold threshold_backward trace
     transpose_copy unbind unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy upsample_bicubic2d
@@ -84,7 +84,7 @@ def _if_readable(decomposition: Callable[..., Any]) -> Callable[..., Any]:
 
 _ALL: dict[Any, Callable[..., Any]] = get_decompositions([getattr(aten, name) for name in _BY_PYTORCH.split()]) | {
     aten.native_dropout.default: _dropout,
-    aten.linspace.default: _linspace,
+    **dict.fromkeys(get_decompositions([aten.linspace]), _linspace),
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention_backward,

@@ -1,5 +1,6 @@
 """The steps from a module to one graph, through `torch.export`."""
 
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,7 @@ def convert(module: Any, args: Any, dynamic_shapes: Any) -> Graph:
     inputs: Ports = {node.name: (node, range(example(node).ndim)) for node in given}
     outputs = _outputs(program, names := Namer(inputs))
 
-    sizes, constants = _sizes(program, given), constants_of(graph, weights)
+    sizes, constants = _sizes(program, given, dynamic_shapes), constants_of(graph, weights)
     members = {node for node in graph.nodes if node.op == "call_function" and node not in constants}
     nodes = part_for(graph, [node for node, _ in outputs.values()], members, constants).nodes
     refused = defaultdict[str, list[str]](list)
@@ -48,6 +49,7 @@ def convert(module: Any, args: Any, dynamic_shapes: Any) -> Graph:
     if refused:
         lines = (f"\n  {problem} ({', '.join(where)})" for problem, where in refused.items())
         advice = 'torch.compile(module, backend="sketchtune") leaves such operators to PyTorch'
+        advice += "; a module in training mode may only need .eval()" if module.training else ""
         raise Error(f"cannot import {type(module).__name__}:{''.join(lines)}\n{advice}")
 
     folder = Folder(program.graph_module, weights)
@@ -63,6 +65,9 @@ def _exported(module: Any, args: Any, dynamic_shapes: Any) -> Any:
     if not isinstance(args, Sequence | Mapping):
         raise Error(f"args must be a tuple of example inputs or a dict of them by name, not a {type(args).__name__}")
     positional, named = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
+    if any(isinstance(x, np.ndarray) for x in pytree.tree_leaves((positional, named))):
+        raise Error("the example inputs must be tensors, not NumPy arrays; convert them with torch.from_numpy")
+    dynamic_shapes = pytree.tree_map_only(range, _as_dim, dynamic_shapes)
     table = torch.export.default_decompositions().materialize()
     composite = {
         op: parts
@@ -74,10 +79,21 @@ def _exported(module: Any, args: Any, dynamic_shapes: Any) -> Any:
             program = torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
             return program.run_decompositions(composite | DECOMPOSITIONS)
     except Exception as error:
-        raise Error(f"torch.export cannot trace {type(module).__name__}: {error}") from error
+        is_one = re.search(r"specialized it to be a constant \(1\)|0/1 specialized", str(error))
+        cause = "it takes a size of 1 to be fixed; give an example of at least 2 where a size is dynamic. " * bool(
+            is_one
+        )
+        raise Error(f"torch.export cannot trace {type(module).__name__}: {cause}{error}") from error
 
 
-def _sizes(program: Any, inputs: Sequence[Node]) -> Sizes:
+def _as_dim(values: range) -> Any:
+    """Tracing finds out which of these sizes must be equal."""
+    if values.step != 1 or not values:
+        raise Error(f"{values} must be a range of step 1 with a value; write a step as in 32 * torch.export.Dim(name)")
+    return torch.export.Dim.DYNAMIC(min=values[0], max=values[-1]) if len(values) > 1 else None
+
+
+def _sizes(program: Any, inputs: Sequence[Node], dynamic_shapes: Any) -> Sizes:
     """Give each dynamic size the range that the user gave it, or if that has no upper end, one around the example's."""
     names, values = dict[Any, str](), dict[Any, int]()
     for node in inputs:
@@ -88,6 +104,9 @@ def _sizes(program: Any, inputs: Sequence[Node]) -> Sizes:
     bounds = {symbol: program.range_constraints[symbol] for symbol in values}
     given = {symbol: int(each.upper) for symbol, each in bounds.items() if each.upper.is_Integer}
     allowed = {symbol: as_range(each, 1) for symbol, each in bounds.items()}
+    # Tracing starts every size at 2, and itself restores a lower start of 1 only for a `Dim` with a name.
+    from_one = {each.stop for each in pytree.tree_leaves(dynamic_shapes) if isinstance(each, range) and 1 in each}
+    allowed |= {key: range(1, each.stop) for key, each in allowed.items() if each.start == 2 and each.stop in from_one}
     return Sizes(ranges_for(values, allowed, element_counts(program.graph), given), names)
 
 

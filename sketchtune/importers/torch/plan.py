@@ -17,10 +17,11 @@ from sketchtune.importers.torch.options import Options
 from sketchtune.importers.torch.partition import Part, constants_of, is_view, partition
 from sketchtune.importers.torch.sizes import Sizes
 from sketchtune.importers.torch.storages import resizable
-from sketchtune.importers.torch.tensors import as_tensor, borrowed, inverse, is_dense, memory_order
+from sketchtune.importers.torch.tensors import borrowed, inverse, is_dense, memory_order
 from sketchtune.importers.torch.translate import Ports, Translator, example, is_operator, why_refused
 from sketchtune.ir.spelling import Namer
 from sketchtune.models.graph import Graph, TensorType
+from sketchtune.runtime.pytorch.models import as_tensor
 
 _log = logging.getLogger(__name__)
 

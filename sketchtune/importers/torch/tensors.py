@@ -39,12 +39,6 @@ def borrowed(tensor: torch.Tensor, keeps_alive: bool = False) -> Array:
     return np.ndarray(tensor.shape, dtypes.numpy(DTYPES[tensor.dtype]), memoryview(memory).toreadonly(), 0, strides)
 
 
-def as_tensor(array: Array) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """Return the dimensions from the outermost in memory to the innermost. Those that are broadcast stay in place."""
     sizes, strides = ([hint(n) for n in numbers] for numbers in (tensor.shape, tensor.stride()))
