@@ -228,9 +228,8 @@ def f(A: T.Buffer((8, 34), "float32"), W: T.Buffer((8, 7, 16), "float32"), C: T.
     expected = c + sum(w[:, r].T @ a[:, r : r + 28 : 2] for r in range(7))
     kernel(a, w, c)
     lowered = run_passes(kernel.func, kernel.target, PASSES)
-    assert (c == expected).all() and [loop.extent for loop in loops_in(lowered.root.body) if loop.kind == "serial"] == [
-        8
-    ]
+    assert (c == expected).all()
+    assert [loop.extent for loop in loops_in(lowered.root.body) if loop.kind == "serial"] == [8]
 
 
 def test_unrolling_cannot_grow_the_code_without_bound():

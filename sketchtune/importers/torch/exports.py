@@ -8,12 +8,13 @@ import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
 from sketchtune.forks import cached_property
 
+_KINDS = torch.Tensor, torch.nn.Parameter
 _Aliases: TypeAlias = list[weakref.ref[torch.Tensor]]
 # What the last search found for a storage, and how many tensors it had then. A search takes tens of milliseconds.
 _searched: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, _Aliases]] = weakref.WeakKeyDictionary()
@@ -30,8 +31,7 @@ class Census:
         storage = weight.untyped_storage()
         count = torch._C._storage_Use_Count(storage._cdata) - 1  # `storage` itself is one
         tensors = _with_bases([weight])
-        # A NumPy array holds a tensor of its own through Python, but a storage that it was given is never resizable.
-        if len(tensors) < count and storage.resizable():
+        if len(tensors) < count:
             tensors = _with_bases([weight, *self._aliases(weight, count)])
         return len(tensors) != count or any(
             _unexplained(x, tensors) > (self._of_the_call if x is weight else 0) for x in tensors
@@ -41,17 +41,27 @@ class Census:
         storage = weight.untyped_storage()
         then, found = _searched.get(storage, (0, []))
         if then != count or any(alias() is None for alias in found):
-            found = [weakref.ref(x) for x in self._by_storage[storage._cdata] if x is not weight]
+            # A NumPy array holds a tensor of its own, which is in no dict. Its storage is never resizable again.
+            known = self._all if storage.resizable() else self._in_dicts
+            found = [weakref.ref(x) for x in known[storage._cdata] if x is not weight]
             _searched[storage] = count, found
         return [x for alias in found if (x := alias()) is not None and torch._C._is_alias_of(x, weight)]
 
     @cached_property
-    def _by_storage(self) -> dict[int, list[torch.Tensor]]:
-        kinds, found = (torch.Tensor, torch.nn.Parameter), defaultdict(list)
-        for x in gc.get_referrers(*kinds):  # An instance refers to its class.
-            if type(x) in kinds and torch._C._has_storage(x):
-                found[torch._C._storage_address(x)].append(x)
-        return found
+    def _all(self) -> dict[int, list[torch.Tensor]]:
+        return _by_storage(gc.get_referrers(*_KINDS))  # An instance refers to its class.
+
+    @cached_property
+    def _in_dicts(self) -> dict[int, list[torch.Tensor]]:
+        return _by_storage(gc.get_referents(*(each for each in gc.get_objects() if issubclass(type(each), dict))))
+
+
+def _by_storage(objects: Iterable[Any]) -> dict[int, list[torch.Tensor]]:
+    found = defaultdict(list)
+    for x in objects:
+        if type(x) in _KINDS and torch._C._has_storage(x):
+            found[torch._C._storage_address(x)].append(x)
+    return found
 
 
 def _with_bases(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

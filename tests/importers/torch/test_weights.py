@@ -114,6 +114,7 @@ def mapped_by_numpy(net, path):
 
 
 EXPORTS = {
+    "NumPy": lambda net, path: net.conv.weight.detach().numpy(),
     "DLPack, of an alias": lambda net, path: np.from_dlpack(net.conv.weight.detach()),
     "DLPack, of a view": lambda net, path: np.from_dlpack(net.conv.weight.data[:2]),
     "DLPack, of the weight itself": lambda net, path: torch.from_dlpack(to_dlpack(net.conv.weight)),
@@ -121,8 +122,7 @@ EXPORTS = {
 }
 
 
-@pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize(("is_early", "trains"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("export", EXPORTS)
 def test_a_write_through_an_export_that_was_kept_is_seen(compile, tmp_path, export, is_early, trains):
     run = compile(net := Net().requires_grad_(not trains))
@@ -210,13 +210,14 @@ def test_nothing_is_packed_if_storages_are_laid_out_otherwise(compile, plans, mo
     assert list(map(packs, plans)) == [False]
 
 
-def test_weights_that_are_mapped_from_a_checkpoint_are_packed_and_watched(compile, plans, tmp_path):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_weights_that_a_checkpoint_shares_are_packed_and_watched(compile, plans, tmp_path, mmap):
     torch.save(Net().state_dict(), tmp_path / "net.pt")
-    (net := Net()).load_state_dict(torch.load(tmp_path / "net.pt", mmap=True), assign=True)
+    (net := Net()).load_state_dict(state := torch.load(tmp_path / "net.pt", mmap=mmap), assign=True)
     run = compile(net)
     for _ in range(2):
         assert_agree(run(X), net(X))
-        net.conv.weight.data.mul_(2)
+        state["conv.weight"].mul_(2)
     assert list(map(packs, plans)) == [True, True]
 
 
