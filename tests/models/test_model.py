@@ -121,7 +121,7 @@ def test_a_model_in_the_wrong_place_is_shown_the_right_one(built, mistake, messa
 
 def test_activations_share_memory(tmp_path):
     model = layers(tmp_path, 12).model
-    assert place(model._program("cpu"), Values(model.inputs)).most_bytes == 2 * (4 * 16 * 4)
+    assert place(model._program("cpu"), Values(model.inputs), {}).most_bytes == 2 * (4 * 16 * 4)
 
 
 def test_outputs_that_only_reshape_an_input_or_each_other_are_arrays_of_their_own(tmp_path):
