@@ -13,11 +13,9 @@ grows with the logarithm. The products in a sum's terms are also marked, as the 
 from dataclasses import replace
 from math import prod
 
-from sketchtune.analysis.access import condition_of
-from sketchtune.analysis.region import least
 from sketchtune.analysis.stores import nested_stores
 from sketchtune.analysis.sums import LONGEST_CHAIN, Sum, sums, term_of
-from sketchtune.builder.tree import for_some, map_outermost, strip_mine, with_body
+from sketchtune.builder.tree import ever_reached, map_outermost, strip_mine, with_body
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import INSTRUCTION
 from sketchtune.ir.edits import branch, scope
@@ -183,7 +181,7 @@ def _blocked(body: Body, found: Sum, length: int, is_whole: bool) -> tuple[Body,
     terms = _replaced(top.body, store, (update,))
     subtotal = Load(block, (*(var.index for var in bins.values()), *own))
     total = Load(store.buffer, tuple(bins[dim].index if dim in bins else i for dim, i in enumerate(store.indices)))
-    conditions = _reached(found, total, reduction)
+    conditions = ever_reached(found.site.access().facts, reduction, total)
 
     def over_tile(value: Expr, to: Load) -> Body:
         nest = branch(conditions, (Store(to.buffer, to.indices, ops.cast(value, to.dtype)),))
@@ -206,16 +204,3 @@ def _blocked(body: Body, found: Sum, length: int, is_whole: bool) -> tuple[Body,
     if lanes:
         return _replaced(body, lanes[0], scope([block], _replaced((lanes[0],), top, new))), block
     return _replaced(body, top, new), block
-
-
-def _reached(found: Sum, element: Load, reduction: frozenset[Var]) -> list[Expr]:
-    """Return the guard for adding a block to `element`: some reduction step reaches it, and it is inside its buffer."""
-    facts = [for_some(reduction, fact) for fact in found.site.access().facts]
-    facts += [
-        end for index, extent in zip(element.indices, element.buffer.shape) for end in (index, extent - 1 - index)
-    ]
-    kept: list[Index] = []
-    for fact in facts:
-        if least(fact, tuple(kept)) < 0:
-            kept.append(fact)
-    return list(map(condition_of, kept))

@@ -18,7 +18,7 @@ from sketchtune.errors import BoundsError, Error
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
 from sketchtune.ir.expr import Buffer, Expr, Load, Op
-from sketchtune.ir.index import MEMORY, Index
+from sketchtune.ir.index import MEMORY, Index, Opaque
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.sizes import all_expressions
 from sketchtune.ir.stmt import Body, Definition, If, Stmt, Store
@@ -129,6 +129,12 @@ class _Checker(Rewrite):
                 else:
                     guards.append(guard)
         return tuple(new), guards
+
+    def index(self, index: Index) -> Index:
+        """Also rewrite the check of a constant, which has no variable to be found by."""
+        failing = [(atom, step) for atom, step in index.terms if isinstance(atom, Opaque) and not atom.vars]
+        checked = (ops.index(self.expr(atom.expr)) * step for atom, step in failing)
+        return sum(checked, super().index(index - Index(0, tuple(failing))))
 
     def expr(self, expr: Expr) -> Expr:
         match expr:

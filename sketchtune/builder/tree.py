@@ -9,10 +9,11 @@ from dataclasses import replace
 from functools import wraps
 from typing import TypeAlias
 
-from sketchtune.analysis.access import facts_of
+from sketchtune.analysis.access import Facts, condition_of, facts_of
+from sketchtune.analysis.region import least
 from sketchtune.ir import ops
 from sketchtune.ir.edits import branch
-from sketchtune.ir.expr import Buffer, Expr, Op
+from sketchtune.ir.expr import Buffer, Expr, Load, Op
 from sketchtune.ir.index import MEMORY, Index, Var
 from sketchtune.ir.rewrite import Rewrite
 from sketchtune.ir.stmt import Block, Body, Definition, For, If, Stmt, Store, loops_in, walk
@@ -118,6 +119,21 @@ def for_some(variables: Collection[Var], fact: Index) -> Index:
     """Return a fact without these variables, which holds wherever `fact` does for some value of theirs."""
     moving = moved_by(variables, fact)
     return fact - moving + moving.hi
+
+
+def ever_reached(facts: Facts, steps: Collection[Var], element: Load | None) -> list[Expr]:
+    """Return the guard for adding a partial result to its total: the facts of an update hold in one of its steps.
+
+    Data may rule out more than the facts show, so the guard also keeps the total's `element` inside its buffer.
+    """
+    needed = [for_some(steps, fact) for fact in facts]
+    for index, extent in zip(element.indices, element.buffer.shape) if element else ():
+        needed += [index, extent - 1 - index]
+    kept: list[Index] = []
+    for fact in needed:
+        if least(fact, tuple(kept)) < 0:
+            kept.append(fact)
+    return list(map(condition_of, kept))
 
 
 def slack(expr: Expr) -> Index | None:

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+import sketchtune
 from sketchtune import Schedule, parse, te
 from sketchtune.builder.cpu.lower import PASSES
 from sketchtune.builder.passes import run_passes
 from sketchtune.ir.annotations import PAIRWISE
 from sketchtune.ir.stmt import If, Store, walk
 from sketchtune.target import Target
-from tests.builder.building import build
+from tests.builder.building import build, fenced
 from tests.programs import row_sums
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -74,3 +75,14 @@ def chosen_sums(A: T.Buffer((8, 8), "float32"), S: T.Buffer((8,), "float32")):
     a, sums = np.arange(64, dtype="float32").reshape(8, 8), np.zeros(8, "float32")
     build(func)(a, sums)
     np.testing.assert_array_equal(sums, a.sum(1) * (a[:, 0] > 10))
+
+
+@pytest.mark.parametrize("rows", [10, range(1, 13)], ids=["a split's tail", "a range"])
+def test_the_lanes_of_a_serial_sum_are_added_to_no_row_past_the_end(rows):
+    x, k = te.placeholder((te.var("n"), 64)), te.reduce_axis((0, 64))
+    sums = te.compute(x.shape[:1], lambda i: te.sum(x[i, k], k), "sums")
+    sch = Schedule(te.create_prim_func([x, sums]).specialize(n=rows))
+    sch.decompose_reduction("sums", sch.split(sch.get_loops("sums")[0], [None, 4])[0])
+    data, result = np.arange(640, dtype="float32").reshape(10, 64), fenced(np.zeros(10, "float32"))
+    sketchtune.build(sch)(data, result)
+    np.testing.assert_array_equal(result, data.sum(axis=1))

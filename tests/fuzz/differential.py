@@ -16,6 +16,7 @@ import numpy as np
 
 import sketchtune
 from sketchtune import Schedule, Trace
+from tests.builder.building import fenced
 from tests.fuzz.loops import LoopProgram
 from tests.fuzz.oracle import run_as_python
 from tests.fuzz.programs import Program, arguments
@@ -61,7 +62,9 @@ def check_schedule(sch, seed):
 
 
 def check_result(sch, seed, expected):
-    sketchtune.build(sch)(*(actual := arguments(sch.original, seed)))
+    """Each array touches a guard page, which also shows a store that writes back what it found."""
+    actual = [fenced(array, ("start", "end")[seed % 7 > 0]) for array in arguments(sch.original, seed)]
+    sketchtune.build(sch)(*actual)
     assert_same(sch.original, actual, expected)
 
 
@@ -92,6 +95,7 @@ def give_up(seed):
 
 
 def main(check_case, first, count):
+    faulthandler.enable()
     gc.set_threshold(100_000)
     tally, failed = Counter(), []
     for seed in range(first, first + count):

@@ -3,7 +3,6 @@
 usage: python -m tests.fuzz.sizes FIRST_SEED COUNT
 """
 
-import faulthandler
 import sys
 from random import Random
 
@@ -21,6 +20,8 @@ from tests.fuzz.differential import assert_same, check_round_trips, main
 from tests.fuzz.loops import LoopProgram
 from tests.fuzz.programs import SIZES, Program, arguments
 from tests.fuzz.schedules import OPENINGS, WEIGHTS, schedule_at_random
+
+EARLY = "reverse_compute_at", "fuse_reduction_epilogue", "read_at"
 
 
 class Extent(int):
@@ -107,8 +108,11 @@ def check_case(seed, tally, weights=WEIGHTS):
         if seed % 5 == 1:
             check_round_trips(sch)
     except Exception as error:
-        if how == "symbolic" and "nothing has written" in str(error) and "reverse_compute_at" in str(sch.trace):
-            return  # A consumer may run early and then again, which a program that is written so may not do.
+        # A consumer may run early and then again, and a cache may copy what is never used. A scheduled program that
+        # is specialised counts as written so, and may do neither.
+        is_respecialised = sch and (how == "symbolic" or seed % 5 == 0)
+        if is_respecialised and "nothing has written" in str(error) and any(name in str(sch.trace) for name in EARLY):
+            return
         error.add_note(f"seed {seed}, {context}\n{script}\n" + (f"{sch.trace}\n\n{sch.func.script()}" if sch else ""))
         raise
 
@@ -158,5 +162,4 @@ def compare(kernel, fixed, sizes, seed, tally):
 
 
 if __name__ == "__main__":
-    faulthandler.enable()
     sys.exit(main(check_case, *map(int, sys.argv[1:])))

@@ -41,8 +41,10 @@ def test_random_schedules_keep_the_result_of_random_programs_at_every_size():
     assert tally["a call", True] > 100
 
 
-def test_a_cache_never_takes_the_end_from_an_unbounded_loop_of_a_symbolic_program():
-    sizes.check_case(100058, Counter())
+@pytest.mark.parametrize("seed", [100058, 110188, 130701, 120620])
+def test_cases_with_sizes_that_once_failed_with_all_primitives(seed):
+    """A cache in an unbounded loop; twice a sum's lanes added to a row past the end; an index into an empty array."""
+    sizes.check_case(seed, Counter())
 
 
 def test_packing_and_shifting_keep_the_result_of_random_contractions():

@@ -14,10 +14,18 @@ from sketchtune.analysis.access import accesses
 from sketchtune.analysis.dependence import carried
 from sketchtune.builder.cpu.size import lanes
 from sketchtune.builder.cpu.vectorize import is_dense
-from sketchtune.builder.tree import map_loops, map_outermost, stores_in, strip_mine, under_vector_loops, with_body
+from sketchtune.builder.tree import (
+    ever_reached,
+    map_loops,
+    map_outermost,
+    stores_in,
+    strip_mine,
+    under_vector_loops,
+    with_body,
+)
 from sketchtune.ir import dtypes, ops
 from sketchtune.ir.annotations import PAIRWISE, UNROLL_PRAGMA
-from sketchtune.ir.edits import scope
+from sketchtune.ir.edits import branch, scope
 from sketchtune.ir.expr import Buffer, Load
 from sketchtune.ir.index import MEMORY, Var
 from sketchtune.ir.stmt import Body, For, Stmt, Store
@@ -56,7 +64,10 @@ def _with_partials(loop: For, target: Target) -> Body | None:
         start = ops.const(-0.0, term.dtype) if operator == "add" else stage.identity(operator, term.dtype)
         new[store] = (Store(partial.buffer, partial.indices, ops.op(operator, partial, term)),)
         starts.append(For(lane, (Store(partial.buffer, partial.indices, start),), "vectorized"))
-        ends.append(For(lane, (replace(store, value=ops.op(operator, total, partial)),), attrs={PAIRWISE: 1}))
+        fold = For(lane, (replace(store, value=ops.op(operator, total, partial)),), attrs={PAIRWISE: 1})
+        facts = next(access.facts for access in found if access.write and access.buffer is store.buffer)
+        # A padded parameter has no flat extent. The guards that keep its stores inside are among the facts.
+        ends += branch(ever_reached(facts, [loop.var], total if all(store.buffer.shape) else None), (fold,))
     outer, body = strip_mine(loop.var, lane, map_outermost(loop.body, new.get))
     vector = For(lane, body, "vectorized")
     if not is_dense(vector) or carried(vector):
