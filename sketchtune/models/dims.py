@@ -104,6 +104,8 @@ class Dim(Value):
     def __index__(self) -> NoReturn:
         raise Undecided(f"it needs a fixed number, but {self}", self)
 
+    __float__ = __index__
+
     def __repr__(self) -> str:
         return polynomials.spelt(self.expr)
 
