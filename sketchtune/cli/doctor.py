@@ -16,7 +16,7 @@ from sketchtune.target.cuda import CUDA_PACKAGES, KIB
 from sketchtune.target.host import host_archs
 
 COLUMNS = [Column("topic", "topic"), Column("ok", "", lambda ok: "" if ok else "!"), Column("found", "found")]
-PACKAGES = ("numpy", "llvmlite", "scikit-learn", "sqlalchemy", "alembic")
+PACKAGES = ("numpy", "llvmlite", "sqlalchemy", "alembic")
 # For each extra, its packages and what to give pip for them.
 EXTRAS = {
     "onnx": (("onnx",), "onnx"),

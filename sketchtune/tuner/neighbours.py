@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from sketchtune.analysis import likeness
 from sketchtune.errors import Error
-from sketchtune.forks import no_fork
 from sketchtune.language.func import PrimFunc
 from sketchtune.target import Target
 
 if TYPE_CHECKING:
     from sketchtune.database import Database, Record
 
-SHORTLIST = 8  # a few more than anyone has the time to adapt, in case some are damaged
 HINTING, HINTS_EACH = 4, 12  # workloads, and records of each: replaying them all costs about as much as one batch
 # In doublings of a size. Other registers call for other tiles; another model or core count changes less.
 OTHER_ARCH, OTHER_MODEL = 4.0, 1.0
@@ -30,25 +28,18 @@ class _Alike(NamedTuple):
 
 
 def nearest(database: Database, func: PrimFunc, target: Target) -> Iterator[Record]:
-    """The best record of each similar workload, the nearest first. The same program on another target is one too.
-
-    This is for `compile`, whose whole time is less than scikit-learn takes to import.
-    """
-    return _best_records(database, _alike(database, func, target))
+    """The best record of each similar workload, the nearest first. The same program on another target is one too."""
+    for other in sorted(_alike(database, func, target), key=lambda other: math.hypot(*other.offset)):
+        with suppress(Error):  # A neighbour that cannot be read is no reason to stop.
+            if record := database.best(database.workload(other.key).func, other.target):
+                yield record
 
 
 def hints(database: Database, func: PrimFunc, target: Target) -> list[Record]:
     """Fast records of the nearest workloads: the best of each, then the runners-up in turns."""
-    alike = _alike(database, func, target)
-    if len(alike) > SHORTLIST:
-        with no_fork():
-            from sklearn.neighbors import NearestNeighbors
-
-        index = NearestNeighbors(n_neighbors=SHORTLIST).fit([other.offset for other in alike])
-        alike = [alike[row] for row in index.kneighbors([[0] * index.n_features_in_], return_distance=False)[0]]
     rankings = [
         dict.fromkeys([best, *database.leaders(best.workload.func, best.target, HINTS_EACH)])
-        for best in islice(_best_records(database, alike), HINTING)
+        for best in islice(nearest(database, func, target), HINTING)
     ]
     return [record for rank in zip_longest(*rankings) for record in rank if record]
 
@@ -66,10 +57,3 @@ def _target_offset(other: Target, target: Target) -> list[float]:
     """So that of two equally near workloads, the one tuned here comes first."""
     model, cores = other.model != target.model, math.log2(other.cores / target.cores)
     return [OTHER_ARCH * (other.arch != target.arch), OTHER_MODEL * model, OTHER_MODEL * cores]
-
-
-def _best_records(database: Database, alike: Sequence[_Alike]) -> Iterator[Record]:
-    for other in sorted(alike, key=lambda other: math.hypot(*other.offset)):
-        with suppress(Error):  # A neighbour that cannot be read is no reason to stop.
-            if record := database.best(database.workload(other.key).func, other.target):
-                yield record

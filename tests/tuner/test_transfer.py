@@ -10,7 +10,7 @@ from sketchtune.database import Trial
 from sketchtune.target.cpu import CPU_ARCHS
 from sketchtune.target.host import host_archs
 from sketchtune.tuner import guesser
-from sketchtune.tuner.neighbours import SHORTLIST, hints, nearest
+from sketchtune.tuner.neighbours import hints, nearest
 from tests.programs import inputs_of, matmul, row_sums
 
 pytestmark = pytest.mark.usefixtures("brief")
@@ -20,7 +20,7 @@ ELSEWHERE = Target("cpu", model="another")
 IMPORTS = """
 import sys, sketchtune
 kernel = sketchtune.compile(sketchtune.parse(sys.argv[1]), database=sys.argv[2])
-print(kernel.origin, *{"alembic", "sklearn", "xgboost"} & sys.modules.keys())
+print(kernel.origin, *{"alembic", "xgboost"} & sys.modules.keys())
 """
 
 
@@ -50,7 +50,7 @@ def test_the_nearest_are_of_the_same_kind_and_those_tuned_here_come_first():
 
 def test_the_nearest_of_many_are_found():
     with Database(None) as db:
-        for n in range(10, 10 + 2 * SHORTLIST):
+        for n in range(10, 26):
             db.add(func := matmul(n, 8, 8), HERE, [Trial(Schedule(func).trace, 1.0)], str(n))
         for find in (hints, nearest):
             assert [record.workload.name for record in find(db, matmul(20, 8, 9), HERE)][:3] == ["20", "21", "19"]
