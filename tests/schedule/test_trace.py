@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,11 @@ def test_a_pickled_schedule_goes_on_where_it_was_in_each_function(sch):
     assert (again.func_working_on, again.trace, dict(again.mod)) == ("rows", both.trace, dict(both.mod))
     again.work_on("main")
     assert (again.trace, again.func) == (sch.trace, sch.func)
+
+
+def test_a_stored_pickle_of_a_schedule_opens():
+    sch = pickle.loads((Path(__file__).parent / "formats" / "schedule-1.pickle").read_bytes())
+    assert [sch.get(loop).extent for loop in sch.get_loops("y")] == [2, 4, 4]
 
 
 def test_a_trace_prints_as_python_that_repeats_it(sch):
