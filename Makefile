@@ -6,7 +6,7 @@ GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-gpu lint bench bench-operators bench-models bench-quantised bench-ranges bench-starting bench-serving bench-tvm bench-primitives sketches
-.PHONY: bench-generation bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
+.PHONY: bench-generation bench-torch bench-gpu bench-gpu-thin bench-gpu-attention bench-gpu-quantised bench-gpu-models gpu-list
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
